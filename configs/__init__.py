@@ -1,0 +1,1 @@
+"""Recipes, found by name: `--config=pretrain/tiny` is `pretrain/tiny.py`."""

@@ -1,0 +1,1 @@
+"""Recipes for cross-view completion."""

@@ -1,0 +1,57 @@
+"""CroCo: ViT-B/16 with the small decoder, on Habitat pairs (arXiv:2210.10716).
+
+croco-jax train --config=pretrain/croco_b16 --workdir=runs/b16 --config.data.path=pairs/habitat
+"""
+
+from ml_collections import ConfigDict
+from ml_collections.config_dict import placeholder
+
+
+def get_config() -> ConfigDict:
+    config = ConfigDict()
+    config.seed = 0
+    config.epochs = 400
+    config.steps = placeholder(int)
+    config.log_every = 100
+    config.eval_every = 5000
+    config.checkpoint_every = 5000
+    config.keep = dict(last=3, every=100_000)
+    config.init_from = ""
+    config.dtype = "auto"
+    config.deterministic = False
+    config.data = dict(
+        path="",
+        validation_path="",
+        batch_size=256,  # Global, whatever the number of devices.
+        validation_examples=4096,
+        workers=placeholder(int),
+    )
+    config.task = dict(
+        name="completion",
+        image_size=(224, 224),
+        mask_ratio=0.9,
+        target="standardized",
+        crop_ratio=224 / 256,
+        color_jitter=0.4,
+        swap_views=False,
+    )
+    config.model = dict(
+        patch_size=16,
+        positions="cosine",
+        rope_base=100.0,
+        mlp_ratio=4.0,
+        encoder=dict(width=768, depth=12, heads=12),
+        decoder=dict(kind="cross", width=512, depth=8, heads=16),
+    )
+    config.optimizer = dict(
+        learning_rate=1.5e-4,
+        reference_batch_size=256,
+        final_learning_rate=0.0,
+        warmup_fraction=40 / 400,
+        cosine_span=800 / 400,  # The official run stops half-way down its cosine.
+        weight_decay=0.05,
+        b1=0.9,
+        b2=0.95,
+        accumulate=1,
+    )
+    return config

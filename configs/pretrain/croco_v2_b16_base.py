@@ -1,0 +1,14 @@
+"""CroCo v2: ViT-B/16 with the base decoder (arXiv:2211.10408).
+
+croco-jax train --config=pretrain/croco_v2_b16_base --config.data.path=pairs/habitat,pairs/crops
+"""
+
+from ml_collections import ConfigDict
+
+from croco_jax.config import load
+
+
+def get_config() -> ConfigDict:
+    config = load("pretrain/croco_v2_b16_small")
+    config.model.decoder.update(width=768, depth=12, heads=12)
+    return config

@@ -1,0 +1,18 @@
+"""CroCo v2: ViT-L/16 with the base decoder (arXiv:2211.10408).
+
+The official run uses float32 in place of float16. This one uses bfloat16, which has the range of
+float32; --config.dtype=float32 follows the official run.
+
+croco-jax train --config=pretrain/croco_v2_l16_base --config.data.path=pairs/habitat,pairs/crops
+"""
+
+from ml_collections import ConfigDict
+
+from croco_jax.config import load
+
+
+def get_config() -> ConfigDict:
+    config = load("pretrain/croco_v2_b16_base")
+    config.model.encoder.update(width=1024, depth=24, heads=16)
+    config.data.batch_size = 512
+    return config

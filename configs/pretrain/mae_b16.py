@@ -1,0 +1,16 @@
+"""The single-view baseline: MAE's objective with CroCo's encoder, data and schedule.
+
+croco-jax train --config=pretrain/mae_b16 --config.data.path=pairs/habitat
+"""
+
+from ml_collections import ConfigDict
+
+from croco_jax.config import load
+
+
+def get_config() -> ConfigDict:
+    config = load("pretrain/croco_b16")
+    config.model.decoder.kind = "single"
+    config.task.mask_ratio = 0.75
+    config.task.swap_views = True  # Else it would never see half of the images.
+    return config

@@ -1,0 +1,6 @@
+"""`python -m croco_jax VERB`."""
+
+from croco_jax.cli.main import main
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,1 @@
+"""One module a verb: parse, call, return what to print."""

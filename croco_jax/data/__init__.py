@@ -1,0 +1,1 @@
+"""Scenes, pair datasets and the input pipeline."""

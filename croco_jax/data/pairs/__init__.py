@@ -1,0 +1,1 @@
+"""From sources to a dataset of co-visible pairs."""

@@ -1,0 +1,1 @@
+"""One reader for each on-disk layout."""

@@ -1,0 +1,105 @@
+"""What the readers of posed RGB-D captures share."""
+
+import contextlib
+import functools
+import logging
+import os
+from collections.abc import Iterable
+from pathlib import Path
+from typing import NamedTuple
+
+from croco_jax import files
+from croco_jax.data.scene import View
+from croco_jax.errors import InputError
+from croco_jax.formats import calibration, images
+from croco_jax.geometry.cameras import Camera
+from croco_jax.geometry.rigid import Pose
+
+_log = logging.getLogger(__name__)
+
+INTRINSICS_FILE = "camera-intrinsics.txt"
+_KINECT_SIZE = (480, 640)
+
+
+class Frame(NamedTuple):
+    index: int
+    image: Path
+    depth: Path
+    cam_from_world: Pose | None
+    time: float | None = None
+
+
+def numbered_frames(folder: Path, found: Iterable[tuple[int, str, Path]]) -> list[Frame]:
+    """Joins files, given as (frame number, "color" or "depth" or "pose", path), into frames."""
+    groups: dict[int, dict[str, Path]] = {}
+    for number, kind, path in found:
+        other = groups.setdefault(number, {}).setdefault(kind, path)
+        if other != path:
+            raise InputError(f"{other} and {path.name} are both the {kind} of frame {number}")
+    frames, partial = [], []
+    for number, group in sorted(groups.items()):
+        if missing := {"color", "depth", "pose"} - group.keys():
+            partial.append(f"frame {number} has no {' or '.join(sorted(missing))} file")
+        else:
+            pose = calibration.read_cam_from_world(group["pose"])
+            frames.append(Frame(number, group["color"], group["depth"], pose))
+    if not frames:
+        raise InputError(f"{folder}: no frame has colour, depth and a pose; {partial[0]}")
+    if partial:
+        _log.warning(f"{folder}: left out {len(partial)} incomplete frames; {partial[0]}")
+    return frames
+
+
+def depth_camera(
+    folder: Path, frames: list[Frame], file: Path | None, default: Camera | None = None
+) -> Camera:
+    """The intrinsics in `file`, or else a Kinect's `default`, checked against the depth maps."""
+    sizes = {}
+    for frame in frames:
+        with contextlib.suppress(images.UnreadableImageError):  # Named when it is needed.
+            sizes[images.read_size(frame.depth)] = frame.depth
+    if not sizes:
+        raise InputError(f"{frames[0].depth}: cannot be read as an image, nor can the other maps")
+    if len(sizes) > 1:
+        examples = " and ".join(f"{path} is {w}x{h}" for (h, w), path in list(sizes.items())[:2])
+        raise InputError(f"{folder}: the depth maps differ in size: {examples}")
+    [(height, width)] = sizes
+    if file is None:
+        if default is None or (height, width) != _KINECT_SIZE:
+            raise InputError(
+                f"{folder}: the intrinsics of its {width}x{height} depth maps are unknown; put "
+                f"their 3x3 matrix in {folder / INTRINSICS_FILE}"
+            )
+        return default
+    camera = calibration.read_camera(file)
+    if abs(camera.cx / width - 0.5) > 0.15 or abs(camera.cy / height - 0.5) > 0.15:
+        raise InputError(
+            f"{file}: its centre ({camera.cx:g}, {camera.cy:g}) does not fit depth maps of "
+            f"{width}x{height}; were they resized?"
+        )
+    return camera
+
+
+def intrinsics_file(*folders: Path) -> Path | None:
+    """The first `camera-intrinsics.txt` in `folders`."""
+    found = (files.by_lowercase_name(folder).get(INTRINSICS_FILE) for folder in folders)
+    return next(filter(None, found), None)
+
+
+def views(
+    frames: list[Frame], root: Path, camera: Camera | None, depth: Camera, units_per_metre: float
+) -> list[View]:
+    return [
+        View(
+            name=os.path.relpath(frame.image, root),
+            index=frame.index,
+            read_image=functools.partial(images.read_image, frame.image),
+            read_depth=functools.partial(images.read_depth, frame.depth, units_per_metre),
+            camera=camera,
+            depth_camera=depth,
+            cam_from_world=frame.cam_from_world,
+            time=frame.time,
+            files=(frame.image, frame.depth),
+        )
+        for frame in frames
+    ]

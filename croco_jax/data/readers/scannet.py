@@ -1,0 +1,41 @@
+"""ScanNet, as its exporter writes it: `<scene>/{color,depth,pose}/N.*` and `intrinsic/`."""
+
+from pathlib import Path
+
+from croco_jax import files
+from croco_jax.data.readers import rgbd
+from croco_jax.data.scene import View
+from croco_jax.errors import InputError
+from croco_jax.formats import calibration, images
+
+_SUFFIXES = {"color": images.SUFFIXES, "depth": (".png",), "pose": (".txt",)}
+
+
+def recognizes(entries: list[Path]) -> bool:
+    # Two of the three are enough, so that a missing folder is named instead of passed over.
+    return sum(entry.name.lower() in _SUFFIXES and entry.is_dir() for entry in entries) >= 2
+
+
+def read(folder: Path, root: Path) -> list[View]:
+    """Names are relative to `root`."""
+    entries = files.by_lowercase_name(folder)
+    found = [
+        (int(path.stem), kind, path)
+        for kind, suffixes in _SUFFIXES.items()
+        if kind in entries
+        for path in files.listing(entries[kind])
+        if path.stem.isdecimal() and path.suffix.lower() in suffixes
+    ]
+    if not found:
+        raise InputError(f"{folder}: has no numbered frames such as color/0.jpg and depth/0.png")
+    frames = rgbd.numbered_frames(folder, found)
+    if "intrinsic" in entries:
+        entries |= files.by_lowercase_name(entries["intrinsic"])
+
+    def intrinsics(kind: str) -> Path | None:
+        # The second spelling is that of the scannet_frames_25k subset.
+        return entries.get(f"intrinsic_{kind}.txt") or entries.get(f"intrinsics_{kind}.txt")
+
+    depth = rgbd.depth_camera(folder, frames, intrinsics("depth") or rgbd.intrinsics_file(folder))
+    color = calibration.read_camera(path) if (path := intrinsics("color")) else None
+    return rgbd.views(frames, root, color, depth, units_per_metre=1000)

@@ -1,0 +1,48 @@
+"""7-Scenes: `<scene>/seq-NN/frame-NNNNNN.{color.png,depth.png,pose.txt}`."""
+
+import re
+from pathlib import Path
+
+from croco_jax import files
+from croco_jax.data.readers import rgbd
+from croco_jax.data.scene import View
+from croco_jax.geometry.cameras import Camera
+
+_FILE = re.compile(
+    r"frame-(\d+)\.(color(?=\.(?:png|jpe?g)$)|depth(?=\.png$)|pose(?=\.txt$))", re.IGNORECASE
+)
+_SEQUENCE = re.compile(r"seq-?\d+", re.IGNORECASE)
+# The release's colour is not registered to its depth, and fits a shorter focal length.
+_DEPTH_CAMERA, _COLOR_CAMERA = (
+    Camera(585.0, 585.0, 320.0, 240.0),
+    Camera(525.0, 525.0, 320.0, 240.0),
+)
+
+
+def _has_frames(entries: list[Path]) -> bool:
+    return any(_FILE.match(entry.name) for entry in entries)
+
+
+def _sequences(entries: list[Path]) -> list[Path]:
+    folders = (entry for entry in entries if _SEQUENCE.fullmatch(entry.name) and entry.is_dir())
+    return [folder for folder in folders if _has_frames(files.listing(folder))]
+
+
+def recognizes(entries: list[Path]) -> bool:
+    return _has_frames(entries) or bool(_sequences(entries))
+
+
+def read(folder: Path, root: Path) -> list[View]:
+    """One sequence, or all of a scene, which share a world frame. Names are relative to `root`."""
+    entries = files.listing(folder)
+    views = []
+    for sequence in [folder] * _has_frames(entries) + _sequences(entries):
+        matches = ((_FILE.match(path.name), path) for path in files.listing(sequence))
+        frames = rgbd.numbered_frames(
+            sequence, ((int(match[1]), match[2].lower(), path) for match, path in matches if match)
+        )
+        file = rgbd.intrinsics_file(sequence, sequence.resolve().parent, folder)
+        depth = rgbd.depth_camera(sequence, frames, file, _DEPTH_CAMERA)
+        color = _COLOR_CAMERA if depth == _DEPTH_CAMERA else depth
+        views += rgbd.views(frames, root, color, depth, units_per_metre=1000)
+    return views

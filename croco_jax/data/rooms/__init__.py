@@ -1,0 +1,1 @@
+"""Generated furnished rooms with exact depth, pose and labels."""

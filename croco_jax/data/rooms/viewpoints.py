@@ -1,0 +1,112 @@
+"""Pairs of viewpoints, drawn as CroCo draws them in Habitat."""
+
+import functools
+from collections.abc import Iterator
+
+import numpy as np
+import scipy.spatial
+from scipy.spatial.transform import Rotation
+
+from croco_jax.data.pairs import mining
+from croco_jax.data.rooms import furnishing, rendering
+from croco_jax.data.scene import View
+from croco_jax.geometry import covisibility, rigid
+
+_UP = np.array([0.0, 0.0, 1.0])
+_HEIGHTS = (1.2, 1.8)
+_PAN_TILT_ROLL = np.array([3.0, 10.0, 5.0])
+_STEPS, _STEP_METRES = 5, 2.0
+_TRIES_A_VIEW = 100  # Second views, before the first is drawn anew.
+_HOPELESS = 20  # First views in a row without a partner, before the room is given up.
+_COARSE_SIDE, _FINE_SIDE = 32, mining.DEPTH_SIDE
+
+
+class _Walker:
+    """Draws cameras (`cam_from_world`) in one room."""
+
+    def __init__(self, walkable: np.ndarray, spread: float, rng: np.random.Generator):
+        self._floor, self._spread, self._rng = scipy.spatial.KDTree(walkable), spread, rng
+
+    def _aim(self, eye: np.ndarray, target: np.ndarray, unsteadiness: float) -> rigid.Pose:
+        angles = self._rng.uniform(-1, 1, 3) * _PAN_TILT_ROLL * unsteadiness
+        noise = Rotation.from_euler("YXZ", angles, degrees=True).as_matrix()
+        return np.linalg.inv(rigid.look_at(eye, target, _UP) @ rigid.pose(noise, np.zeros(3)))
+
+    def first(self) -> rigid.Pose:
+        spot = self._floor.data[self._rng.integers(self._floor.n)]
+        eye, heading = (
+            np.append(spot, self._rng.uniform(*_HEIGHTS)),
+            self._rng.uniform(0, 2 * np.pi),
+        )
+        return self._aim(eye, eye + np.array([np.cos(heading), np.sin(heading), 0]), 1.0)
+
+    def second(self, first: rigid.Pose, target: np.ndarray) -> rigid.Pose:
+        *spot, height = np.linalg.inv(first)[:3, 3]
+        for step in self._rng.normal(0, _STEP_METRES * self._spread, (_STEPS, 2)):
+            spot = self._floor.data[self._floor.query(spot + step)[1]]
+        height += self._spread * (self._rng.uniform(*_HEIGHTS) - height)
+        return self._aim(np.append(spot, height), target, self._spread)
+
+
+def _posed_pairs(
+    renderer: rendering.Renderer, walker: _Walker, min_overlap: float
+) -> Iterator[tuple[rigid.Pose, rigid.Pose, float]]:
+    def look(pose: rigid.Pose, side: int) -> tuple[np.ndarray, rendering.Camera, rigid.Pose]:
+        return renderer.depth(pose, side), rendering.camera(side), pose
+
+    least = min_overlap - mining.SCREEN_SLACK
+    failures = 0
+    while failures < _HOPELESS:
+        failures += 1
+        first = walker.first()
+        first_look = look(first, _FINE_SIDE)
+        surface = covisibility.Surface(*first_look)
+        centroid, points = surface.points.mean(axis=0), surface.sample(mining.SCREEN_POINTS)
+        for _ in range(_TRIES_A_VIEW):
+            second = walker.second(first, centroid)
+            glance = look(second, _COARSE_SIDE)
+            if (
+                mining.stood_still(first, second)
+                or covisibility.share_maybe_seen(points, *glance) < least
+                or covisibility.share_maybe_seen(covisibility.Surface(*glance).points, *first_look)
+                < least
+            ):
+                continue
+            share = covisibility.overlap(surface, covisibility.Surface(*look(second, _FINE_SIDE)))
+            if share >= min_overlap:
+                yield first, second, share
+                failures = 0
+                break
+
+
+def room_pairs(
+    number: int, size: int = 256, min_overlap: float = 0.5, spread: float = 1.0, seed: int = 0
+) -> Iterator[mining.MinedPair]:
+    """Pairs of views of one room, without end unless `min_overlap` is out of reach.
+
+    Args:
+        number: Which room.
+        size: The side of the views, in pixels.
+        min_overlap: The least co-visibility.
+        spread: Scales the second camera's walk, change of height and unsteady aim. 1 is the
+            paper's; less gives closer views.
+        seed: Of the viewpoints. The room depends on its number alone.
+    """
+    room = furnishing.furnish(number)
+    renderer, camera = rendering.Renderer(room.mesh), rendering.camera(size)
+    walker = _Walker(room.walkable, spread, np.random.default_rng([seed, number, 1]))
+
+    def view(index: int, pose: rigid.Pose) -> View:
+        return View(
+            name=f"room-{number:05d}#{index}",
+            index=index,
+            read_image=functools.partial(renderer.image, pose, size),
+            read_depth=functools.partial(renderer.depth, pose, size),
+            read_labels=functools.partial(renderer.labels, pose, size),
+            camera=camera,
+            depth_camera=camera,
+            cam_from_world=pose,
+        )
+
+    for count, (first, second, share) in enumerate(_posed_pairs(renderer, walker, min_overlap)):
+        yield mining.MinedPair(view(2 * count, first), view(2 * count + 1, second), share)

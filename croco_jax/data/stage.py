@@ -1,0 +1,33 @@
+"""Results of a long step, kept so that a stopped command continues."""
+
+import io
+import shutil
+from collections.abc import Callable
+from pathlib import Path
+
+import numpy as np
+
+from croco_jax import files
+
+
+class Stage:
+    """A scratch folder whose content belongs to one `signature` of inputs and settings."""
+
+    def __init__(self, folder: Path, signature: str):
+        self._root, self.folder = folder, folder / signature
+        if not self.folder.exists():
+            self.clear()
+            self.folder.mkdir(parents=True)
+
+    def array(self, name: str, compute: Callable[[], np.ndarray]) -> np.ndarray:
+        """Computes an array once. It is mapped from disk, not held in memory."""
+        path = self.folder / f"{name}.npy"
+        if not path.exists():
+            buffer = io.BytesIO()
+            np.save(buffer, compute())
+            files.write_atomically(path, buffer.getvalue())
+        return np.asarray(np.load(path, mmap_mode="r"))
+
+    def clear(self) -> None:
+        if self._root.exists():
+            shutil.rmtree(self._root)

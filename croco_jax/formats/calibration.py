@@ -1,0 +1,33 @@
+"""Intrinsics and poses stored as matrices in text."""
+
+from pathlib import Path
+
+import numpy as np
+
+from croco_jax.errors import InputError
+from croco_jax.formats.tables import read_matrix
+from croco_jax.geometry.cameras import Camera
+from croco_jax.geometry.rigid import Pose, is_rigid
+
+
+def read_camera(path: Path) -> Camera:
+    matrix = read_matrix(path, ((3, 3), (4, 4)))
+    camera = Camera(*map(float, (matrix[0, 0], matrix[1, 1], matrix[0, 2], matrix[1, 2])))
+    if not (np.isfinite(matrix).all() and min(camera) > 0):
+        raise InputError(f"{path}: is not of the form 'fx 0 cx / 0 fy cy / 0 0 1', all positive")
+    return camera
+
+
+def read_cam_from_world(path: Path) -> Pose | None:
+    """Inverts a stored camera-to-world matrix. None where the tracker was lost."""
+    matrix = read_matrix(path, ((4, 4), (3, 4)))
+    if not np.isfinite(matrix).all() or not matrix[:3].any():
+        return None
+    if len(matrix) == 3:
+        matrix = np.vstack([matrix, [0, 0, 0, 1]])
+    if not is_rigid(matrix):
+        raise InputError(
+            f"{path}: is not a rigid motion: a rotation, the position in the last column, "
+            "and a last row of 0 0 0 1"
+        )
+    return np.linalg.inv(matrix)

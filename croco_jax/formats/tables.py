@@ -1,0 +1,84 @@
+"""Text files of rows: matrices, lists of files, trajectories."""
+
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from croco_jax.errors import InputError
+
+# How programs built on Windows print infinities and NaNs: -1.#INF, 1.#QNAN0, -nan(ind).
+_WINDOWS_NOT_FINITE = re.compile(r"[-+]?(1\.#(INF|IND|QNAN)\w*|nan\(\w+\))", re.IGNORECASE)
+
+
+class Row(NamedTuple):
+    place: str  # "file, line n", for messages.
+    fields: list[str]
+
+    def numbers(self, count: int) -> list[float]:
+        """The first `count` fields."""
+        try:
+            return [_number(field) for field in self.fields[:count]]
+        except ValueError as error:
+            raise InputError(f"{self.place}: {error}") from error
+
+
+def _number(field: str) -> float:
+    return np.nan if _WINDOWS_NOT_FINITE.fullmatch(field) else float(field.replace(",", "."))
+
+
+def _starts_with_number(line: str) -> bool:
+    return bool(re.match(r"""["'\s]*[-+]?([.,]?\d|(inf|nan)\b)""", line, re.IGNORECASE))
+
+
+def read_lines(path: Path) -> Iterator[tuple[str, str]]:
+    """(place, text) of each line that is not empty or a `#` comment."""
+    try:
+        text = path.read_text(encoding="utf-8-sig")
+    except UnicodeDecodeError as error:
+        raise InputError(f"{path}: is not UTF-8 text; save it as UTF-8") from error
+    for number, line in enumerate(text.splitlines(), start=1):
+        if line.strip(' \t,;"') and not line.lstrip(' \t"').startswith("#"):
+            yield f"{path}, line {number}", line.strip()
+
+
+def split_fields(line: str) -> list[str]:
+    """Splits at spaces, tabs or semicolons or, in a line that has none, at commas.
+
+    A comma left inside a field is therefore a decimal comma, or part of a name.
+    """
+    fields = re.findall(r'"[^"]*"|[^\s;"]+', line)
+    if len(fields) == 1 and not line.startswith('"'):
+        fields = line.split(",")
+    return [field.strip(',;"') for field in fields if field.strip(',;"')]
+
+
+def read_rows(path: Path, columns: int, meaning: str) -> list[Row]:
+    """Rows that start with a number. Titles and headers above the first one are passed over."""
+    rows: list[Row] = []
+    for place, line in read_lines(path):
+        if rows or _starts_with_number(line):
+            fields = split_fields(line)
+            if len(fields) != columns:
+                raise InputError(f"{place}: has {len(fields)} values, not {columns} ({meaning})")
+            rows.append(Row(place, fields))
+    if not rows:
+        raise InputError(f"{path}: has no rows of {meaning}")
+    return rows
+
+
+def read_matrix(path: Path, shapes: tuple[tuple[int, int], ...]) -> np.ndarray:
+    """A matrix of one of `shapes`, a row a line or all on one line."""
+    rows: list[list[float]] = []
+    for place, line in read_lines(path):
+        if rows or _starts_with_number(line):
+            fields = split_fields(line)
+            rows.append(Row(place, fields).numbers(len(fields)))
+    lengths = [len(row) for row in rows]
+    for height, width in shapes:
+        if lengths in ([width] * height, [width * height]):
+            return np.reshape(rows, (height, width))
+    wanted = " or ".join(f"{height}x{width}" for height, width in shapes)
+    raise InputError(f"{path}: is no {wanted} matrix; its rows have {lengths[:8]} numbers")

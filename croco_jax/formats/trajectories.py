@@ -1,0 +1,41 @@
+"""Trajectories in the TUM format."""
+
+from pathlib import Path
+
+import numpy as np
+from scipy.spatial.transform import Rotation, Slerp
+
+from croco_jax.errors import InputError
+from croco_jax.formats.tables import read_rows
+from croco_jax.geometry.rigid import Pose, pose
+
+
+def read_tum_poses(path: Path, times: np.ndarray, max_gap: float = 0.1) -> list[Pose | None]:
+    """`cam_from_world` at `times`, interpolated.
+
+    None before and after the trajectory, and inside gaps longer than `max_gap` seconds, where
+    the tracker was lost.
+    """
+    samples = []
+    for row in read_rows(path, 8, "timestamp tx ty tz qx qy qz qw"):
+        values = row.numbers(8)
+        if not np.isfinite(values).all() or not any(values[4:]):
+            continue
+        if abs(np.linalg.norm(values[4:]) - 1) > 0.05:
+            raise InputError(f"{row.place}: the last four values are no unit quaternion")
+        samples.append(values)
+    table = np.reshape(samples, (-1, 8))
+    stamps, first_of_each = np.unique(table[:, 0], return_index=True)
+    if len(stamps) < 2:
+        raise InputError(f"{path}: has fewer than two finite poses")
+    table = table[first_of_each]
+
+    inside = times.clip(stamps[0], stamps[-1])
+    after = np.searchsorted(stamps, inside).clip(1, len(stamps) - 1)
+    since, until = times - stamps[after - 1], stamps[after] - times
+    on_a_sample = np.minimum(np.abs(since), np.abs(until)) < 0.02
+    known = on_a_sample | ((times == inside) & (since + until <= max_gap))
+    rotations = Slerp(stamps, Rotation.from_quat(table[:, 4:]))(inside).as_matrix()
+    positions = np.stack([np.interp(inside, stamps, axis) for axis in table[:, 1:4].T], axis=-1)
+    poses = np.linalg.inv(pose(rotations, positions))
+    return [matrix if ok else None for matrix, ok in zip(poses, known, strict=True)]

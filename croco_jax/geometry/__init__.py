@@ -1,0 +1,1 @@
+"""Cameras, rigid motions and co-visibility. Axes are OpenCV's: x right, y down, z forward."""

@@ -1,0 +1,36 @@
+"""The machine that this process runs on."""
+
+import contextlib
+import multiprocessing
+import os
+import resource
+import threading
+from pathlib import Path
+
+
+def cores() -> int:
+    """Those that this process may use, which a scheduler can limit."""
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def cache_folder() -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "croco_jax"
+
+
+def allow_open_files(count: int) -> None:
+    """Raises the soft limit, often 1,024, towards `count` more files."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    wanted = soft + count if hard == resource.RLIM_INFINITY else min(soft + count, hard)
+    with contextlib.suppress(ValueError):  # macOS has a ceiling below its hard limit.
+        resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
+
+
+def end_with_parent(*_: object) -> None:
+    """Called in a worker process, so that it does not outlive a parent that is killed."""
+
+    def watch() -> None:
+        if parent := multiprocessing.parent_process():
+            parent.join()
+            os._exit(1)
+
+    threading.Thread(target=watch, daemon=True).start()

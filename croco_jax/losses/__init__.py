@@ -1,0 +1,1 @@
+"""Pure loss functions that give one value an example."""

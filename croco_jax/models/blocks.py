@@ -1,0 +1,87 @@
+"""Pre-norm transformer blocks (arXiv:2210.10716, section 3)."""
+
+import functools
+
+import flax.linen as nn
+import jax.numpy as jnp
+from jax.typing import DTypeLike
+from jaxtyping import Array, Float
+
+from croco_jax.models.attention import attend
+from croco_jax.models.positions import Rotation
+
+Dense = functools.partial(nn.Dense, kernel_init=nn.initializers.xavier_uniform())
+# The fast variance, E[x^2] - E[x]^2, loses digits on the large activations of trained ViTs.
+LayerNorm = functools.partial(nn.LayerNorm, epsilon=1e-6, use_fast_variance=False)
+
+Tokens = Float[Array, "b n d"]
+
+
+class Mlp(nn.Module):
+    ratio: float = 4
+    dtype: DTypeLike = jnp.float32
+
+    @nn.compact
+    def __call__(self, tokens: Tokens) -> Tokens:
+        width = tokens.shape[-1]
+        hidden = Dense(int(self.ratio * width), dtype=self.dtype, name="up")(tokens)
+        return Dense(width, dtype=self.dtype, name="down")(nn.gelu(hidden, approximate=False))
+
+
+class Attention(nn.Module):
+    """Lets each token read every token of `reference` or, without one, of its own view."""
+
+    heads: int
+    dtype: DTypeLike = jnp.float32
+    allow_cudnn: bool = True
+
+    @nn.compact
+    def __call__(
+        self,
+        tokens: Tokens,
+        rotation: Rotation | None,
+        reference: Float[Array, "b m d"] | None = None,
+        reference_rotation: Rotation | None = None,
+    ) -> Tokens:
+        width = tokens.shape[-1]
+        dense = functools.partial(Dense, dtype=self.dtype)
+        if reference is None:
+            query, key, value = jnp.split(dense(3 * width, name="qkv")(tokens), 3, axis=-1)
+            reference_rotation = rotation
+        else:
+            query = dense(width, name="query")(tokens)
+            key, value = (dense(width, name=name)(reference) for name in ("key", "value"))
+        query, key, value = (x.reshape(*x.shape[:2], self.heads, -1) for x in (query, key, value))
+        if rotation is not None and reference_rotation is not None:
+            query, key = rotation(query), reference_rotation(key)
+        mixed = attend(query, key, value, self.allow_cudnn)
+        return dense(width, name="out")(mixed.reshape(tokens.shape))
+
+
+class Block(nn.Module):
+    """Self-attention, then an MLP. Given a reference, it is the paper's CrossBlock."""
+
+    heads: int
+    mlp_ratio: float = 4
+    dtype: DTypeLike = jnp.float32
+    allow_cudnn: bool = True
+
+    @nn.compact
+    def __call__(
+        self,
+        tokens: Tokens,
+        rotation: Rotation | None,
+        reference: Float[Array, "b m d"] | None = None,
+        reference_rotation: Rotation | None = None,
+    ) -> Tokens:
+        norm = functools.partial(LayerNorm, dtype=self.dtype)
+        attention = functools.partial(Attention, self.heads, self.dtype, self.allow_cudnn)
+        tokens += attention(name="attention")(norm(name="attention_norm")(tokens), rotation)
+        if reference is not None:
+            tokens += attention(name="cross")(
+                norm(name="cross_norm")(tokens),
+                rotation,
+                norm(name="reference_norm")(reference),
+                reference_rotation,
+            )
+        return tokens + Mlp(self.mlp_ratio, self.dtype, name="mlp")(norm(name="mlp_norm")(tokens))

@@ -1,0 +1,41 @@
+"""Cross-view completion (arXiv:2210.10716) and its single-view baseline."""
+
+import flax.linen as nn
+import jax.numpy as jnp
+from jaxtyping import Array, Float, Int
+
+from croco_jax.models.blocks import Dense
+from croco_jax.models.decoder import Decoder
+from croco_jax.models.encoder import Encoder
+from croco_jax.models.patches import patch_grid
+
+
+class CroCo(nn.Module):
+    encoder: Encoder
+    decoder: Decoder
+
+    @nn.compact
+    def __call__(
+        self,
+        first: Float[Array, "b h w 3"],
+        second: Float[Array, "b H W 3"] | None = None,
+        visible: Int[Array, "b v"] | None = None,
+    ) -> Float[Array, "b n k"]:
+        """Predicts every patch of `first`, in float32, from its `visible` patches and `second`.
+
+        Images are normalised. `visible` holds distinct patch indices, which keeps shapes static
+        where a boolean mask would not; None shows every patch. A single-view model ignores
+        `second`.
+        """
+        patch_size = self.encoder.patch_size
+        reference: tuple = ()
+        if second is not None and self.decoder.kind != "single":
+            reference = (self.encoder(second), patch_grid(second.shape[1:3], patch_size))
+        tokens = self.decoder(
+            self.encoder(first, visible),
+            patch_grid(first.shape[1:3], patch_size),
+            visible,
+            *reference,
+        )
+        head = Dense(3 * patch_size**2, dtype=self.decoder.dtype, name="head")
+        return head(tokens).astype(jnp.float32)

@@ -1,0 +1,61 @@
+"""The decoders: CrossBlock, CatBlock and the single-view one of MAE."""
+
+from typing import Literal
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float, Int
+
+from croco_jax.models.blocks import Dense, LayerNorm
+from croco_jax.models.positions import Grid
+from croco_jax.models.transformer import Transformer
+
+
+class Decoder(Transformer):
+    """Gives a token for every patch of the first view.
+
+    Attributes:
+        kind: How the reference is read: by cross-attention ("cross"), by self-attention over both
+            views' tokens ("cat"), or not at all ("single").
+    """
+
+    kind: Literal["cross", "cat", "single"] = "cross"
+
+    @nn.compact
+    def __call__(
+        self,
+        tokens: Float[Array, "b v e"],
+        grid: Grid,
+        visible: Int[Array, "b v"] | None = None,
+        reference: Float[Array, "b m e"] | None = None,
+        reference_grid: Grid | None = None,
+    ) -> Float[Array, "b n d"]:
+        if (reference is None) != (self.kind == "single"):
+            raise ValueError("a 'single' decoder takes no reference, and the others need one")
+        count = grid[0] * grid[1]
+        embed = Dense(self.width, dtype=self.dtype, name="embed")
+        tokens = embed(tokens)
+        # Rank 3, as in the official code, where its rank is what subjects it to weight decay.
+        mask_token = self.param("mask_token", nn.initializers.normal(0.02), (1, 1, self.width))
+        if visible is not None:
+            blank = jnp.broadcast_to(mask_token[0].astype(self.dtype), (count, self.width))
+            tokens = jax.vmap(lambda at, seen: blank.at[at].set(seen, unique_indices=True))(
+                visible, tokens
+            )
+        tokens, rotation = self.place(tokens, grid)
+
+        context: tuple = ()
+        if reference is not None:
+            reference, reference_rotation = self.place(embed(reference), reference_grid or grid)
+            if self.kind == "cross":
+                context = (reference, reference_rotation)
+            else:
+                views = self.param("views", nn.initializers.normal(0.02), (2, self.width))
+                views = views.astype(self.dtype)
+                tokens = jnp.concatenate([tokens + views[0], reference + views[1]], axis=1)
+                if rotation is not None and reference_rotation is not None:
+                    rotation = rotation.join(reference_rotation)
+        for index in range(self.depth):
+            tokens = self.block(index)(tokens, rotation, *context)
+        return LayerNorm(dtype=self.dtype, name="norm")(tokens[:, :count])

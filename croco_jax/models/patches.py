@@ -1,0 +1,49 @@
+"""Images to rows of patches and back."""
+
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, ArrayLike, Bool, Float, Int
+
+IMAGENET_MEAN = np.array([0.485, 0.456, 0.406], np.float32)
+IMAGENET_STD = np.array([0.229, 0.224, 0.225], np.float32)
+
+
+def normalize(images: ArrayLike) -> Float[Array, "*b 3"]:
+    """RGB in [0, 255] to the ImageNet statistics that every model here takes."""
+    return (jnp.asarray(images, jnp.float32) / 255 - IMAGENET_MEAN) / IMAGENET_STD
+
+
+def denormalize(images: Float[Array, "*b 3"]) -> Array:
+    """Back to uint8 RGB."""
+    values = (images * IMAGENET_STD + IMAGENET_MEAN) * 255
+    return jnp.clip(jnp.round(values), 0, 255).astype(jnp.uint8)
+
+
+def patch_grid(size: tuple[int, ...], patch_size: int) -> tuple[int, int]:
+    """Rows and columns of patches in an image of `size` (height, width)."""
+    height, width = size
+    if height % patch_size or width % patch_size:
+        raise ValueError(
+            f"the sides of a {height}x{width} image are not multiples of the patch, {patch_size}"
+        )
+    return height // patch_size, width // patch_size
+
+
+def patchify(images: Float[Array, "b h w c"], patch_size: int) -> Float[Array, "b n k"]:
+    """Each patch is flattened as (row, column, channel)."""
+    rows, columns = patch_grid(images.shape[1:3], patch_size)
+    cells = images.reshape(len(images), rows, patch_size, columns, patch_size, -1)
+    return cells.swapaxes(2, 3).reshape(len(images), rows * columns, -1)
+
+
+def unpatchify(
+    patches: Float[Array, "b n k"], grid: tuple[int, int], patch_size: int
+) -> Float[Array, "b h w c"]:
+    rows, columns = grid
+    cells = patches.reshape(len(patches), rows, columns, patch_size, patch_size, -1)
+    return cells.swapaxes(2, 3).reshape(len(patches), rows * patch_size, columns * patch_size, -1)
+
+
+def hidden_mask(visible: Int[Array, "b v"], patches: int) -> Bool[Array, "b n"]:
+    """True for each patch whose index is not in `visible`."""
+    return (visible[:, :, None] != jnp.arange(patches)).all(axis=1)

@@ -1,0 +1,73 @@
+"""Where a token is: sine-cosine tables (CroCo v1) and rotary positions (v2).
+
+Tables are computed with NumPy while tracing, so they are constants of the compiled program.
+"""
+
+from typing import NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float, Int
+
+Grid = tuple[int, int]
+
+
+def sine_cosine_table(width: int, grid: Grid) -> Float[np.ndarray, "n d"]:
+    """[sin(x w), cos(x w), sin(y w), cos(y w)] for each patch: columns come first."""
+    if width % 4:
+        raise ValueError(f"sine-cosine positions need a width divisible by 4, not {width}")
+    frequencies = 10000.0 ** -np.linspace(0, 1, width // 4, endpoint=False)
+    y, x = np.indices(grid).reshape(2, -1, 1) * frequencies
+    return np.concatenate([np.sin(x), np.cos(x), np.sin(y), np.cos(y)], -1).astype(np.float32)
+
+
+def _cubic_weights(old: int, new: int) -> Float[np.ndarray, "new old"]:
+    # jax.image.resize has a = -0.5; the released weights are used with PyTorch's -0.75.
+    a = -0.75
+    centres = (np.arange(new)[:, None] + 0.5) * old / new - 0.5
+    taps = np.floor(centres) + np.arange(-1, 3)
+    t = np.abs(centres - taps)
+    kernel = np.where(t <= 1, ((a + 2) * t - a - 3) * t**2 + 1, a * (((t - 5) * t + 8) * t - 4))
+    sources = np.eye(old)[taps.clip(0, old - 1).astype(int)]
+    return np.einsum("nt,nto->no", kernel, sources).astype(np.float32)
+
+
+def resize_table(table: Array | np.ndarray, old: Grid, new: Grid) -> Float[Array, "m d"]:
+    """Resamples a table of positions, [n, d], bicubically, with half-pixel centres."""
+    if tuple(old) == tuple(new):
+        return jnp.asarray(table)
+    rows, columns = (_cubic_weights(*sizes) for sizes in zip(old, new, strict=True))
+    cells = table.reshape(*old, -1)
+    resized = jnp.einsum("Rr,Cc,rcd->RCd", rows, columns, cells, precision="highest")
+    return resized.reshape(-1, table.shape[-1])
+
+
+class Rotation(NamedTuple):
+    """The angles by which RoPE turns each token's queries and keys.
+
+    A head's first half follows the row and its second half the column. Within a half, a channel
+    of the first quarter and its twin in the second are the two coordinates that turn.
+    """
+
+    cos: Float[Array, "#b n 2 quarter"]
+    sin: Float[Array, "#b n 2 quarter"]
+
+    @classmethod
+    def of_grid(cls, grid: Grid, head_width: int, base: float) -> "Rotation":
+        if head_width % 4:
+            raise ValueError(f"RoPE needs heads of a width divisible by 4, not {head_width}")
+        frequencies = base ** -np.linspace(0, 1, head_width // 4, endpoint=False)
+        angles = np.indices(grid).reshape(2, -1).T[None, :, :, None] * frequencies
+        return cls(*(jnp.asarray(f(angles), jnp.float32) for f in (np.cos, np.sin)))
+
+    def take(self, indices: Int[Array, "b v"]) -> "Rotation":
+        return Rotation(self.cos[0, indices], self.sin[0, indices])
+
+    def join(self, other: "Rotation") -> "Rotation":
+        return Rotation(*(jnp.concatenate(both, axis=1) for both in zip(self, other, strict=True)))
+
+    def __call__(self, x: Float[Array, "b n heads d"]) -> Float[Array, "b n heads d"]:
+        u, v = jnp.unstack(x.reshape(*x.shape[:3], 2, 2, -1), axis=-2)
+        cos, sin = self.cos[:, :, None], self.sin[:, :, None]
+        turned = jnp.stack([u * cos - v * sin, v * cos + u * sin], axis=-2)
+        return turned.reshape(x.shape).astype(x.dtype)

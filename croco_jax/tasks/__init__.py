@@ -1,0 +1,21 @@
+"""One file a task: its examples, model, loss, metrics and picture."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from croco_jax.errors import InputError
+from croco_jax.tasks.completion import Completion
+from croco_jax.tasks.task import Compute, Task
+
+TASKS: dict[str, Callable[[Mapping[str, Any], Mapping[str, Any], Compute], Task]] = {
+    "completion": Completion,
+}
+
+
+def build(config: Mapping[str, Any], compute: Compute) -> Task:
+    """The task that a config's `task` and `model` sections describe."""
+    settings = dict(config["task"])
+    name = settings.pop("name", None)
+    if name not in TASKS:
+        raise InputError(f"task.name={name!r}: must be one of {', '.join(TASKS)}")
+    return TASKS[name](settings, config["model"], compute)

@@ -1,0 +1,149 @@
+"""Cross-view completion: predict the hidden patches of one view, given a second view."""
+
+from collections.abc import Mapping
+from typing import Annotated, Any, Literal
+
+import jax.numpy as jnp
+import numpy as np
+import pydantic
+from jaxtyping import Array, Float
+
+from croco_jax.config import Settings
+from croco_jax.data import augmentation
+from croco_jax.data.pairs.dataset import PairDataset
+from croco_jax.data.pairs.records import Record
+from croco_jax.data.pipeline import Dataset, Example
+from croco_jax.errors import InputError
+from croco_jax.formats import images, sheets
+from croco_jax.losses.completion import completion_loss, patch_statistics
+from croco_jax.models import patches
+from croco_jax.models.croco import CroCo
+from croco_jax.tasks.architecture import Architecture
+from croco_jax.tasks.task import Batch, Compute, Variables
+
+_SEARCH = 1000  # Records to look through for an unrelated view.
+
+
+class CompletionSettings(Settings):
+    image_size: tuple[pydantic.PositiveInt, pydantic.PositiveInt]
+    mask_ratio: Annotated[float, pydantic.Field(gt=0, lt=1)]
+    target: Literal["standardized", "pixels"]
+    crop_ratio: Annotated[float, pydantic.Field(ge=0.1, le=1)]
+    color_jitter: Annotated[float, pydantic.Field(ge=0, lt=1)]
+    swap_views: bool
+
+
+def unrelated_view(dataset: Dataset, index: int, own: Record) -> bytes | None:
+    """A view from half-way round the dataset that is not one of record `index`'s own.
+
+    Records are in order of scene, then of time, so that is another scene or a distant moment.
+    """
+    taken = {(own.scene, own.first_name), (own.scene, own.second_name)}
+    for offset in range(min(len(dataset), _SEARCH)):
+        other = dataset[(index + len(dataset) // 2 + offset) % len(dataset)]
+        for name, image in ((other.second_name, other.second), (other.first_name, other.first)):
+            if (other.scene, name) not in taken:
+                return image
+    return None
+
+
+class Completion:
+    """Examples hold uint8 images "first" and "second", and the indices "visible" in the first."""
+
+    def __init__(self, task: Mapping[str, Any], model: Mapping[str, Any], compute: Compute):
+        self.settings = CompletionSettings.checked(task, "task.")
+        architecture = Architecture.checked(model, "model.")
+        self._patch_size, size = architecture.patch_size, self.settings.image_size
+        try:
+            grid = patches.patch_grid(size, self._patch_size)
+        except ValueError as error:
+            raise InputError(f"task.image_size: {error}") from error
+        self._patches = grid[0] * grid[1]
+        self._hidden = int(self.settings.mask_ratio * self._patches)
+        if not self._hidden:
+            raise InputError(f"task.mask_ratio hides none of the image's {self._patches} patches")
+        ratio = self.settings.crop_ratio
+        self._window = round(size[0] / ratio), round(size[1] / ratio)
+        self.module = CroCo(*architecture.modules(grid, compute))
+
+    def open(self, path: str, split: str | None = None) -> Dataset:
+        if split not in (None, "train"):
+            raise InputError(f"{path}: has no split '{split}'; a pair dataset has only 'train'")
+        return PairDataset.open(path)
+
+    def _view(self, encoded: bytes, along: float, rng: np.random.Generator | None) -> images.Image:
+        image = augmentation.window(images.read_image(encoded, self._window), self._window, along)
+        image = augmentation.crop(image, self.settings.image_size, rng)
+        if rng is None:
+            return image
+        return augmentation.jitter_colors(image, self.settings.color_jitter, rng)
+
+    def _visible(self, rng: np.random.Generator) -> np.ndarray:
+        return np.sort(rng.permutation(self._patches)[self._hidden :]).astype(np.int32)
+
+    def training_example(self, record: Record, rng: np.random.Generator) -> Example:
+        views = [record.first, record.second]
+        if self.settings.swap_views and rng.random() < 0.5:
+            views.reverse()
+        # Of wide images, both views take the same window, which keeps their overlap.
+        along = rng.random()
+        first, second = (self._view(view, along, rng) for view in views)
+        return {"first": first, "second": second, "visible": self._visible(rng)}
+
+    def evaluation_example(self, dataset: Dataset, index: int) -> Example:
+        record = dataset[index]
+        unrelated = unrelated_view(dataset, index, record)
+        return {
+            "first": self._view(record.first, 0.5, None),
+            "second": self._view(record.second, 0.5, None),
+            "unrelated": self._view(unrelated or record.second, 0.5, None),
+            "has_unrelated": np.array(unrelated is not None),
+            "visible": self._visible(np.random.default_rng(index)),
+        }
+
+    def init(self, key: Array) -> Variables:
+        image = jnp.zeros((1, *self.settings.image_size, 3))
+        return dict(self.module.init(key, image, image))
+
+    def _complete(self, variables: Variables, batch: Batch, reference: str) -> dict[str, Array]:
+        first, second = patches.normalize(batch["first"]), patches.normalize(batch[reference])
+        predicted: Any = self.module.apply(variables, first, second, batch["visible"])
+        truth = patches.patchify(first, self._patch_size)
+        hidden = patches.hidden_mask(batch["visible"], truth.shape[1])
+        standardize = self.settings.target == "standardized"
+        loss = completion_loss(predicted, truth, hidden, standardize)
+
+        # The model does not predict a patch's mean and contrast; the picture borrows the true ones.
+        mean, deviation = patch_statistics(truth) if standardize else (0.0, 1.0)
+        grid = patches.patch_grid(first.shape[1:3], self._patch_size)
+
+        def shown(filling: Array | float) -> Array:
+            filled = jnp.where(hidden[..., None], filling, truth)
+            return patches.denormalize(patches.unpatchify(filled, grid, self._patch_size))
+
+        image = shown(predicted * deviation + mean)
+        return {"patches": predicted, "loss": loss, "image": image, "masked": shown(0.0)}
+
+    def loss(self, variables: Variables, batch: Batch, key: Array) -> tuple[Array, Variables]:
+        return self._complete(variables, batch, "second")["loss"].mean(), {}
+
+    def metrics(
+        self, variables: Variables, batch: Batch
+    ) -> dict[str, tuple[Float[Array, "b"], Float[Array, "b"]]]:
+        true, unrelated = (
+            self._complete(variables, batch, name)["loss"] for name in ("second", "unrelated")
+        )
+        counted = batch["has_unrelated"].astype(jnp.float32)
+        return {
+            "loss": (true, jnp.ones_like(true)),
+            "loss_unrelated_reference": (unrelated * counted, counted),
+        }
+
+    def predict(self, variables: Variables, batch: Batch) -> dict[str, Array]:
+        return self._complete(variables, batch, "second")
+
+    def picture(self, batch: Example, outputs: Example) -> images.Image:
+        columns = (batch["second"], outputs["masked"], outputs["image"], batch["first"])
+        single = self.module.decoder.kind == "single"
+        captions = ["reference" + " (unused)" * single, "masked view", "completion", "truth"]
+        return sheets.grid(list(zip(*columns, strict=True)), [captions])

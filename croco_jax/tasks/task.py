@@ -1,0 +1,56 @@
+"""What the trainer needs to know of a task."""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple, Protocol
+
+import flax.linen as nn
+import numpy as np
+from jax.typing import DTypeLike
+from jaxtyping import Array, Float
+
+from croco_jax.data.pipeline import Dataset, Example
+from croco_jax.formats.images import Image
+
+Batch = Mapping[str, Array]
+Variables = dict[str, Any]  # Flax collections. "params" is trained; any others are state.
+
+
+class Compute(NamedTuple):
+    """How the model computes, which changes its results only by rounding."""
+
+    dtype: DTypeLike = np.float32
+    allow_cudnn: bool = True
+
+
+class Task(Protocol):
+    """Built as `Task(config["task"], config["model"], compute)`.
+
+    The methods that make examples run on the host, maybe in another process. Those that take
+    variables are pure and run under `jax.jit`.
+    """
+
+    @property
+    def module(self) -> nn.Module: ...
+
+    def open(self, path: str, split: str | None = None) -> Dataset: ...
+
+    def training_example(self, record: Any, rng: np.random.Generator) -> Example:
+        """A record of a dataset, augmented. All examples have the same shapes."""
+
+    def evaluation_example(self, dataset: Dataset, index: int) -> Example:
+        """The same every time."""
+
+    def init(self, key: Array) -> Variables: ...
+
+    def loss(self, variables: Variables, batch: Batch, key: Array) -> tuple[Array, Variables]:
+        """The scalar to minimise on a global batch, and the new value of the state."""
+
+    def metrics(
+        self, variables: Variables, batch: Batch
+    ) -> dict[str, tuple[Float[Array, "b"], Float[Array, "b"]]]:
+        """For each example a sum and a count. "loss" chooses the best checkpoint."""
+
+    def predict(self, variables: Variables, batch: Batch) -> dict[str, Array]: ...
+
+    def picture(self, batch: Example, outputs: Example) -> Image:
+        """A sheet of some evaluation examples and what `predict` gave for them."""

@@ -1,0 +1,50 @@
+"""Deciding whether a command continues the run that is in its folder."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from croco_jax import config
+from croco_jax.errors import InputError
+
+# These leave the parameters as they are. Datasets are compared by content, so they may move, and
+# the run's length is compared in steps.
+_FREE = {
+    "log_every",
+    "eval_every",
+    "checkpoint_every",
+    "keep.last",
+    "keep.every",
+    "deterministic",
+    "data.workers",
+    "data.path",
+    "data.validation_path",
+    "steps",
+    "epochs",
+}
+
+
+def _compared(about: dict[str, Any]) -> dict[str, Any]:
+    values = {k: v for k, v in config.flatten(about["config"]).items() if k not in _FREE}
+    return json.loads(json.dumps(values | about["data"]))  # Tuples become lists, as when stored.
+
+
+def check_same_run(run: Path, stored: dict[str, Any], wanted: dict[str, Any]) -> None:
+    """Both hold "config", "data" (each dataset's identity) and "total_steps"."""
+    old, new = _compared(stored), _compared(wanted)
+    changes = [
+        f"  {key}: was {old.get(key)!r}, now {new.get(key)!r}"
+        for key in sorted(old.keys() | new.keys())
+        if old.get(key) != new.get(key)
+    ]
+    if wanted["total_steps"] < stored["total_steps"]:
+        changes.append(
+            f"  steps: was {stored['total_steps']}, now {wanted['total_steps']} "
+            "(a run can only be lengthened)"
+        )
+    if changes:
+        raise InputError(
+            "\n".join([f"{run}: holds a run with other settings:", *changes])
+            + "\nUndo the change, or choose another --workdir; --config.init_from starts a new "
+            "run from this one's weights."
+        )

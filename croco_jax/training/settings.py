@@ -1,0 +1,62 @@
+"""The keys that every training config has. `docs/training.md` gives their meanings."""
+
+from typing import Annotated, Any, Literal, Self
+
+import pydantic
+from pydantic import NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
+
+from croco_jax.config import Settings
+
+Fraction = Annotated[float, pydantic.Field(ge=0, lt=1)]
+
+
+class DataSettings(Settings):
+    path: str
+    validation_path: str
+    batch_size: PositiveInt
+    validation_examples: PositiveInt | None
+    workers: NonNegativeInt | None
+
+
+class OptimizerSettings(Settings):
+    learning_rate: PositiveFloat
+    reference_batch_size: PositiveInt | None
+    final_learning_rate: NonNegativeFloat
+    warmup_fraction: Fraction
+    cosine_span: Annotated[float, pydantic.Field(ge=1)]
+    weight_decay: NonNegativeFloat
+    b1: Fraction
+    b2: Fraction
+    accumulate: PositiveInt
+
+
+class KeepSettings(Settings):
+    last: PositiveInt
+    every: PositiveInt | None
+
+
+class TrainSettings(Settings):
+    seed: Annotated[int, pydantic.Field(ge=0, lt=2**32)]
+    epochs: PositiveInt | None
+    steps: Annotated[int, pydantic.Field(gt=0, lt=2**31)] | None
+    log_every: PositiveInt
+    eval_every: PositiveInt
+    checkpoint_every: PositiveInt
+    keep: KeepSettings
+    init_from: str
+    dtype: Literal["auto", "float32", "bfloat16"]
+    deterministic: bool
+    data: DataSettings
+    optimizer: OptimizerSettings
+    task: dict[str, Any]  # These two are the task's to check.
+    model: dict[str, Any]
+
+    @pydantic.model_validator(mode="after")
+    def _has_a_length(self) -> Self:
+        if self.steps is None and self.epochs is None:
+            raise ValueError("either steps or epochs must be set")
+        return self
+
+    def total_steps(self, examples: int) -> int:
+        """An epoch is the whole batches that `examples` fill, and at least one."""
+        return self.steps or (self.epochs or 1) * max(1, examples // self.data.batch_size)

@@ -1,0 +1,74 @@
+"""The training step: one jitted function for one device or many."""
+
+import functools
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+from jaxtyping import Array
+
+from croco_jax.tasks.task import Batch, Task, Variables
+from croco_jax.training import devices
+
+
+class State(NamedTuple):
+    step: Array  # Updates made so far.
+    variables: Variables
+    optimizer: optax.OptState
+
+
+def initial_state(variables: Variables, optimizer: optax.GradientTransformation) -> State:
+    return State(jnp.zeros((), jnp.int32), variables, optimizer.init(variables["params"]))
+
+
+def gradients(
+    task: Task, variables: Variables, batch: Batch, key: Array, accumulate: int = 1
+) -> tuple[Array, Variables, Any]:
+    """The loss, the task's new state and the gradient, taken in `accumulate` pieces."""
+    params = variables["params"]
+    state = {name: tree for name, tree in variables.items() if name != "params"}
+
+    @functools.partial(jax.value_and_grad, has_aux=True)
+    def differentiate(params: Any, state: Variables, piece: Batch, key: Array) -> Any:
+        return task.loss({**state, "params": params}, piece, key)
+
+    if accumulate == 1:
+        (loss, state), grads = differentiate(params, state, batch, key)
+        return loss, state, grads
+
+    def add_piece(carry: Any, inputs: Any) -> Any:
+        state, total = carry
+        (loss, state), grads = differentiate(params, state, *inputs)
+        return (state, jax.tree.map(lambda a, b: a + b / accumulate, total, grads)), loss
+
+    # A piece is every n-th example, not a run of them, so that it spans all devices.
+    pieces = jax.tree.map(lambda x: x.reshape(-1, accumulate, *x.shape[1:]).swapaxes(0, 1), batch)
+    start = (state, optax.tree.zeros_like(params))
+    (state, grads), losses = jax.lax.scan(
+        add_piece, start, (pieces, jax.random.split(key, accumulate))
+    )
+    return losses.mean(), state, grads
+
+
+def make_step(
+    task: Task, optimizer: optax.GradientTransformation, mesh: Any, seed: int, accumulate: int = 1
+) -> Any:
+    """A jitted `(state, batch) -> (state, scalars)` that reuses the memory of the given state."""
+
+    def train_step(state: State, batch: Batch) -> tuple[State, dict[str, Array]]:
+        key = jax.random.fold_in(jax.random.key(seed), state.step)
+        loss, collections, grads = gradients(task, state.variables, batch, key, accumulate)
+        params = state.variables["params"]
+        updates, moments = optimizer.update(grads, state.optimizer, params)
+        variables = {**collections, "params": optax.apply_updates(params, updates)}
+        scalars = {"loss": loss, "gradient_norm": optax.tree.norm(grads)}
+        return State(state.step + 1, variables, moments), scalars
+
+    everywhere = devices.replicated(mesh)
+    return jax.jit(
+        train_step,
+        in_shardings=(everywhere, devices.by_example(mesh)),
+        out_shardings=everywhere,
+        donate_argnums=0,
+    )

@@ -1,0 +1,1 @@
+"""Checkpoints and the names that other frameworks give to the same parameters."""

@@ -1,0 +1,131 @@
+"""Orbax checkpoints: `<run>/checkpoints/<step>/{variables,optimizer,about}`.
+
+A step's folder holds the config too, so it is a whole model wherever it is copied.
+"""
+
+import contextlib
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+import orbax.checkpoint as ocp
+
+from croco_jax import files
+from croco_jax.errors import InputError
+
+FORMAT = 1
+FOLDER = "checkpoints"
+
+
+class Saved(NamedTuple):
+    """A checkpoint's model, as NumPy arrays."""
+
+    config: dict[str, Any]
+    variables: dict[str, Any]
+    step: int
+
+
+@contextlib.contextmanager
+def _reading(folder: Path) -> Iterator[None]:
+    try:
+        yield
+    except InputError:
+        raise
+    except Exception as error:  # Orbax wraps what TensorStore reports in a bare Exception.
+        raise InputError(
+            f"{folder}: the checkpoint cannot be read ({str(error)[:300]}); move it away to fall "
+            "back on an earlier one"
+        ) from error
+
+
+def saved_steps(run: Path) -> list[int]:
+    """Only finished ones: Orbax writes a step under another name, then renames it."""
+    entries = files.listing(run / FOLDER) if (run / FOLDER).is_dir() else []
+    return [int(entry.name) for entry in entries if entry.name.isdecimal()]
+
+
+def read_about(folder: Path) -> dict[str, Any]:
+    with _reading(folder):
+        about = files.read_json(folder / "about" / "metadata")
+    files.check_format(folder, about, FORMAT)
+    return about
+
+
+def read_model(path: str | Path) -> Saved:
+    """The latest step of a run's folder, or the step whose folder is given."""
+    folder = files.local_path(path).absolute()
+    if not folder.exists():
+        raise InputError(f"{path}: no such file or folder")
+    if steps := saved_steps(folder):
+        folder = folder / FOLDER / str(steps[-1])
+    elif not (folder / "about").is_dir():
+        raise InputError(f"{path}: is neither a run's folder with a checkpoint nor a step in one")
+    about = read_about(folder)
+    with _reading(folder), ocp.PyTreeCheckpointer() as reader:
+        shapes = reader.metadata(folder / "variables").item_metadata.tree
+        # As NumPy arrays, because the devices that saved them may not be here.
+        as_numpy = jax.tree.map(lambda _: ocp.RestoreArgs(restore_type=np.ndarray), shapes)
+        variables = reader.restore(folder / "variables", restore_args=as_numpy)
+    return Saved(about["config"], variables, about["step"])
+
+
+def _validation_loss(metrics: dict[str, float]) -> float:
+    return metrics["loss"]
+
+
+class Checkpoints:
+    """Saves in the background. Keeps the `last` few, one `every` so many steps, and the best."""
+
+    def __init__(self, run: Path, last: int, every: int | None):
+        policies = ocp.checkpoint_managers
+        keep = [
+            policies.LatestN(last),
+            policies.BestN(
+                get_metric_fn=_validation_loss,
+                reverse=True,
+                n=1,
+                keep_checkpoints_without_metrics=False,
+            ),
+            *([policies.EveryNSteps(every)] if every else []),
+        ]
+        options = ocp.CheckpointManagerOptions(
+            preservation_policy=policies.AnyPreservationPolicy(keep),
+            best_fn=_validation_loss,
+            best_mode="min",
+            cleanup_tmp_directories=True,
+        )
+        self._folder = run.absolute() / FOLDER
+        self._manager = ocp.CheckpointManager(self._folder, options=options)
+
+    def save(
+        self,
+        step: int,
+        variables: Any,
+        optimizer: Any,
+        about: dict[str, Any],
+        validation_loss: float | None,
+    ) -> None:
+        """Returns once the arrays are copied, so that they may be donated to the next step."""
+        items = ocp.args.Composite(
+            variables=ocp.args.StandardSave(variables),
+            optimizer=ocp.args.StandardSave(optimizer),
+            about=ocp.args.JsonSave({"format": FORMAT, "step": step, **about}),
+        )
+        metrics = None if validation_loss is None else {"loss": validation_loss}
+        self._manager.save(step, args=items, metrics=metrics, force=True)
+
+    def restore(self, step: int, variables: Any, optimizer: Any) -> tuple[Any, Any]:
+        """Takes trees of shapes with shardings, and gives trees of arrays laid out so."""
+        items = ocp.args.Composite(
+            variables=ocp.args.StandardRestore(variables),
+            optimizer=ocp.args.StandardRestore(optimizer),
+        )
+        with _reading(self._folder / str(step)):
+            restored = self._manager.restore(step, args=items)
+        return restored["variables"], restored["optimizer"]
+
+    def close(self) -> None:
+        """Waits for the save in progress."""
+        self._manager.close()
