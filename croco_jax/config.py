@@ -61,7 +61,7 @@ def load(name: str) -> ml_collections.ConfigDict:
 
 def flatten(values: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
     """Nested sections as one mapping with dotted keys."""
-    flat = {}
+    flat: dict[str, Any] = {}
     for key, value in values.items():
         if isinstance(value, Mapping):
             flat |= flatten(value, f"{prefix}{key}.")
@@ -85,7 +85,8 @@ def override(config: ml_collections.ConfigDict, key: str, text: str) -> None:
             section[leaf] = text
         else:
             value = constants[text.lower()] if text.lower() in constants else ast.literal_eval(text)
-            whole = kind is int and isinstance(value, float) and value.is_integer()
-            section[leaf] = int(value) if whole else value
+            if kind is int and isinstance(value, float) and value.is_integer():  # 1e5
+                value = int(value)
+            section[leaf] = value
     except (ValueError, SyntaxError, TypeError) as error:
         raise InputError(f"--config.{key}={text}: must be of type {kind.__name__}") from error

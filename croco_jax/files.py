@@ -27,7 +27,7 @@ def listing(folder: Path) -> list[Path]:
     """Entries in natural order (2 before 10), less hidden ones such as `._a.jpg`."""
     names = (entry.name for entry in folder.iterdir())
     visible = sorted(name for name in names if not name.startswith(".") and name != "__MACOSX")
-    return [folder / name for name in natsort.natsorted(visible, alg=natsort.IGNORECASE)]
+    return [folder / name for name in natsort.natsorted(visible, alg=natsort.ns.IGNORECASE)]
 
 
 def by_lowercase_name(folder: Path) -> dict[str, Path]:

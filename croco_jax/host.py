@@ -4,8 +4,12 @@ import contextlib
 import multiprocessing
 import os
 import resource
+import sys
 import threading
 from pathlib import Path
+from typing import Any
+
+import tqdm
 
 
 def cores() -> int:
@@ -15,6 +19,21 @@ def cores() -> int:
 
 def cache_folder() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "croco_jax"
+
+
+def progress_bar(label: str, unit: str, **options: Any) -> tqdm.tqdm:
+    """On stderr, and seldom redrawn where that is a log file."""
+    interval = 0.5 if sys.stderr.isatty() else 30
+    # Steps are dispatched in bursts, so the time left needs a long average.
+    return tqdm.tqdm(
+        desc=label,
+        unit=unit,
+        mininterval=interval,
+        maxinterval=60,
+        miniters=0,
+        smoothing=0.03,
+        **options,
+    )
 
 
 def allow_open_files(count: int) -> None:

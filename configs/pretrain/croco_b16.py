@@ -34,6 +34,8 @@ def get_config() -> ConfigDict:
         crop_ratio=224 / 256,
         color_jitter=0.4,
         swap_views=False,
+        flip=False,
+        recolor=False,
     )
     config.model = dict(
         patch_size=16,

@@ -12,12 +12,15 @@ from croco_jax.config import load
 
 def get_config() -> ConfigDict:
     config = load("pretrain/croco_b16")
-    config.steps = 3000
+    config.steps = 2500
     config.log_every = 50
     config.eval_every = 500
     config.checkpoint_every = 500
-    config.data.batch_size = 32
-    config.task.update(image_size=(64, 64), swap_views=True)
+    config.data.batch_size = 16
+    config.task.image_size = (64, 64)
+    # With the official augmentation, a model this small learns a single room by heart. Changes
+    # that both views share make the room useless to remember, and leave the reference useful.
+    config.task.update(crop_ratio=1.0, color_jitter=0.0, swap_views=True, flip=True, recolor=True)
     config.model.update(patch_size=8, positions="rope")
     config.model.encoder.update(width=64, depth=2, heads=2)
     config.model.decoder.update(width=64, depth=3, heads=2)

@@ -23,7 +23,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(flags: argparse.Namespace) -> dict[str, Any]:
     from croco_jax import config, files
+    from croco_jax.data.pairs.rendered import render_rooms
     from croco_jax.training.loop import Trainer
+    from croco_jax.training.settings import TrainSettings
 
     loaded = config.load(flags.config)
     for word in flags.overrides:
@@ -33,6 +35,14 @@ def run(flags: argparse.Namespace) -> dict[str, Any]:
         config.override(loaded, key, text)
     default = Path("runs", Path(flags.config).stem)
     workdir = files.local_path(default if flags.workdir is None else flags.workdir)
-    result = Trainer(loaded.to_dict(), workdir).run()
+    values = loaded.to_dict()
+    rooms = values.pop("rooms", None)
+    if rooms is not None and not TrainSettings.checked(values, "").data.path:
+        rendered = render_rooms(rooms, workdir / "pairs")
+        values["data"]["path"] = str(rendered.training)
+        values["data"]["validation_path"] = values["data"]["validation_path"] or str(
+            rendered.unseen
+        )
+    result = Trainer(values, workdir).run()
     _log.info(f"Open {result['picture']} to see what the model predicts")
     return result

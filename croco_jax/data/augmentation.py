@@ -37,6 +37,20 @@ def jitter_colors(image: Image, strength: float, rng: np.random.Generator) -> Im
     return image
 
 
+def flip(views: list[Image], rng: np.random.Generator) -> list[Image]:
+    """Mirrors all views alike, in either axis and, if they are square, about the diagonal."""
+    rows, columns, diagonal = rng.choice([1, -1], 3)
+    views = [view[::rows, ::columns] for view in views]
+    square = views[0].shape[0] == views[0].shape[1]
+    return [view.swapaxes(0, 1) for view in views] if square and diagonal < 0 else views
+
+
+def recolor(views: list[Image], rng: np.random.Generator) -> list[Image]:
+    """Reorders the channels of all views alike and, half of the time, takes their negatives."""
+    order, negative = rng.permutation(3), rng.random() < 0.5
+    return [255 - view[..., order] if negative else view[..., order] for view in views]
+
+
 def window(image: Image, size: tuple[int, int], along: float = 0.5) -> Image:
     """The largest part with the shape of `size`, resized to it.
 

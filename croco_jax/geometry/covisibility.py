@@ -48,7 +48,7 @@ def share_maybe_seen(
     depth: Float[np.ndarray, "h w"],
     camera: Camera,
     cam_from_world: Pose,
-) -> Float[np.ndarray, "b"]:
+) -> Float[np.ndarray, " b"]:
     """A quick, generous estimate of `share_seen_by` for sets of world points, by projection."""
     x, y, z = np.moveaxis(transform(cam_from_world, points), -1, 0)
     z = np.maximum(z, 1e-3)

@@ -18,7 +18,7 @@ def completion_loss(
     patches: Float[Array, "b n k"],
     hidden: Bool[Array, "b n"],
     standardize: bool = True,
-) -> Float[Array, "b"]:
+) -> Float[Array, " b"]:
     """Mean squared error on the hidden patches, raw or each standardised by its own statistics."""
     if standardize:
         mean, deviation = patch_statistics(patches)

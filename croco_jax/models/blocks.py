@@ -10,11 +10,20 @@ from jaxtyping import Array, Float
 from croco_jax.models.attention import attend
 from croco_jax.models.positions import Rotation
 
-Dense = functools.partial(nn.Dense, kernel_init=nn.initializers.xavier_uniform())
 # The fast variance, E[x^2] - E[x]^2, loses digits on the large activations of trained ViTs.
 LayerNorm = functools.partial(nn.LayerNorm, epsilon=1e-6, use_fast_variance=False)
 
 Tokens = Float[Array, "b n d"]
+
+
+class Dense(nn.Dense):
+    kernel_init: nn.initializers.Initializer = nn.initializers.xavier_uniform()
+
+    @nn.compact
+    def __call__(self, inputs: Array) -> Array:
+        # As one matrix: with leading axes, XLA's CPU backend transposes copies for the gradient.
+        outputs = super().__call__(inputs.reshape(-1, inputs.shape[-1]))
+        return outputs.reshape(*inputs.shape[:-1], self.features)
 
 
 class Mlp(nn.Module):

@@ -31,6 +31,8 @@ class CompletionSettings(Settings):
     crop_ratio: Annotated[float, pydantic.Field(ge=0.1, le=1)]
     color_jitter: Annotated[float, pydantic.Field(ge=0, lt=1)]
     swap_views: bool
+    flip: bool
+    recolor: bool
 
 
 def unrelated_view(dataset: Dataset, index: int, own: Record) -> bytes | None:
@@ -87,8 +89,12 @@ class Completion:
             views.reverse()
         # Of wide images, both views take the same window, which keeps their overlap.
         along = rng.random()
-        first, second = (self._view(view, along, rng) for view in views)
-        return {"first": first, "second": second, "visible": self._visible(rng)}
+        pair = [self._view(view, along, rng) for view in views]
+        if self.settings.flip:
+            pair = augmentation.flip(pair, rng)
+        if self.settings.recolor:
+            pair = augmentation.recolor(pair, rng)
+        return {"first": pair[0], "second": pair[1], "visible": self._visible(rng)}
 
     def evaluation_example(self, dataset: Dataset, index: int) -> Example:
         record = dataset[index]
@@ -129,7 +135,7 @@ class Completion:
 
     def metrics(
         self, variables: Variables, batch: Batch
-    ) -> dict[str, tuple[Float[Array, "b"], Float[Array, "b"]]]:
+    ) -> dict[str, tuple[Float[Array, " b"], Float[Array, " b"]]]:
         true, unrelated = (
             self._complete(variables, batch, name)["loss"] for name in ("second", "unrelated")
         )

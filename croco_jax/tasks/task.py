@@ -47,7 +47,7 @@ class Task(Protocol):
 
     def metrics(
         self, variables: Variables, batch: Batch
-    ) -> dict[str, tuple[Float[Array, "b"], Float[Array, "b"]]]:
+    ) -> dict[str, tuple[Float[Array, " b"], Float[Array, " b"]]]:
         """For each example a sum and a count. "loss" chooses the best checkpoint."""
 
     def predict(self, variables: Variables, batch: Batch) -> dict[str, Array]: ...

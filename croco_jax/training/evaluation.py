@@ -8,9 +8,9 @@ from collections.abc import Sequence
 import jax
 import jax.numpy as jnp
 import numpy as np
-import tqdm
 from jax.sharding import Mesh
 
+from croco_jax import host
 from croco_jax.data import pipeline
 from croco_jax.formats.images import Image
 from croco_jax.tasks.task import Batch, Task, Variables
@@ -48,7 +48,9 @@ class Evaluator:
     def __call__(self, variables: Variables) -> dict[str, float]:
         """Each metric's mean. One that counted nothing is left out."""
         with contextlib.closing(devices.send_ahead(self._batches, self._mesh)) as batches:
-            bar = tqdm.tqdm(batches, "evaluate", self._count, leave=False, unit="batch", delay=3)
+            bar = host.progress_bar(
+                "evaluate", "batch", iterable=batches, total=self._count, leave=False, delay=3
+            )
             results = jax.device_get([self._totals(variables, batch) for batch in bar])
         totals: dict[str, np.ndarray] = collections.defaultdict(lambda: np.zeros(2))
         for result in results:

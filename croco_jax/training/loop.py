@@ -9,9 +9,8 @@ from typing import Any
 
 import jax
 import numpy as np
-import tqdm
 
-from croco_jax import files, tasks
+from croco_jax import files, host, tasks
 from croco_jax.data import pipeline
 from croco_jax.errors import DivergedError, InputError
 from croco_jax.training import devices, logs, resuming
@@ -142,7 +141,7 @@ class Trainer:
         clock = time.perf_counter()
         with (
             contextlib.closing(devices.send_ahead(source, self.mesh)) as batches,
-            tqdm.tqdm(desc="train", total=total, initial=start, unit="step", mininterval=1) as bar,
+            host.progress_bar("train", "step", total=total, initial=start) as bar,
         ):
             for step, batch in enumerate(batches, start + 1):
                 state, scalars = train_step(state, batch)

@@ -10,8 +10,6 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-import tqdm
-
 from croco_jax import files, host
 from croco_jax.data.pairs import dataset, parts, summary
 from croco_jax.data.pairs.settings import PairSettings
@@ -92,7 +90,7 @@ def _make_parts(
     """In the order of `sources`: a process for each, or all cores on a single one."""
     processes = min(host.cores(), len(sources))
     make = functools.partial(_make_part, out, settings, host.cores() // processes)
-    with tqdm.tqdm(total=len(sources), desc="pairs", unit="scene", miniters=0) as bar:
+    with host.progress_bar("pairs", "scene", total=len(sources)) as bar:
 
         def report(status: str) -> None:
             bar.set_postfix_str(status, refresh=False)
@@ -115,7 +113,7 @@ def _make_parts(
 
 
 def build(sources: Sequence[Source], out: Path, settings: PairSettings) -> dict[str, Any]:
-    """Adds the pairs of `sources` to the dataset in `out`, in place of any that they gave before."""
+    """Adds the pairs of `sources` to the dataset in `out`, replacing their earlier ones."""
     with files.output_folder(out, dataset.MARKER, _OUTPUTS):
         if not (out / dataset.MARKER).exists():
             files.write_json(out / dataset.MARKER, {"format": parts.FORMAT})

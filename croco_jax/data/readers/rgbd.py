@@ -22,7 +22,7 @@ _KINECT_SIZE = (480, 640)
 
 
 class Frame(NamedTuple):
-    index: int
+    number: int
     image: Path
     depth: Path
     cam_from_world: Pose | None
@@ -92,7 +92,7 @@ def views(
     return [
         View(
             name=os.path.relpath(frame.image, root),
-            index=frame.index,
+            index=frame.number,
             read_image=functools.partial(images.read_image, frame.image),
             read_depth=functools.partial(images.read_depth, frame.depth, units_per_metre),
             camera=camera,

@@ -43,13 +43,17 @@ def _box(low: tuple[float, ...], high: tuple[float, ...]) -> trimesh.Trimesh:
     return trimesh.creation.box(bounds=[low, high])
 
 
+def _joined(meshes: list[trimesh.Trimesh]) -> trimesh.Trimesh:
+    return sum(meshes[1:], meshes[0])
+
+
 def _slab_on_legs(width: float, depth: float, height: float) -> trimesh.Trimesh:
     legs = [
         _box((x, y, 0), (x + 0.06, y + 0.06, height - 0.05))
         for x in (0, width - 0.06)
         for y in (0, depth - 0.06)
     ]
-    return trimesh.util.concatenate([_box((0, 0, height - 0.05), (width, depth, height)), *legs])
+    return _joined([_box((0, 0, height - 0.05), (width, depth, height)), *legs])
 
 
 def _ornament(rng: np.random.Generator, x: float, y: float, z: float) -> Piece:
@@ -78,14 +82,14 @@ def _sofa(rng: np.random.Generator) -> Iterator[Piece]:
     width = rng.uniform(1.4, 2.2)
     seat, back = _box((0.2, 0.25, 0), (width - 0.2, 0.85, 0.45)), _box((0, 0, 0), (width, 0.25, 1))
     arms = [_box((x, 0.25, 0), (x + 0.2, 0.9, 0.65)) for x in (0, width - 0.2)]
-    yield Label.SOFA, trimesh.util.concatenate([seat, back, *arms])
+    yield Label.SOFA, _joined([seat, back, *arms])
 
 
 def _shelf(rng: np.random.Generator) -> Iterator[Piece]:
     width, levels = rng.uniform(0.8, 1.5), np.arange(rng.integers(4, 6)) * 0.48
     boards = [_box((0, 0, z), (width, 0.36, z + 0.04)) for z in levels]
     sides = [_box((x, 0, 0), (x + 0.04, 0.38, levels[-1] + 0.04)) for x in (-0.04, width)]
-    yield Label.SHELF, trimesh.util.concatenate(boards + sides)
+    yield Label.SHELF, _joined(boards + sides)
     for z in levels[:-1]:
         yield _ornament(rng, rng.uniform(0.2, width - 0.2), 0.18, z + 0.04)
 
@@ -98,7 +102,7 @@ def _cabinet(rng: np.random.Generator) -> Iterator[Piece]:
 
 def _lamp(rng: np.random.Generator) -> Iterator[Piece]:
     height = rng.uniform(1.2, 1.7)
-    pole = trimesh.creation.cylinder(0.03, segment=[[0, 0, 0], [0, 0, height]], sections=8)
+    pole = trimesh.creation.cylinder(0.03, segment=np.outer([0, height], [0, 0, 1]), sections=8)
     shade = trimesh.creation.cone(0.25, 0.4, sections=16).apply_translation([0, 0, height - 0.1])
     yield Label.LAMP, pole + shade
 

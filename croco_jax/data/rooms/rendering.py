@@ -19,7 +19,7 @@ class TexturedMesh(NamedTuple):
     triangles: Float[np.ndarray, "f 3 3"]
     uv: Float[np.ndarray, "f 3 2"]
     texture: UInt8[np.ndarray, "h w 3"]
-    labels: Int[np.ndarray, "f"]
+    labels: Int[np.ndarray, " f"]
 
 
 def camera(size: int) -> Camera:

@@ -1,0 +1,66 @@
+import json
+import os
+from pathlib import Path
+
+import jax
+import pytest
+
+from croco_jax.cli.main import main
+from tests.helpers import SMALL, flags, write_seven_scenes
+
+# Accelerators round the inputs of float32 products unless told not to.
+jax.config.update("jax_default_matmul_precision", "highest")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _private_cache(tmp_path_factory):
+    os.environ["XDG_CACHE_HOME"] = str(tmp_path_factory.mktemp("cache"))
+
+
+@pytest.fixture(scope="session")
+def real_data():
+    default = Path(__file__).parents[2] / "shared" / "data"
+    folder = Path(os.environ.get("CROCO_JAX_TEST_DATA", default))
+    if not folder.is_dir():
+        pytest.skip("needs samples of real datasets, in the folder CROCO_JAX_TEST_DATA")
+    return folder
+
+
+@pytest.fixture
+def cli(capfd):
+    """Runs a command and returns its result; `cli.refuses` expects exit 2 and returns stderr."""
+
+    def run(*arguments):
+        capfd.readouterr()
+        main([str(argument) for argument in arguments])
+        out, run.stderr = capfd.readouterr()
+        return json.loads(out.splitlines()[-1])
+
+    def refuses(*arguments, code=2):
+        with pytest.raises(SystemExit) as stop:
+            run(*arguments)
+        out, err = capfd.readouterr()
+        assert (stop.value.code, out) == (code, "")
+        assert "Traceback" not in err
+        return err
+
+    run.refuses = refuses
+    return run
+
+
+@pytest.fixture(scope="session")
+def pairs(tmp_path_factory):
+    """A dataset of 21 pairs."""
+    folder = tmp_path_factory.mktemp("pairs")
+    write_seven_scenes(folder / "wall", [0.05 * n for n in range(7)])
+    main(["pairs", str(folder / "wall"), f"--out={folder / 'out'}"])
+    return folder / "out"
+
+
+@pytest.fixture(scope="session")
+def finished_run(tmp_path_factory, pairs):
+    """Six steps of the small model. Do not change it."""
+    folder = tmp_path_factory.mktemp("run")
+    settings = SMALL | {"data.path": pairs, "data.validation_path": pairs}
+    main(["train", "--config=pretrain/tiny", f"--workdir={folder}", *flags(settings)])
+    return folder

@@ -1,0 +1,146 @@
+"""Small models, and captures whose overlaps are known in closed form."""
+
+import json
+import subprocess
+import sys
+import time
+
+import jax
+import numpy as np
+import PIL.Image
+
+from croco_jax import config, tasks
+
+SMALL = {
+    "steps": 6,
+    "log_every": 2,
+    "eval_every": 3,
+    "checkpoint_every": 2,
+    "data.batch_size": 8,
+    "task.image_size": (32, 32),
+    "task.crop_ratio": 0.875,
+    "task.color_jitter": 0.4,
+    "task.mask_ratio": 0.75,
+    "model.encoder.width": 16,
+    "model.encoder.depth": 1,
+    "model.decoder.width": 16,
+    "model.decoder.depth": 1,
+}
+
+# Cameras look at a wall 2 m away and see 2.56 m of it.
+HEIGHT, WIDTH, FOCAL, DISTANCE = 96, 128, 100.0, 2.0
+INTRINSICS = np.array([[FOCAL, 0, 63.5], [0, FOCAL, 47.5], [0, 0, 1]])
+
+
+def wall_overlap(baseline):
+    """Points up to 5 cm beyond the other view's edge still have a neighbour in it."""
+    return min(1, 1 - (abs(baseline) - 0.05) / (WIDTH / FOCAL * DISTANCE))
+
+
+def wall_image(x):
+    v, u = np.indices((HEIGHT, WIDTH))
+    along = (u - 63.5) / FOCAL * DISTANCE + x
+    waves = [np.sin(7 * along), np.cos(3 * along + v / 9), np.sin(v / 5 + along)]
+    return (127 + 120 * np.stack(waves, -1)).astype(np.uint8)
+
+
+def wall_pose(x):
+    """Camera-to-world. The world is turned, so that an inverted pose gives other overlaps."""
+    return np.array([[0, 0, 1, 1], [1, 0, 0, x], [0, 1, 0, 3], [0, 0, 0, 1.0]])
+
+
+def save(path, array):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    if path.suffix == ".txt":
+        np.savetxt(path, array)
+    else:
+        PIL.Image.fromarray(array).save(path)
+
+
+def wall_depth(units_per_metre=1000):
+    return np.full((HEIGHT, WIDTH), DISTANCE * units_per_metre, np.uint16)
+
+
+def write_seven_scenes(folder, xs):
+    save(folder / "camera-intrinsics.txt", INTRINSICS)
+    for n, x in enumerate(xs):
+        stem = folder / "seq-01" / f"frame-{n:06d}"
+        save(stem.with_suffix(".color.png"), wall_image(x))
+        save(stem.with_suffix(".depth.png"), wall_depth())
+        save(stem.with_suffix(".pose.txt"), wall_pose(x))
+    return folder
+
+
+def write_scannet(folder, xs):
+    padded = np.eye(4)
+    padded[:3, :3] = INTRINSICS
+    save(folder / "intrinsic" / "intrinsic_depth.txt", padded)
+    for n, x in enumerate(xs):
+        save(folder / "color" / f"{n}.jpg", wall_image(x).repeat(2, 0).repeat(2, 1))
+        save(folder / "depth" / f"{n}.png", wall_depth())
+        save(folder / "pose" / f"{n}.txt", wall_pose(x))
+    return folder
+
+
+def write_tum(folder, xs):
+    save(folder / "camera-intrinsics.txt", INTRINSICS)
+    lists = {name: ["# made for a test"] for name in ("rgb", "depth", "groundtruth")}
+    for n, x in enumerate(xs):
+        moment = 1305031102.175304 + n
+        for kind, at, image in (("rgb", 0, wall_image(x)), ("depth", 0.012, wall_depth(5000))):
+            name = f"{kind}/{moment + at:.6f}.png"
+            save(folder / name, image)
+            lists[kind].append(f"{moment + at:.6f} {name}")
+        for at in (-0.03, 0.03):  # Only interpolation gives x.
+            lists["groundtruth"].append(f"{moment + at:.4f} 1 {x + 10 * at:.4f} 3 0.5 0.5 0.5 0.5")
+    for name, lines in lists.items():
+        (folder / f"{name}.txt").write_text("\n".join(lines) + "\n")
+    return folder
+
+
+def flags(settings):
+    return [f"--config.{key}={value}" for key, value in settings.items()]
+
+
+def make_config(name="pretrain/tiny", overrides=SMALL):
+    loaded = config.load(name)
+    for key, value in overrides.items():
+        config.override(loaded, key, str(value))
+    return loaded.to_dict()
+
+
+def make_task(overrides=None, **compute):
+    return tasks.build(make_config(overrides=SMALL | (overrides or {})), tasks.Compute(**compute))
+
+
+def random_batch(size=8, shape=(32, 32), patches=16, visible=4):
+    rng = np.random.default_rng(0)
+    first, second = rng.integers(256, size=(2, size, *shape, 3), dtype=np.uint8)
+    order = rng.permuted(np.tile(np.arange(patches, dtype=np.int32), (size, 1)), axis=1)
+    return {"first": first, "second": second, "visible": np.sort(order[:, :visible])}
+
+
+def command(*arguments):
+    return [sys.executable, "-m", "croco_jax", *map(str, arguments)]
+
+
+def kill_when(arguments, condition):
+    """Starts a command and sends it SIGKILL once `condition()` holds."""
+    with subprocess.Popen(arguments) as process:
+        try:
+            deadline = time.monotonic() + 300
+            while not condition():
+                assert process.poll() is None, "it ended before it could be killed"
+                assert time.monotonic() < deadline
+                time.sleep(0.005)
+        finally:
+            process.kill()
+    assert process.returncode == -9
+
+
+def read_metrics(run):
+    return [json.loads(line) for line in (run / "metrics.jsonl").read_text().splitlines()]
+
+
+def assert_trees_equal(a, b):
+    jax.tree.map(np.testing.assert_array_equal, a, b)

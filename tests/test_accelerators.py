@@ -1,0 +1,168 @@
+"""The path that GPUs and TPUs take, as far as a CPU can follow it."""
+
+import os
+import re
+import subprocess
+import sys
+import types
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+from jax._src.cudnn import fused_attention_stablehlo as cudnn
+from jax.flatten_util import ravel_pytree
+
+from croco_jax import tasks
+from croco_jax.models import attention
+from croco_jax.training import devices, step
+from tests.helpers import SMALL, command, flags, make_config, make_task, random_batch, read_metrics
+
+KEY = jax.random.key(0)
+gradients = jax.jit(step.gradients, static_argnums=0)
+
+
+def export_step(task, batch, platform, count=1, **options):
+    optimizer = optax.adamw(1e-3)
+    state = jax.eval_shape(lambda: step.initial_state(task.init(KEY), optimizer))
+    mesh = jax.sharding.AbstractMesh((count,), ("data",))
+    train_step = step.make_step(task, optimizer, mesh, 0)
+    shapes = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), batch)
+    return jax.export.export(train_step, platforms=[platform], **options)(state, shapes)
+
+
+@pytest.mark.parametrize("placing", ["cosine", "rope"])
+def test_bfloat16_follows_float32(placing):
+    settings = {"model.positions": placing, "model.encoder.width": 64, "model.decoder.width": 64}
+    settings |= {"model.encoder.depth": 2, "model.decoder.depth": 2}
+    full, half = make_task(settings), make_task(settings, dtype=jnp.bfloat16)
+    variables = jax.jit(half.init)(KEY)
+    (loss, _, grads), (half_loss, _, half_grads) = (
+        gradients(task, variables, random_batch(), KEY) for task in (full, half)
+    )
+    types_ = {leaf.dtype for leaf in jax.tree.leaves((variables, half_loss, half_grads))}
+    assert types_ == {np.dtype("float32")}
+    assert half_loss != loss
+    assert abs(half_loss - loss) < 2e-3 * loss
+    exact, rounded = ravel_pytree(grads)[0], ravel_pytree(half_grads)[0]
+    assert np.linalg.norm(rounded - exact) < 0.02 * np.linalg.norm(exact)
+
+
+@pytest.mark.parametrize("recipe", ["croco_b16", "croco_v2_b16_small"])
+def test_the_vit_b_step_lowers_for_eight_tpus_with_every_product_in_bfloat16(recipe):
+    task = tasks.build(make_config(f"pretrain/{recipe}", {}), tasks.Compute(jnp.bfloat16))
+    exported = export_step(task, random_batch(8, (224, 224), 196, 20), "tpu", 8)
+    assert (exported.platforms, exported.nr_devices) == (("tpu",), 8)
+    operands = re.findall(
+        r"dot_general.*: \(tensor<(\S+)>, tensor<(\S+)>\)", exported.mlir_module()
+    )
+    assert len(operands) > 500
+    # JAX's attention keeps its logits, and so their gradient, in float32; those have rank 4 or 5.
+    matrices = [shape for pair in operands for shape in pair if shape.count("x") == 2]
+    assert len(matrices) > 500
+    assert all(shape.endswith("bf16") for shape in matrices)
+
+
+def test_the_step_reuses_the_memory_of_its_state():
+    task, optimizer, mesh = make_task(), optax.adamw(1e-3), devices.make_mesh()
+    state = step.initial_state(jax.jit(task.init)(KEY), optimizer)
+    state = jax.device_put(state, devices.replicated(mesh))
+    batch = jax.device_put(random_batch(), devices.by_example(mesh))
+    with jax.transfer_guard("disallow"):
+        step.make_step(task, optimizer, mesh, 0)(state, batch)
+    assert all(leaf.is_deleted() for leaf in jax.tree.leaves(state))
+
+
+@pytest.fixture
+def pretend_gpu(monkeypatch):
+    """Leaves JAX's own checks in place, and tells them of a card."""
+
+    def install(capability):
+        client = types.SimpleNamespace(platform_version="PJRT C API cuda 12090")
+        card = types.SimpleNamespace(client=client, compute_capability=capability)
+        monkeypatch.setattr(jax, "local_devices", lambda: [card])
+        monkeypatch.setattr(cudnn, "check_cudnn_version", lambda: 91200)
+        monkeypatch.setattr(
+            cudnn, "check_compute_capability", lambda c: float(capability) >= float(c)
+        )
+        jax.clear_caches()
+
+    yield install
+    jax.clear_caches()
+
+
+@pytest.mark.parametrize(
+    ("capability", "dtype", "head", "expected"),
+    [
+        ("8.0", "bfloat16", 64, True),
+        ("9.0", "bfloat16", 32, True),
+        ("9.0", "bfloat16", 256, True),
+        ("8.0", "bfloat16", 256, False),
+        ("9.0", "bfloat16", 12, False),
+        ("9.0", "float32", 64, False),
+        ("7.5", "bfloat16", 64, False),
+    ],
+)
+def test_cudnn_is_chosen_where_jax_supports_it(pretend_gpu, capability, dtype, head, expected):
+    pretend_gpu(capability)
+    query, key = jnp.zeros((2, 20, 4, head), dtype), jnp.zeros((2, 196, 4, head), dtype)
+    assert attention.cudnn_supports(query, key) == expected
+
+
+@pytest.mark.parametrize("allowed", [True, False])
+def test_the_gradient_is_traced_through_cudnn(pretend_gpu, allowed):
+    pretend_gpu("9.0")
+    task = make_task(dtype=jnp.bfloat16, allow_cudnn=allowed)
+    variables = jax.eval_shape(task.init, KEY)
+    traced = str(jax.make_jaxpr(step.gradients, 0)(task, variables, random_batch(), KEY))
+    assert ("dot_product_attention_bwd" in traced) == allowed
+
+
+@pytest.mark.skipif(jax.default_backend() != "gpu", reason="needs an NVIDIA GPU")
+def test_cudnn_attention_equals_xlas():
+    fused, plain = (make_task(dtype=jnp.bfloat16, allow_cudnn=on) for on in (True, False))
+    arguments = (jax.jit(plain.init)(KEY), random_batch(), KEY)
+    assert "cudnn$fmha" in gradients.lower(fused, *arguments).as_text()
+    ours, theirs = (ravel_pytree(gradients(task, *arguments))[0] for task in (fused, plain))
+    assert np.linalg.norm(ours - theirs) < 0.02 * np.linalg.norm(theirs)
+
+
+@pytest.mark.parametrize(
+    ("backend", "dtype"), [("cpu", "float32"), ("gpu", "bfloat16"), ("tpu", "bfloat16")]
+)
+def test_the_default_type_follows_the_hardware(monkeypatch, backend, dtype):
+    monkeypatch.setattr(jax, "default_backend", lambda: backend)
+    assert devices.configure() == (jnp.dtype(dtype), True)
+
+
+def test_four_devices_with_accumulation_train_as_one_does(tmp_path, pairs, finished_run, cli):
+    settings = SMALL | {
+        "data.path": pairs,
+        "data.validation_path": pairs,
+        "optimizer.accumulate": 2,
+    }
+    environment = os.environ | {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": "4"}
+    environment |= {
+        "XDG_CACHE_HOME": str(tmp_path),
+        "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0",
+    }
+    arguments = command(
+        "train", "--config=pretrain/tiny", f"--workdir={tmp_path}", *flags(settings)
+    )
+    done = subprocess.run(arguments, env=environment, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    assert "4 x cpu" in done.stderr
+    assert list((tmp_path / "croco_jax" / "xla").glob("*train_step*"))
+    tolerance = 1e-4 if jax.default_backend() == "cpu" else 1e-2
+    for ours, theirs in zip(read_metrics(tmp_path), read_metrics(finished_run), strict=True):
+        for name in theirs.keys() - {"examples_per_second"}:
+            assert ours[name] == pytest.approx(theirs[name], rel=tolerance), name
+    # Saved on four devices, read on one.
+    loss = cli("evaluate", tmp_path, f"--data={pairs}")["loss"]
+    assert loss == pytest.approx(ours["validation/loss"], rel=tolerance)
+
+
+def test_help_imports_nothing_heavy():
+    script = "import sys, croco_jax.cli.main; print({'jax', 'numpy', 'grain'} & set(sys.modules))"
+    assert subprocess.check_output([sys.executable, "-c", script], text=True) == "set()\n"

@@ -1,0 +1,117 @@
+import cv2
+import jax
+import numpy as np
+import pytest
+import scipy.stats
+
+from croco_jax import config, tasks
+from croco_jax.models import patches, positions
+from croco_jax.models.blocks import Block
+from croco_jax.models.decoder import Decoder
+from tests.helpers import make_config, make_task, random_batch
+
+KEY = jax.random.key(0)
+
+
+@pytest.mark.parametrize("kind", ["cross", "cat", "single"])
+@pytest.mark.parametrize("placing", ["cosine", "rope"])
+def test_a_prediction_depends_on_visible_patches_and_the_reference_only(kind, placing):
+    """On views of two sizes, neither square nor the size that the model was made for."""
+    task = make_task({"model.decoder.kind": kind, "model.positions": placing})
+    rng = np.random.default_rng(0)
+    first, second = rng.normal(size=(1, 16, 40, 3)), rng.normal(size=(1, 24, 16, 3))
+
+    @jax.jit
+    def sensitivity(first, second):
+        def total(*views):
+            predicted = task.module.apply(task.init(KEY), *views, np.array([[1, 7]]))
+            assert predicted.shape == (1, 10, 192)
+            return (predicted**2).sum()
+
+        return jax.grad(total, (0, 1))(first, second)
+
+    to_first, to_second = (patches.patchify(g, 8)[0].any(-1) for g in sensitivity(first, second))
+    assert np.flatnonzero(to_first).tolist() == [1, 7]
+    assert to_second.tolist() == [kind != "single"] * 6
+
+
+def test_catblock_is_self_attention_over_both_marked_views():
+    decoder = Decoder(width=8, depth=1, heads=2, grid=(2, 2), kind="cat")
+    first, second = np.random.default_rng(0).normal(size=(2, 1, 4, 8)).astype(np.float32)
+    arguments = (first, (2, 2), None, second)
+    params = decoder.init(KEY, *arguments)["params"]
+    views = [
+        tokens @ params["embed"]["kernel"] + positions.sine_cosine_table(8, (2, 2)) + mark
+        for tokens, mark in zip((first, second), params["views"], strict=True)
+    ]
+    joined = Block(2).apply({"params": params["block_0"]}, np.concatenate(views, 1), None)
+    expected = scipy.stats.zscore(np.asarray(joined[:, :4]), axis=-1)
+    np.testing.assert_allclose(decoder.apply({"params": params}, *arguments), expected, atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("name", "count"), [("catblock_b16", 111_655_936), ("mae_b16", 111_655_936 - 2 * 512)]
+)
+def test_parameter_counts_of_the_baselines(name, count):
+    task = tasks.build(make_config(f"pretrain/{name}", {}), tasks.Compute())
+    assert sum(leaf.size for leaf in jax.tree.leaves(jax.eval_shape(task.init, KEY))) == count
+
+
+@pytest.mark.parametrize("new", [(20, 31), (5, 9), (14, 22)])
+def test_position_tables_are_resized_as_opencv_and_pytorch_do(new):
+    table = np.random.default_rng(0).normal(size=(14, 14, 4)).astype(np.float32)
+    expected = cv2.resize(table, new[::-1], interpolation=cv2.INTER_CUBIC)
+    ours = positions.resize_table(table.reshape(-1, 4), (14, 14), new)
+    np.testing.assert_allclose(ours, expected.reshape(-1, 4), atol=2e-5)
+
+
+def test_rope_on_a_wide_grid_is_a_complex_product():
+    x = np.random.default_rng(0).normal(size=(1, 6, 1, 8)).astype(np.float32)
+    turned = np.asarray(positions.Rotation.of_grid((2, 3), 8, 100.0)(x))[0, 5, 0]
+    for half, place in ((0, 1), (4, 2)):  # Token 5 is in row 1, column 2.
+        z = x[0, 5, 0, half : half + 2] + 1j * x[0, 5, 0, half + 2 : half + 4]
+        z = z * np.exp(1j * place * np.array([1, 0.1]))
+        np.testing.assert_allclose(turned[half : half + 4], [*z.real, *z.imag], atol=1e-6)
+
+
+def test_initialisation_follows_the_official_distributions():
+    task = make_task({"model.encoder.width": 256, "model.decoder.width": 256})
+    params = jax.jit(task.init)(KEY)["params"]
+    encoder = params["encoder"]
+    for array, bound in (
+        (encoder["embed"]["kernel"], np.sqrt(6 / (192 + 256))),
+        (encoder["embed"]["bias"], 192**-0.5),
+        (encoder["block_0"]["attention"]["qkv"]["kernel"], np.sqrt(6 / (256 + 768))),
+        (params["decoder"]["block_0"]["cross"]["key"]["kernel"], np.sqrt(6 / 512)),
+    ):
+        assert scipy.stats.kstest(np.ravel(array), "uniform", (-bound, 2 * bound)).pvalue > 1e-3
+    assert np.std(params["decoder"]["mask_token"]) == pytest.approx(0.02, rel=0.15)
+    assert not params["head"]["bias"].any()
+
+
+def test_sides_that_are_no_multiple_of_the_patch_are_refused():
+    with pytest.raises(ValueError, match=r"30x32 .* multiples of the patch, 8"):
+        patches.patchify(np.zeros((1, 30, 32, 3)), 8)
+
+
+@pytest.mark.parametrize("target", ["standardized", "pixels"])
+def test_a_perfect_prediction_is_pictured_as_the_truth(target):
+    task, batch = make_task({"task.target": target}), random_batch()
+    truth = np.asarray(patches.patchify(patches.normalize(batch["first"]), 8))
+    perfect = scipy.stats.zscore(truth, axis=-1, ddof=1) if target == "standardized" else truth
+
+    class Perfect:
+        def apply(self, *_):
+            return perfect
+
+    task.module = Perfect()
+    outputs = task.predict({}, batch)
+    np.testing.assert_array_equal(outputs["image"], batch["first"])
+    np.testing.assert_allclose(outputs["loss"], 0, atol=1e-9)
+
+
+@pytest.mark.parametrize("name", [n for n in config.names() if n.startswith("pretrain/")])
+def test_every_recipe_hides_the_papers_number_of_patches(name):
+    task = tasks.build(make_config(name, {}), tasks.Compute())
+    visible = task._visible(np.random.default_rng(0))
+    assert len(set(visible)) == {"pretrain/tiny": 7, "pretrain/mae_b16": 49}.get(name, 20)
