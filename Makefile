@@ -8,16 +8,20 @@ install: $(VENV)/.installed
 
 $(VENV)/.installed: setup.cfg pyproject.toml
 	$(PYTHON) -m venv $(VENV)
+	$(BIN)/python -m pip install --quiet --editable .
+	touch $@
+
+$(VENV)/.dev-installed: $(VENV)/.installed
 	$(BIN)/python -m pip install --quiet --editable ".[dev]"
 	touch $@
 
 demo: install
 	$(BIN)/croco-jax train --config=demo --workdir=runs/demo
 
-test: install
-	$(BIN)/pytest
+test: $(VENV)/.dev-installed
+	$(BIN)/pytest --numprocesses=2 --dist=loadfile
 
-lint: install
+lint: $(VENV)/.dev-installed
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy

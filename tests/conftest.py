@@ -5,7 +5,9 @@ from pathlib import Path
 import jax
 import pytest
 
+from croco_jax import host
 from croco_jax.cli.main import main
+from tests import oracles
 from tests.helpers import SMALL, flags, write_seven_scenes
 
 # Accelerators round the inputs of float32 products unless told not to.
@@ -14,6 +16,8 @@ jax.config.update("jax_default_matmul_precision", "highest")
 
 @pytest.fixture(scope="session", autouse=True)
 def _private_cache(tmp_path_factory):
+    # Hugging Face's cache follows the same variable, and should stay where it is.
+    os.environ.setdefault("HF_HOME", str(host.cache_folder().parent / "huggingface"))
     os.environ["XDG_CACHE_HOME"] = str(tmp_path_factory.mktemp("cache"))
 
 
@@ -64,3 +68,20 @@ def finished_run(tmp_path_factory, pairs):
     settings = SMALL | {"data.path": pairs, "data.validation_path": pairs}
     main(["train", "--config=pretrain/tiny", f"--workdir={folder}", *flags(settings)])
     return folder
+
+
+@pytest.fixture
+def train(pairs):
+    """The arguments of the command that made `finished_run`, with changes."""
+
+    def arguments(workdir, changes=None, config="pretrain/tiny"):
+        settings = SMALL | {"data.path": pairs, "data.validation_path": pairs} | (changes or {})
+        return ["train", f"--config={config}", f"--workdir={workdir}", *flags(settings)]
+
+    return arguments
+
+
+@pytest.fixture(scope="session")
+def photo():
+    """A real photograph, 224x224."""
+    return oracles.Oracle("croco_released")["image1"][0]

@@ -144,3 +144,11 @@ def read_metrics(run):
 
 def assert_trees_equal(a, b):
     jax.tree.map(np.testing.assert_array_equal, a, b)
+
+
+def to_torch(images):
+    """uint8, channels last, to what PyTorch models take."""
+    import torch
+
+    normalised = (images / 255 - [0.485, 0.456, 0.406]) / [0.229, 0.224, 0.225]
+    return torch.tensor(normalised, dtype=torch.float32).permute(0, 3, 1, 2)

@@ -5,7 +5,7 @@ import pytest
 import scipy.stats
 
 from croco_jax import config, tasks
-from croco_jax.models import patches, positions
+from croco_jax.models import attention, patches, positions
 from croco_jax.models.blocks import Block
 from croco_jax.models.decoder import Decoder
 from tests.helpers import make_config, make_task, random_batch
@@ -39,14 +39,17 @@ def test_catblock_is_self_attention_over_both_marked_views():
     decoder = Decoder(width=8, depth=1, heads=2, grid=(2, 2), kind="cat")
     first, second = np.random.default_rng(0).normal(size=(2, 1, 4, 8)).astype(np.float32)
     arguments = (first, (2, 2), None, second)
-    params = decoder.init(KEY, *arguments)["params"]
+    variables = decoder.init(KEY, *arguments)
+    params = variables["params"]
     views = [
-        tokens @ params["embed"]["kernel"] + positions.sine_cosine_table(8, (2, 2)) + mark
+        tokens @ params["embed"]["kernel"]
+        + positions.sine_cosine_table(8, (2, 2)).reshape(4, 8)
+        + mark
         for tokens, mark in zip((first, second), params["views"], strict=True)
     ]
     joined = Block(2).apply({"params": params["block_0"]}, np.concatenate(views, 1), None)
     expected = scipy.stats.zscore(np.asarray(joined[:, :4]), axis=-1)
-    np.testing.assert_allclose(decoder.apply({"params": params}, *arguments), expected, atol=1e-4)
+    np.testing.assert_allclose(decoder.apply(variables, *arguments), expected, atol=1e-4)
 
 
 @pytest.mark.parametrize(
@@ -54,15 +57,25 @@ def test_catblock_is_self_attention_over_both_marked_views():
 )
 def test_parameter_counts_of_the_baselines(name, count):
     task = tasks.build(make_config(f"pretrain/{name}", {}), tasks.Compute())
-    assert sum(leaf.size for leaf in jax.tree.leaves(jax.eval_shape(task.init, KEY))) == count
+    assert (
+        sum(leaf.size for leaf in jax.tree.leaves(jax.eval_shape(task.init, KEY)["params"]))
+        == count
+    )
 
 
 @pytest.mark.parametrize("new", [(20, 31), (5, 9), (14, 22)])
 def test_position_tables_are_resized_as_opencv_and_pytorch_do(new):
     table = np.random.default_rng(0).normal(size=(14, 14, 4)).astype(np.float32)
     expected = cv2.resize(table, new[::-1], interpolation=cv2.INTER_CUBIC)
-    ours = positions.resize_table(table.reshape(-1, 4), (14, 14), new)
-    np.testing.assert_allclose(ours, expected.reshape(-1, 4), atol=2e-5)
+    np.testing.assert_allclose(positions.resize_table(table, new), expected, atol=2e-5)
+
+
+def test_attention_in_pieces_equals_attention_at_once(monkeypatch):
+    query, key, value = np.random.default_rng(0).normal(size=(3, 2, 11, 2, 4)).astype(np.float32)
+    monkeypatch.setattr(attention, "_MOST_SCORES", 10)
+    monkeypatch.setattr(attention, "_QUERIES_AT_ONCE", 4)
+    expected = jax.nn.dot_product_attention(query, key, value)
+    np.testing.assert_allclose(attention.attend(query, key, value), expected, atol=1e-6)
 
 
 def test_rope_on_a_wide_grid_is_a_complex_product():

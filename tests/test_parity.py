@@ -7,12 +7,13 @@ import numpy as np
 import optax
 import pytest
 
+import croco_jax
 from croco_jax import tasks
 from croco_jax.models import patches, positions
 from croco_jax.training import devices, step
 from croco_jax.training.optimizer import make_optimizer, make_schedule
 from croco_jax.training.settings import TrainSettings
-from croco_jax.weights import names, tables
+from croco_jax.weights import names, tables, tensor_files
 from tests import oracles
 from tests.helpers import make_config
 
@@ -39,10 +40,10 @@ VERSIONS = {
 }
 
 
-def load(manifest):
-    params, unknown = names.from_torch(oracles.state_dict(manifest), tables.CROCO)
-    assert set(unknown) <= {"enc_pos_embed", "dec_pos_embed"}
-    return {"params": params}
+def load(manifest, grid):
+    variables, unknown = names.from_torch(oracles.state_dict(manifest), tables.croco(grid))
+    assert not unknown
+    return variables
 
 
 def batch_of(oracle, mask):
@@ -57,7 +58,7 @@ def tiny(request):
         config=config,
         oracle=oracle,
         task=tasks.build(config, tasks.Compute()),
-        variables=load(request.param),
+        variables=load(request.param, (6, 6)),
         batch=batch_of(oracle, oracle["mask"]),
     )
 
@@ -90,7 +91,7 @@ def test_loss(tiny, target, key):
 def test_gradients(tiny):
     gradients = jax.jit(step.gradients, static_argnums=0)
     _, _, grads = gradients(tiny.task, tiny.variables, tiny.batch, jax.random.key(0))
-    named = names.to_torch(grads, tables.CROCO)
+    named = names.to_torch({"params": grads}, tables.croco((6, 6)))
     keys = [key for key in tiny.oracle.arrays if key.startswith("grad/")]
     assert len(keys) == 9
     for key in keys:
@@ -113,7 +114,7 @@ def test_twenty_steps_of_the_trainer(tiny, accumulate):
 
     tiny.oracle.check("train/lr", schedule(np.arange(20)))
     tiny.oracle.check("train/loss", np.array(losses))
-    final = names.to_torch(state.variables["params"], tables.CROCO)
+    final = names.to_torch(state.variables, tables.croco((6, 6)))
     for name in ("mask_token", "enc_norm.weight", "decoder_embed.weight"):
         tiny.oracle.check(f"train/final/{name}", final[name])
     predicted = jax.jit(tiny.task.predict)(state.variables, tiny.batch)["patches"]
@@ -122,7 +123,9 @@ def test_twenty_steps_of_the_trainer(tiny, accumulate):
 
 def test_sine_cosine_table():
     theirs = oracles.Oracle("croco_released")["fixed/enc_pos_embed"]
-    np.testing.assert_allclose(positions.sine_cosine_table(768, (14, 14)), theirs, atol=1e-6)
+    np.testing.assert_allclose(
+        positions.sine_cosine_table(768, (14, 14)).reshape(196, -1), theirs, atol=1e-6
+    )
 
 
 @pytest.mark.parametrize(
@@ -134,14 +137,23 @@ def test_sine_cosine_table():
         ("croco_v2_vitl_base", "croco_v2_l16_base", 417_918_720),
     ],
 )
-def test_released_sizes(manifest, recipe, parameters):
-    oracle, variables = oracles.Oracle("croco_released"), load(manifest)
-    task = tasks.build(make_config(f"pretrain/{recipe}", {}), tasks.Compute())
-    shapes = jax.eval_shape(task.init, jax.random.key(0))
-    assert sum(leaf.size for leaf in jax.tree.leaves(shapes)) == parameters
-    outputs = jax.jit(task.predict)(variables, batch_of(oracle, oracle["mask"]))
+def test_released_sizes(manifest, recipe, parameters, tmp_path):
+    """From a file in the release's layout: v1's states nothing, and v2's have `croco_kwargs`."""
+    oracle, path = oracles.Oracle("croco_released"), tmp_path / "model.pth"
+    extras = {"croco_kwargs": oracles.kwargs(manifest)} if "v2" in manifest else {}
+    tensor_files.write(path, tensor_files.TensorFile(oracles.state_dict(manifest), extras))
+    model = croco_jax.load(path)
+    path.unlink()
+    assert sum(leaf.size for leaf in jax.tree.leaves(model.variables["params"])) == parameters
+    assert (
+        model.module == tasks.build(make_config(f"pretrain/{recipe}", {}), tasks.Compute()).module
+    )
+
+    outputs = model.predict(oracle["image1"], oracle["image2"], hidden=oracle["mask"])
     oracle.check(f"{manifest}/prediction", outputs["patches"][:, :, ::7])
     oracle.check(f"{manifest}/loss", outputs["loss"][0])
+    encoded = model.features(oracle["image2"]).reshape(1, 196, -1)
+    oracle.check(f"{manifest}/encoded2", encoded[:, ::3, ::8])
 
 
 def test_the_v1_recipe_has_the_official_schedule():

@@ -8,18 +8,7 @@ import pytest
 
 from croco_jax.training import loop
 from croco_jax.weights import checkpoints
-from tests.helpers import SMALL, assert_trees_equal, command, flags, kill_when, read_metrics
-
-
-@pytest.fixture
-def train(pairs):
-    """The arguments of the command that made `finished_run`, with changes."""
-
-    def arguments(workdir, changes=None, config="pretrain/tiny"):
-        settings = SMALL | {"data.path": pairs, "data.validation_path": pairs} | (changes or {})
-        return ["train", f"--config={config}", f"--workdir={workdir}", *flags(settings)]
-
-    return arguments
+from tests.helpers import assert_trees_equal, command, flags, kill_when, read_metrics
 
 
 @pytest.fixture
@@ -69,7 +58,7 @@ def test_a_run_killed_twice_ends_as_an_undisturbed_one(tmp_path, train, cli):
     assert cli(*train(killed, changes))["step"] == 150
     assert "Resuming" in cli.stderr
 
-    assert_trees_equal(*(checkpoints.read_model(r).variables for r in (straight, killed)))
+    assert_trees_equal(*(checkpoints.read_run(r).variables for r in (straight, killed)))
     ours, theirs = ([(m["step"], m["loss"]) for m in read_metrics(r)] for r in (straight, killed))
     assert ours == theirs
     assert [step for step, _ in ours] == list(range(1, 151))
@@ -186,18 +175,6 @@ def test_evaluate_names_what_is_wrong(run, pairs, cli, tmp_path):
     for path in (run / "checkpoints" / "6" / "variables").rglob("d/*"):
         path.write_bytes(b"damaged")
     assert "cannot be read" in cli.refuses("evaluate", run, f"--data={pairs}")
-
-
-def test_init_from_takes_what_fits(finished_run, tmp_path, train, cli):
-    changes = {"init_from": finished_run, "model.decoder.depth": 2, "steps": 1}
-    cli(*train(tmp_path / "a", changes))  # Its one step has rate 0.
-    assert "left new decoder (24)" in cli.stderr
-    old, new = (
-        checkpoints.read_model(r).variables["params"] for r in (finished_run, tmp_path / "a")
-    )
-    assert_trees_equal(old["encoder"], new["encoder"])
-    wider = changes | {"model.encoder.width": 32, "model.decoder.width": 32}
-    assert "none of its weights fit" in cli.refuses(*train(tmp_path / "b", wider))
 
 
 @pytest.mark.parametrize(

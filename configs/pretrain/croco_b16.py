@@ -17,6 +17,7 @@ def get_config() -> ConfigDict:
     config.checkpoint_every = 5000
     config.keep = dict(last=3, every=100_000)
     config.init_from = ""
+    config.freeze = ""
     config.dtype = "auto"
     config.deterministic = False
     config.data = dict(
@@ -42,8 +43,8 @@ def get_config() -> ConfigDict:
         positions="cosine",
         rope_base=100.0,
         mlp_ratio=4.0,
-        encoder=dict(width=768, depth=12, heads=12),
-        decoder=dict(kind="cross", width=512, depth=8, heads=16),
+        encoder=dict(width=768, depth=12, heads=12, family=placeholder(str)),
+        decoder=dict(kind="cross", width=512, depth=8, heads=16, normalize_reference=True),
     )
     config.optimizer = dict(
         learning_rate=1.5e-4,

@@ -7,11 +7,17 @@ import sys
 from collections.abc import Sequence
 
 import croco_jax
-from croco_jax.cli import evaluate, pairs, train
+from croco_jax.cli import evaluate, export, pairs, predict, train
 from croco_jax.errors import DivergedError, InputError
 
 # A verb's module imports its work inside `run`, so that --help answers at once.
-_VERBS = {"pairs": pairs, "train": train, "evaluate": evaluate}
+_VERBS = {
+    "pairs": pairs,
+    "train": train,
+    "evaluate": evaluate,
+    "predict": predict,
+    "export": export,
+}
 
 
 def _parse(arguments: Sequence[str] | None) -> argparse.Namespace:

@@ -8,6 +8,7 @@ from pathlib import Path
 import cv2
 import numpy as np
 import PIL.Image
+import PIL.ImageOps
 from jaxtyping import Float, UInt8
 
 from croco_jax.errors import InputError
@@ -22,13 +23,16 @@ class UnreadableImageError(InputError):
 
 
 @contextlib.contextmanager
-def _opened(source: Path | bytes) -> Iterator[PIL.Image.Image]:
+def _opened(source: Path | bytes | PIL.Image.Image) -> Iterator[PIL.Image.Image]:
     # Pillow, because OpenCV fills the rest of a truncated JPEG with grey and says nothing.
     try:
+        if isinstance(source, PIL.Image.Image):
+            yield source
+            return
         with PIL.Image.open(io.BytesIO(source) if isinstance(source, bytes) else source) as image:
             yield image
     except (OSError, SyntaxError, PIL.Image.DecompressionBombError) as error:
-        name = "a stored image" if isinstance(source, bytes) else source
+        name = source if isinstance(source, Path) else "an image"
         raise UnreadableImageError(f"{name}: cannot be read as an image ({error})") from error
 
 
@@ -43,10 +47,32 @@ def read_image(source: Path | bytes, at_least: tuple[int, int] | None = None) ->
     with _opened(source) as image:
         if at_least:
             image.draft("RGB", at_least[::-1])
-        if image.mode.startswith("I;16"):  # Pillow would clip these at 255 instead of scaling.
-            grey = (np.asarray(image) >> 8).astype(np.uint8)
-            return np.repeat(grey[..., None], 3, axis=-1)
-        return np.asarray(image if image.mode == "RGB" else image.convert("RGB"))
+        return _rgb(image)
+
+
+def _rgb(image: PIL.Image.Image) -> Image:
+    if image.mode == "F":
+        raise OSError("its pixels are floating-point numbers, whose range is unknown")
+    if image.mode.startswith("I"):  # Pillow would clip these at 255 instead of scaling.
+        return from_array(np.asarray(image).clip(0, 65535).astype(np.uint16))
+    return np.asarray(image if image.mode == "RGB" else image.convert("RGB"))
+
+
+def from_array(pixels: np.ndarray) -> np.ndarray:
+    """uint8 RGB from 8 or 16 bits of grey ([h, w]) or of 1 to 4 channels. Alpha is dropped."""
+    if pixels.dtype.kind != "u" or pixels.itemsize > 2:
+        raise InputError(f"an image must be uint8 or uint16, not {pixels.dtype}")
+    shape, pixels = pixels.shape, pixels[..., None] if pixels.ndim == 2 else pixels
+    if pixels.ndim not in (3, 4) or pixels.shape[-1] > 4 or not pixels.size:
+        raise InputError(f"an image must be [h, w], [h, w, c] or [b, h, w, c], not {list(shape)}")
+    pixels = pixels if pixels.itemsize == 1 else (pixels >> 8).astype(np.uint8)
+    return pixels[..., :3] if pixels.shape[-1] >= 3 else pixels[..., :1].repeat(3, axis=-1)
+
+
+def read_photo(source: Path | PIL.Image.Image) -> Image:
+    """RGB, turned as its EXIF tag says, as a viewer shows it."""
+    with _opened(source) as image:
+        return _rgb(PIL.ImageOps.exif_transpose(image))
 
 
 def read_size(path: Path) -> tuple[int, int]:
@@ -70,6 +96,10 @@ def resize(image: Image, size: tuple[int, int]) -> Image:
         return image
     method = cv2.INTER_AREA if size[0] < image.shape[0] else cv2.INTER_CUBIC
     return cv2.resize(image, size[::-1], interpolation=method)
+
+
+def resize_all(batch: UInt8[np.ndarray, "b h w 3"], size: tuple[int, int]) -> np.ndarray:
+    return np.stack([resize(image, size) for image in batch])
 
 
 def _encode(image: Image, kind: str, **options: int) -> bytes:

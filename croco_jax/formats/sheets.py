@@ -9,16 +9,25 @@ import PIL.Image
 import PIL.ImageDraw
 import PIL.ImageFont
 
-from croco_jax.formats.images import Image
+from croco_jax.formats.images import Image, resize
 
-_GAP, _CAPTION, _SMALLEST_CELL = 6, 20, 160
+_GAP, _CAPTION, _NARROWEST, _LARGEST = 6, 20, 160, 640
+
+
+def _legible(image: Image) -> Image:
+    """Small images are enlarged pixel by pixel, and large ones shrunk."""
+    height, width = image.shape[:2]
+    if (scale := _LARGEST / max(height, width)) < 1:
+        return resize(image, (math.ceil(height * scale), math.ceil(width * scale)))
+    zoom = min(math.ceil(_NARROWEST / width), int(scale))
+    return image.repeat(zoom, axis=0).repeat(zoom, axis=1)
 
 
 def grid(rows: Sequence[Sequence[Image]], captions: Sequence[Sequence[str]]) -> Image:
     """Lays images out, with `captions[r][c]` above image (r, c). Later rows need have none."""
+    rows = [[_legible(np.asarray(image)) for image in row] for row in rows]
     tallest, widest = np.max([image.shape[:2] for row in rows for image in row], axis=0)
-    zoom = math.ceil(_SMALLEST_CELL / widest)
-    width, height = int(widest) * zoom + _GAP, int(tallest) * zoom + _GAP
+    width, height = int(widest) + _GAP, int(tallest) + _GAP
     size = (_GAP + width * len(rows[0]), _GAP + height * len(rows) + _CAPTION * len(captions))
     sheet = PIL.Image.new("RGB", size, "white")
     draw, font = PIL.ImageDraw.Draw(sheet), PIL.ImageFont.load_default(14)
@@ -29,8 +38,7 @@ def grid(rows: Sequence[Sequence[Image]], captions: Sequence[Sequence[str]]) -> 
                 draw.text((_GAP + column * width, top), caption, "black", font)
             top += _CAPTION
         for column, image in enumerate(row):
-            enlarged = PIL.Image.fromarray(np.asarray(image).repeat(zoom, 0).repeat(zoom, 1))
-            sheet.paste(enlarged, (_GAP + column * width, top))
+            sheet.paste(PIL.Image.fromarray(image), (_GAP + column * width, top))
         top += height
     return np.asarray(sheet)
 

@@ -3,7 +3,10 @@
 import functools
 
 import jax
+import jax.numpy as jnp
 from jaxtyping import Array, Float
+
+_MOST_SCORES, _QUERIES_AT_ONCE = 4096**2, 512
 
 
 def cudnn_supports(query: Array, key: Array) -> bool:
@@ -30,7 +33,15 @@ def attend(
     value: Float[Array, "b m heads d"],
     allow_cudnn: bool = True,
 ) -> Float[Array, "b n heads d"]:
-    fused = allow_cudnn and cudnn_supports(query, key)
-    return jax.nn.dot_product_attention(
-        query, key, value, implementation="cudnn" if fused else "xla"
+    if allow_cudnn and cudnn_supports(query, key):
+        return jax.nn.dot_product_attention(query, key, value, implementation="cudnn")
+    plain = functools.partial(
+        jax.nn.dot_product_attention, key=key, value=value, implementation="xla"
     )
+    count = query.shape[1]
+    if count * key.shape[1] <= _MOST_SCORES:
+        return plain(query)
+    # XLA holds all scores at once, which for a large photo would be tens of gigabytes.
+    padded = jnp.pad(query, ((0, 0), (0, -count % _QUERIES_AT_ONCE), (0, 0), (0, 0)))
+    pieces = padded.reshape(len(query), -1, _QUERIES_AT_ONCE, *query.shape[2:]).swapaxes(0, 1)
+    return jax.lax.map(plain, pieces).swapaxes(0, 1).reshape(padded.shape)[:, :count]

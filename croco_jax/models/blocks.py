@@ -11,7 +11,7 @@ from croco_jax.models.attention import attend
 from croco_jax.models.positions import Rotation
 
 # The fast variance, E[x^2] - E[x]^2, loses digits on the large activations of trained ViTs.
-LayerNorm = functools.partial(nn.LayerNorm, epsilon=1e-6, use_fast_variance=False)
+LayerNorm = functools.partial(nn.LayerNorm, use_fast_variance=False)
 
 Tokens = Float[Array, "b n d"]
 
@@ -72,6 +72,9 @@ class Block(nn.Module):
 
     heads: int
     mlp_ratio: float = 4
+    norm_epsilon: float = 1e-6
+    layer_scale: bool = False
+    normalize_reference: bool = True
     dtype: DTypeLike = jnp.float32
     allow_cudnn: bool = True
 
@@ -83,14 +86,24 @@ class Block(nn.Module):
         reference: Float[Array, "b m d"] | None = None,
         reference_rotation: Rotation | None = None,
     ) -> Tokens:
-        norm = functools.partial(LayerNorm, dtype=self.dtype)
-        attention = functools.partial(Attention, self.heads, self.dtype, self.allow_cudnn)
-        tokens += attention(name="attention")(norm(name="attention_norm")(tokens), rotation)
-        if reference is not None:
-            tokens += attention(name="cross")(
-                norm(name="cross_norm")(tokens),
-                rotation,
-                norm(name="reference_norm")(reference),
-                reference_rotation,
+        def norm(name: str, x: Tokens) -> Tokens:
+            return LayerNorm(self.norm_epsilon, self.dtype, name=f"{name}_norm")(x)
+
+        def gain(name: str, x: Tokens) -> Tokens:
+            if not self.layer_scale:
+                return x
+            return x * self.param(f"{name}_gain", nn.initializers.ones, x.shape[-1:]).astype(
+                x.dtype
             )
-        return tokens + Mlp(self.mlp_ratio, self.dtype, name="mlp")(norm(name="mlp_norm")(tokens))
+
+        attention = functools.partial(Attention, self.heads, self.dtype, self.allow_cudnn)
+        tokens += gain(
+            "attention", attention(name="attention")(norm("attention", tokens), rotation)
+        )
+        if reference is not None:
+            reference = norm("reference", reference) if self.normalize_reference else reference
+            cross = attention(name="cross")
+            tokens += cross(norm("cross", tokens), rotation, reference, reference_rotation)
+        return tokens + gain(
+            "mlp", Mlp(self.mlp_ratio, self.dtype, name="mlp")(norm("mlp", tokens))
+        )

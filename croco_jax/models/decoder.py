@@ -1,13 +1,13 @@
 """The decoders: CrossBlock, CatBlock and the single-view one of MAE."""
 
-from typing import Literal
+from typing import Any, Literal
 
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
-from croco_jax.models.blocks import Dense, LayerNorm
+from croco_jax.models.blocks import Dense
 from croco_jax.models.positions import Grid
 from croco_jax.models.transformer import Transformer
 
@@ -21,19 +21,25 @@ class Decoder(Transformer):
     """
 
     kind: Literal["cross", "cat", "single"] = "cross"
+    normalize_reference: bool = True
+
+    def __call__(self, *arguments: Any) -> Float[Array, "b n d"]:
+        """The last of `layers`."""
+        return self.layers(*arguments)[-1]
 
     @nn.compact
-    def __call__(
+    def layers(
         self,
         tokens: Float[Array, "b v e"],
         grid: Grid,
         visible: Int[Array, "b v"] | None = None,
         reference: Float[Array, "b m e"] | None = None,
         reference_grid: Grid | None = None,
-    ) -> Float[Array, "b n d"]:
+    ) -> list[Float[Array, "b n d"]]:
+        """Each block's output. Only the last has passed the final norm."""
         if (reference is None) != (self.kind == "single"):
             raise ValueError("a 'single' decoder takes no reference, and the others need one")
-        count = grid[0] * grid[1]
+        count, table = grid[0] * grid[1], self.table()
         embed = Dense(self.width, dtype=self.dtype, name="embed")
         tokens = embed(tokens)
         # Rank 3, as in the official code, where its rank is what subjects it to weight decay.
@@ -43,11 +49,13 @@ class Decoder(Transformer):
             tokens = jax.vmap(lambda at, seen: blank.at[at].set(seen, unique_indices=True))(
                 visible, tokens
             )
-        tokens, rotation = self.place(tokens, grid)
+        tokens, rotation = self.place(tokens, table, grid)
 
         context: tuple = ()
         if reference is not None:
-            reference, reference_rotation = self.place(embed(reference), reference_grid or grid)
+            reference, reference_rotation = self.place(
+                embed(reference), table, reference_grid or grid
+            )
             if self.kind == "cross":
                 context = (reference, reference_rotation)
             else:
@@ -56,6 +64,8 @@ class Decoder(Transformer):
                 tokens = jnp.concatenate([tokens + views[0], reference + views[1]], axis=1)
                 if rotation is not None and reference_rotation is not None:
                     rotation = rotation.join(reference_rotation)
+        outputs = []
         for index in range(self.depth):
-            tokens = self.block(index)(tokens, rotation, *context)
-        return LayerNorm(dtype=self.dtype, name="norm")(tokens[:, :count])
+            tokens = self.block(index, self.normalize_reference)(tokens, rotation, *context)
+            outputs.append(tokens[:, :count])
+        return [*outputs[:-1], self.final_norm(outputs[-1])]

@@ -1,6 +1,6 @@
 """Where a token is: sine-cosine tables (CroCo v1) and rotary positions (v2).
 
-Tables are computed with NumPy while tracing, so they are constants of the compiled program.
+Angles are computed by NumPy, in float64, while tracing.
 """
 
 from typing import NamedTuple
@@ -12,16 +12,17 @@ from jaxtyping import Array, Float, Int
 Grid = tuple[int, int]
 
 
-def sine_cosine_table(width: int, grid: Grid) -> Float[np.ndarray, "n d"]:
+def sine_cosine_table(width: int, grid: Grid) -> Float[np.ndarray, "rows columns d"]:
     """[sin(x w), cos(x w), sin(y w), cos(y w)] for each patch: columns come first."""
     if width % 4:
         raise ValueError(f"sine-cosine positions need a width divisible by 4, not {width}")
     frequencies = 10000.0 ** -np.linspace(0, 1, width // 4, endpoint=False)
-    y, x = np.indices(grid).reshape(2, -1, 1) * frequencies
+    y, x = np.indices(grid)[..., None] * frequencies
     return np.concatenate([np.sin(x), np.cos(x), np.sin(y), np.cos(y)], -1).astype(np.float32)
 
 
-def _cubic_weights(old: int, new: int) -> Float[np.ndarray, "new old"]:
+def cubic_weights(old: int, new: int) -> Float[np.ndarray, "new old"]:
+    """The matrix that resamples an axis bicubically, with half-pixel centres."""
     # jax.image.resize has a = -0.5; the released weights are used with PyTorch's -0.75.
     a = -0.75
     centres = (np.arange(new)[:, None] + 0.5) * old / new - 0.5
@@ -32,14 +33,11 @@ def _cubic_weights(old: int, new: int) -> Float[np.ndarray, "new old"]:
     return np.einsum("nt,nto->no", kernel, sources).astype(np.float32)
 
 
-def resize_table(table: Array | np.ndarray, old: Grid, new: Grid) -> Float[Array, "m d"]:
-    """Resamples a table of positions, [n, d], bicubically, with half-pixel centres."""
-    if tuple(old) == tuple(new):
+def resize_table(table: Float[Array, "r c d"], grid: Grid) -> Float[Array, "R C d"]:
+    if table.shape[:2] == tuple(grid):
         return jnp.asarray(table)
-    rows, columns = (_cubic_weights(*sizes) for sizes in zip(old, new, strict=True))
-    cells = table.reshape(*old, -1)
-    resized = jnp.einsum("Rr,Cc,rcd->RCd", rows, columns, cells, precision="highest")
-    return resized.reshape(-1, table.shape[-1])
+    rows, columns = (cubic_weights(old, new) for old, new in zip(table.shape, grid, strict=False))
+    return jnp.einsum("Rr,Cc,rcd->RCd", rows, columns, table, precision="highest")
 
 
 class Rotation(NamedTuple):

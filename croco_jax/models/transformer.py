@@ -5,9 +5,9 @@ from typing import Literal
 import flax.linen as nn
 import jax.numpy as jnp
 from jax.typing import DTypeLike
-from jaxtyping import Array, Int
+from jaxtyping import Array, Float, Int
 
-from croco_jax.models.blocks import Block, Tokens
+from croco_jax.models.blocks import Block, LayerNorm, Tokens
 from croco_jax.models.positions import Grid, Rotation, resize_table, sine_cosine_table
 
 
@@ -15,8 +15,9 @@ class Transformer(nn.Module):
     """Base of a stack of blocks over a grid of patches.
 
     Attributes:
-        grid: Rows and columns of patches in pre-training. On another grid, the sine-cosine table
-            of this one is resized. RoPE does not use it.
+        positions: A sine-cosine table, kept in the collection "fixed"; a table that is trained;
+            or RoPE.
+        grid: Rows and columns of the table, which is resized for inputs of another grid.
         dtype: Of activations. Parameters are float32.
     """
 
@@ -24,25 +25,57 @@ class Transformer(nn.Module):
     depth: int
     heads: int
     mlp_ratio: float = 4
-    positions: Literal["cosine", "rope"] = "cosine"
+    positions: Literal["cosine", "learned", "rope"] = "cosine"
     rope_base: float = 100.0
     grid: Grid = (14, 14)
+    norm_epsilon: float = 1e-6
+    layer_scale: bool = False
     dtype: DTypeLike = jnp.float32
     allow_cudnn: bool = True
 
     @nn.nowrap
-    def block(self, index: int) -> Block:
+    def block(self, index: int, normalize_reference: bool = True) -> Block:
         return Block(
-            self.heads, self.mlp_ratio, self.dtype, self.allow_cudnn, name=f"block_{index}"
+            self.heads,
+            self.mlp_ratio,
+            self.norm_epsilon,
+            self.layer_scale,
+            normalize_reference,
+            self.dtype,
+            self.allow_cudnn,
+            name=f"block_{index}",
+        )
+
+    @nn.nowrap
+    def final_norm(self, tokens: Tokens) -> Tokens:
+        return LayerNorm(self.norm_epsilon, self.dtype, name="norm")(tokens)
+
+    @nn.nowrap
+    def table(self) -> Float[Array, "rows columns d"] | None:
+        """Declares the table of positions, so call it once."""
+
+        def initial(*_: object) -> Array:
+            return jnp.asarray(sine_cosine_table(self.width, self.grid))
+
+        if self.positions == "learned":
+            return self.param("positions", initial)
+        return (
+            self.variable("fixed", "positions", initial).value
+            if self.positions == "cosine"
+            else None
         )
 
     @nn.nowrap
     def place(
-        self, tokens: Tokens, grid: Grid, indices: Int[Array, "b n"] | None = None
+        self,
+        tokens: Tokens,
+        table: Array | None,
+        grid: Grid,
+        indices: Int[Array, "b n"] | None = None,
     ) -> tuple[Tokens, Rotation | None]:
         """Gives tokens the positions `indices` of `grid`, or all of them in order."""
-        if self.positions == "rope":
+        if table is None:
             rotation = Rotation.of_grid(grid, self.width // self.heads, self.rope_base)
             return tokens, rotation if indices is None else rotation.take(indices)
-        table = resize_table(sine_cosine_table(self.width, self.grid), self.grid, grid)
-        return tokens + (table if indices is None else table[indices]).astype(self.dtype), None
+        rows = resize_table(table, grid).reshape(-1, self.width)
+        return tokens + (rows if indices is None else rows[indices]).astype(self.dtype), None

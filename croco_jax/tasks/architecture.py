@@ -5,6 +5,7 @@ from typing import Any, Literal, Self
 import pydantic
 
 from croco_jax.config import Settings
+from croco_jax.errors import InputError
 from croco_jax.models.decoder import Decoder
 from croco_jax.models.encoder import Encoder
 from croco_jax.models.positions import Grid
@@ -23,8 +24,20 @@ class StackSettings(Settings):
         return self
 
 
+# How the encoders of other pre-training methods differ from CroCo's.
+_FAMILIES: dict[str | None, dict[str, Any]] = {
+    "mae": {"positions": "learned", "class_token": True, "norm_epsilon": 1e-12},
+    "dinov2": {"positions": "learned", "class_token": True, "layer_scale": True},
+}
+
+
+class EncoderSettings(StackSettings):
+    family: Literal["croco", "mae", "dinov2"] | None = None  # None: that of `init_from`, or CroCo.
+
+
 class DecoderSettings(StackSettings):
     kind: Literal["cross", "cat", "single"]
+    normalize_reference: bool = True
 
 
 class Architecture(Settings):
@@ -32,22 +45,29 @@ class Architecture(Settings):
     positions: Literal["cosine", "rope"]
     rope_base: pydantic.PositiveFloat
     mlp_ratio: pydantic.PositiveFloat
-    encoder: StackSettings
-    decoder: DecoderSettings
+    encoder: EncoderSettings
+    decoder: DecoderSettings | None
 
     @pydantic.model_validator(mode="after")
     def _positions_fit(self) -> Self:
         for name, stack in (("encoder", self.encoder), ("decoder", self.decoder)):
-            if self.positions == "rope" and stack.width // stack.heads % 4:
+            if stack and self.positions == "rope" and stack.width // stack.heads % 4:
                 raise ValueError(f"RoPE needs {name}.width / {name}.heads to be a multiple of 4")
-            if stack.width % 4:
+            if stack and stack.width % 4:
                 raise ValueError(f"{name}.width must be a multiple of 4")
         return self
 
-    def modules(self, grid: Grid, compute: Compute) -> tuple[Encoder, Decoder]:
-        shared: dict[str, Any] = self.model_dump(include={"positions", "rope_base", "mlp_ratio"})
-        shared |= {"grid": grid, **compute._asdict()}
-        return (
-            Encoder(**self.encoder.model_dump(), **shared, patch_size=self.patch_size),
-            Decoder(**self.decoder.model_dump(), **shared),
+    def _shared(self, grid: Grid, compute: Compute) -> dict[str, Any]:
+        shared = self.model_dump(include={"positions", "rope_base", "mlp_ratio"})
+        return shared | {"grid": grid, **compute._asdict()}
+
+    def make_encoder(self, grid: Grid, compute: Compute) -> Encoder:
+        fields = self._shared(grid, compute) | _FAMILIES.get(self.encoder.family, {})
+        return Encoder(
+            **self.encoder.model_dump(exclude={"family"}), **fields, patch_size=self.patch_size
         )
+
+    def make_decoder(self, grid: Grid, compute: Compute) -> Decoder:
+        if self.decoder is None:
+            raise InputError("model.decoder: this task needs a decoder")
+        return Decoder(**self.decoder.model_dump(), **self._shared(grid, compute))

@@ -1,6 +1,7 @@
 """Cross-view completion: predict the hidden patches of one view, given a second view."""
 
-from collections.abc import Mapping
+import math
+from collections.abc import Mapping, Sequence
 from typing import Annotated, Any, Literal
 
 import jax.numpy as jnp
@@ -19,13 +20,14 @@ from croco_jax.losses.completion import completion_loss, patch_statistics
 from croco_jax.models import patches
 from croco_jax.models.croco import CroCo
 from croco_jax.tasks.architecture import Architecture
-from croco_jax.tasks.task import Batch, Compute, Variables
+from croco_jax.tasks.task import Batch, Compute, Predict, Variables
 
 _SEARCH = 1000  # Records to look through for an unrelated view.
+_Side = Annotated[int, pydantic.Field(gt=0, le=4096)]
 
 
 class CompletionSettings(Settings):
-    image_size: tuple[pydantic.PositiveInt, pydantic.PositiveInt]
+    image_size: tuple[_Side, _Side]
     mask_ratio: Annotated[float, pydantic.Field(gt=0, lt=1)]
     target: Literal["standardized", "pixels"]
     crop_ratio: Annotated[float, pydantic.Field(ge=0.1, le=1)]
@@ -61,12 +63,13 @@ class Completion:
         except ValueError as error:
             raise InputError(f"task.image_size: {error}") from error
         self._patches = grid[0] * grid[1]
-        self._hidden = int(self.settings.mask_ratio * self._patches)
-        if not self._hidden:
+        if self.settings.mask_ratio * self._patches < 1:
             raise InputError(f"task.mask_ratio hides none of the image's {self._patches} patches")
         ratio = self.settings.crop_ratio
         self._window = round(size[0] / ratio), round(size[1] / ratio)
-        self.module = CroCo(*architecture.modules(grid, compute))
+        self.module = CroCo(
+            architecture.make_encoder(grid, compute), architecture.make_decoder(grid, compute)
+        )
 
     def open(self, path: str, split: str | None = None) -> Dataset:
         if split not in (None, "train"):
@@ -80,8 +83,10 @@ class Completion:
             return image
         return augmentation.jitter_colors(image, self.settings.color_jitter, rng)
 
-    def _visible(self, rng: np.random.Generator) -> np.ndarray:
-        return np.sort(rng.permutation(self._patches)[self._hidden :]).astype(np.int32)
+    def _visible(self, rng: np.random.Generator, count: int | None = None) -> np.ndarray:
+        """Random indices among `count` patches, by default those of a training image."""
+        order = rng.permutation(count or self._patches)
+        return np.sort(order[int(self.settings.mask_ratio * len(order)) :]).astype(np.int32)
 
     def training_example(self, record: Record, rng: np.random.Generator) -> Example:
         views = [record.first, record.second]
@@ -147,6 +152,62 @@ class Completion:
 
     def predict(self, variables: Variables, batch: Batch) -> dict[str, Array]:
         return self._complete(variables, batch, "second")
+
+    def _working_size(self, size: tuple[int, ...]) -> tuple[int, int]:
+        """Of the same shape as `size`, with about as many patches as in training."""
+        scale = math.sqrt(self._patches / math.prod(size))
+        rows, columns = (min(max(1, round(side * scale)), self._patches) for side in size)
+        return rows * self._patch_size, columns * self._patch_size
+
+    def _checked_mask(self, hidden: Any, count: int, size: tuple[int, ...]) -> np.ndarray:
+        try:
+            shape = count, math.prod(patches.patch_grid(size, self._patch_size))
+        except ValueError as error:
+            raise InputError(f"hidden: cannot be used, because {error}") from error
+        mask = np.asarray(hidden)
+        if mask.shape not in (shape, shape[1:], (1, shape[1])) or not np.isin(mask, (0, 1)).all():
+            raise InputError(
+                f"hidden: must be booleans of shape {shape}, not {mask.dtype} {mask.shape}"
+            )
+        if mask.all(axis=-1).any():
+            raise InputError("hidden: must leave at least one patch of each image visible")
+        return np.broadcast_to(mask.astype(bool), shape)
+
+    def infer(
+        self, predict: Predict, views: Sequence[np.ndarray], hidden: Any = None, seed: int = 0
+    ) -> Example:
+        """With `hidden`, at the images' own size; without, at about the training size."""
+        if len(views) < 2 and self.module.decoder.kind != "single":
+            raise InputError("this model needs two images: the one to complete, and a reference")
+        first, second = views[0], views[-1]
+        size = first.shape[1:3]
+        inputs = {"first": first, "second": second}
+        for name, batch in inputs.items():
+            height, width = batch.shape[1:3]
+            if hidden is None or height % self._patch_size or width % self._patch_size:
+                inputs[name] = images.resize_all(batch, self._working_size((height, width)))
+        grid = patches.patch_grid(inputs["first"].shape[1:3], self._patch_size)
+        if hidden is None:
+            hidden = np.ones((len(first), math.prod(grid)), bool)
+            hidden[:, self._visible(np.random.default_rng(seed), math.prod(grid))] = False
+        else:
+            hidden = self._checked_mask(hidden, len(first), size)
+
+        # A compiled program has one number of visible patches, so rows go in groups.
+        outputs, counts = {"hidden": np.array(hidden)}, hidden.sum(axis=1)
+        for count in np.unique(counts):
+            rows = counts == count
+            visible = np.nonzero(~hidden[rows])[1].reshape(rows.sum(), -1).astype(np.int32)
+            group = {name: batch[rows] for name, batch in inputs.items()} | {"visible": visible}
+            for name, values in predict(group).items():
+                outputs.setdefault(name, np.empty((len(first), *values.shape[1:]), values.dtype))
+                outputs[name][rows] = values
+        covered = hidden.reshape(-1, *grid, 1)
+        for axis in (0, 1):  # Each pixel takes its patch's flag.
+            covered = covered.take(np.arange(size[axis]) * grid[axis] // size[axis], axis + 1)
+        for name in ("image", "masked"):
+            outputs[name] = np.where(covered, images.resize_all(outputs[name], size), first)
+        return outputs
 
     def picture(self, batch: Example, outputs: Example) -> images.Image:
         columns = (batch["second"], outputs["masked"], outputs["image"], batch["first"])

@@ -1,6 +1,6 @@
 """What the trainer needs to know of a task."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
 
 import flax.linen as nn
@@ -13,6 +13,7 @@ from croco_jax.formats.images import Image
 
 Batch = Mapping[str, Array]
 Variables = dict[str, Any]  # Flax collections. "params" is trained; any others are state.
+Predict = Callable[[Example], Example]  # A task's `predict`, compiled, with its variables.
 
 
 class Compute(NamedTuple):
@@ -43,7 +44,7 @@ class Task(Protocol):
     def init(self, key: Array) -> Variables: ...
 
     def loss(self, variables: Variables, batch: Batch, key: Array) -> tuple[Array, Variables]:
-        """The scalar to minimise on a global batch, and the new value of the state."""
+        """The scalar to minimise on a global batch, and the collections that it updates."""
 
     def metrics(
         self, variables: Variables, batch: Batch
@@ -52,5 +53,11 @@ class Task(Protocol):
 
     def predict(self, variables: Variables, batch: Batch) -> dict[str, Array]: ...
 
+    def infer(self, predict: Predict, views: Sequence[np.ndarray]) -> Example:
+        """Results for a user's images (uint8, [b, h, w, 3] for each view), at their own size.
+
+        Further keywords are the options of `Model.predict`.
+        """
+
     def picture(self, batch: Example, outputs: Example) -> Image:
-        """A sheet of some evaluation examples and what `predict` gave for them."""
+        """A sheet of some examples, whose views are "first" and "second", and their outputs."""

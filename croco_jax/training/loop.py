@@ -13,12 +13,12 @@ import numpy as np
 from croco_jax import files, host, tasks
 from croco_jax.data import pipeline
 from croco_jax.errors import DivergedError, InputError
-from croco_jax.training import devices, logs, resuming
+from croco_jax.training import devices, logs, resuming, starting
 from croco_jax.training.evaluation import Evaluator, Sampler
 from croco_jax.training.optimizer import make_optimizer, make_schedule
 from croco_jax.training.settings import TrainSettings
 from croco_jax.training.step import State, initial_state, make_step
-from croco_jax.weights import checkpoints, transfer
+from croco_jax.weights import checkpoints
 
 _log = logging.getLogger(__name__)
 
@@ -34,6 +34,7 @@ class Trainer:
         self.settings = settings = TrainSettings.checked(config, "")
         self.workdir, self.config = workdir, settings.model_dump(mode="json")
         self.compute = devices.configure(settings.dtype, settings.deterministic)
+        self.origin = starting.read_origin(self.config, workdir)
         self.task = task = tasks.build(self.config, self.compute)
         self.mesh = devices.make_mesh()
         data, accumulate = settings.data, settings.optimizer.accumulate
@@ -46,7 +47,7 @@ class Trainer:
         self.data = pipeline.Mixture.open(data.path, task.open, "data.path")
         self.total_steps = settings.total_steps(self.data.size)
         self.schedule = make_schedule(settings.optimizer, data.batch_size, self.total_steps)
-        self.optimizer = make_optimizer(settings.optimizer, self.schedule)
+        self.optimizer = make_optimizer(settings.optimizer, self.schedule, settings.frozen)
         identities = {"data.path": self.data.identity()}
         self.evaluator, pictured = None, self.data
         if data.validation_path:
@@ -89,14 +90,14 @@ class Trainer:
         return initial_state(self.task.init(key), self.optimizer)
 
     def _new_state(self) -> State:
-        everywhere, origin = devices.replicated(self.mesh), self.settings.init_from
-        given = checkpoints.read_model(origin).variables if origin else None
+        everywhere = devices.replicated(self.mesh)
         initialize = jax.jit(self._initialize, out_shardings=everywhere)
         state = initialize(jax.random.key(self.settings.seed))
-        if given is not None:
-            variables = transfer.transfer(state.variables, given, origin)
-            state = state._replace(variables=jax.device_put(variables, everywhere))
-        return state
+        variables = starting.start_from(
+            self.origin, state.variables, self.config, self.settings.frozen
+        )
+        self.origin = None  # Frees its copy of the weights.
+        return state._replace(variables=jax.device_put(variables, everywhere))
 
     def _restored_state(self, saver: checkpoints.Checkpoints, step: int) -> State:
         everywhere = devices.replicated(self.mesh)
@@ -126,7 +127,12 @@ class Trainer:
     ) -> dict[str, float]:
         settings, data, total = self.settings, self.settings.data, self.total_steps
         train_step = make_step(
-            self.task, self.optimizer, self.mesh, settings.seed, settings.optimizer.accumulate
+            self.task,
+            self.optimizer,
+            self.mesh,
+            settings.seed,
+            settings.optimizer.accumulate,
+            settings.frozen,
         )
         workers = devices.loader_workers() if data.workers is None else data.workers
         source = pipeline.training_batches(

@@ -1,5 +1,7 @@
 """AdamW and its schedule, as in the official recipe."""
 
+from collections.abc import Sequence
+
 import jax
 import jax.numpy as jnp
 import optax
@@ -24,14 +26,25 @@ def make_schedule(settings: OptimizerSettings, batch_size: int, steps: int) -> o
     return schedule
 
 
+def _decays(path: tuple, array: jax.Array) -> bool:
+    """Kernels and the mask token, as in the official code; not biases, norms or positions."""
+    return array.ndim > 1 and path[-1].key != "positions"
+
+
 def make_optimizer(
-    settings: OptimizerSettings, schedule: optax.Schedule
+    settings: OptimizerSettings, schedule: optax.Schedule, frozen: Sequence[str] = ()
 ) -> optax.GradientTransformation:
-    """Decays every array of rank above 1: kernels and the mask token, not biases or norms."""
-    return optax.adamw(
+    """The `frozen` parts of the model get no updates, no decay and no moments."""
+    adamw = optax.adamw(
         schedule,
         settings.b1,
         settings.b2,
         weight_decay=settings.weight_decay,
-        mask=lambda params: jax.tree.map(lambda array: array.ndim > 1, params),
+        mask=lambda params: jax.tree.map_with_path(_decays, params),
+    )
+    if not frozen:
+        return adamw
+    return optax.partition(
+        {"trained": adamw, "frozen": optax.set_to_zero()},
+        lambda params: {name: "frozen" if name in frozen else "trained" for name in params},
     )

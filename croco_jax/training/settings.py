@@ -44,6 +44,7 @@ class TrainSettings(Settings):
     checkpoint_every: PositiveInt
     keep: KeepSettings
     init_from: str
+    freeze: str
     dtype: Literal["auto", "float32", "bfloat16"]
     deterministic: bool
     data: DataSettings
@@ -56,6 +57,10 @@ class TrainSettings(Settings):
         if self.steps is None and self.epochs is None:
             raise ValueError("either steps or epochs must be set")
         return self
+
+    @property
+    def frozen(self) -> list[str]:
+        return self.freeze.replace(",", " ").split()
 
     def total_steps(self, examples: int) -> int:
         """An epoch is the whole batches that `examples` fill, and at least one."""

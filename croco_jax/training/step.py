@@ -1,6 +1,7 @@
 """The training step: one jitted function for one device or many."""
 
 import functools
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -23,7 +24,12 @@ def initial_state(variables: Variables, optimizer: optax.GradientTransformation)
 
 
 def gradients(
-    task: Task, variables: Variables, batch: Batch, key: Array, accumulate: int = 1
+    task: Task,
+    variables: Variables,
+    batch: Batch,
+    key: Array,
+    accumulate: int = 1,
+    frozen: Sequence[str] = (),
 ) -> tuple[Array, Variables, Any]:
     """The loss, the task's new state and the gradient, taken in `accumulate` pieces."""
     params = variables["params"]
@@ -31,7 +37,9 @@ def gradients(
 
     @functools.partial(jax.value_and_grad, has_aux=True)
     def differentiate(params: Any, state: Variables, piece: Batch, key: Array) -> Any:
-        return task.loss({**state, "params": params}, piece, key)
+        params = params | {name: jax.lax.stop_gradient(params[name]) for name in frozen}
+        loss, updated = task.loss({**state, "params": params}, piece, key)
+        return loss, state | updated
 
     if accumulate == 1:
         (loss, state), grads = differentiate(params, state, batch, key)
@@ -52,13 +60,18 @@ def gradients(
 
 
 def make_step(
-    task: Task, optimizer: optax.GradientTransformation, mesh: Any, seed: int, accumulate: int = 1
+    task: Task,
+    optimizer: optax.GradientTransformation,
+    mesh: Any,
+    seed: int,
+    accumulate: int = 1,
+    frozen: Sequence[str] = (),
 ) -> Any:
     """A jitted `(state, batch) -> (state, scalars)` that reuses the memory of the given state."""
 
     def train_step(state: State, batch: Batch) -> tuple[State, dict[str, Array]]:
         key = jax.random.fold_in(jax.random.key(seed), state.step)
-        loss, collections, grads = gradients(task, state.variables, batch, key, accumulate)
+        loss, collections, grads = gradients(task, state.variables, batch, key, accumulate, frozen)
         params = state.variables["params"]
         updates, moments = optimizer.update(grads, state.optimizer, params)
         variables = {**collections, "params": optax.apply_updates(params, updates)}

@@ -6,7 +6,7 @@ A step's folder holds the config too, so it is a whole model wherever it is copi
 import contextlib
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import numpy as np
@@ -14,17 +14,10 @@ import orbax.checkpoint as ocp
 
 from croco_jax import files
 from croco_jax.errors import InputError
+from croco_jax.weights.saved import Saved
 
 FORMAT = 1
 FOLDER = "checkpoints"
-
-
-class Saved(NamedTuple):
-    """A checkpoint's model, as NumPy arrays."""
-
-    config: dict[str, Any]
-    variables: dict[str, Any]
-    step: int
 
 
 @contextlib.contextmanager
@@ -53,11 +46,9 @@ def read_about(folder: Path) -> dict[str, Any]:
     return about
 
 
-def read_model(path: str | Path) -> Saved:
+def read_run(path: Path) -> Saved:
     """The latest step of a run's folder, or the step whose folder is given."""
-    folder = files.local_path(path).absolute()
-    if not folder.exists():
-        raise InputError(f"{path}: no such file or folder")
+    folder = path.absolute()
     if steps := saved_steps(folder):
         folder = folder / FOLDER / str(steps[-1])
     elif not (folder / "about").is_dir():

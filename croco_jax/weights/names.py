@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -24,53 +24,75 @@ def _patch_to_torch(kernel: np.ndarray) -> np.ndarray:
 SAME = Layout(np.asarray, np.asarray)
 MATRIX = Layout(np.transpose, np.transpose)
 PATCH = Layout(_patch_to_torch, lambda w: w.transpose(2, 3, 1, 0).reshape(-1, len(w)))
+TOKEN = Layout(lambda token: token[None, None], np.ravel)
+
+
+def rows_of(grid: tuple[int, int], *leading: int) -> Layout:
+    """A table of positions, which they keep with one row a patch."""
+    return Layout(
+        lambda table: table.reshape(*leading, -1, table.shape[-1]),
+        lambda rows: rows.reshape(*grid, rows.shape[-1]),
+    )
 
 
 class Entry(NamedTuple):
-    """One array. `#` stands for a block's number on both sides."""
+    """One of our arrays. `#` stands for a block's number on both sides.
+
+    Several of their arrays are ours when joined along its last axis.
+    """
 
     ours: str
-    theirs: str
+    theirs: tuple[str, ...]
     layout: Layout = SAME
 
 
 Table = Sequence[Entry]
 
 
-def dense(ours: str, theirs: str, layout: Layout = MATRIX) -> list[Entry]:
+def array(ours: str, theirs: str, layout: Layout = SAME) -> Entry:
+    return Entry(ours, (theirs,), layout)
+
+
+def dense(ours: str, *theirs: str, layout: Layout = MATRIX) -> list[Entry]:
     return [
-        Entry(f"{ours}/kernel", f"{theirs}.weight", layout),
-        Entry(f"{ours}/bias", f"{theirs}.bias"),
+        Entry(f"params/{ours}/kernel", tuple(f"{name}.weight" for name in theirs), layout),
+        Entry(f"params/{ours}/bias", tuple(f"{name}.bias" for name in theirs)),
     ]
 
 
 def norm(ours: str, theirs: str) -> list[Entry]:
-    return [Entry(f"{ours}/scale", f"{theirs}.weight"), Entry(f"{ours}/bias", f"{theirs}.bias")]
+    return [
+        array(f"params/{ours}/scale", f"{theirs}.weight"),
+        array(f"params/{ours}/bias", f"{theirs}.bias"),
+    ]
 
 
-def _matches(name: str, pairs: Iterator[tuple[str, str, Layout]]) -> Iterator[tuple[str, Layout]]:
-    number = re.search(r"(?<=block_)\d+|(?<=\.)\d+(?=\.)", name)
-    pattern = name[: number.start()] + "#" + name[number.end() :] if number else name
-    for source, target, layout in pairs:
-        if source == pattern:
-            yield target.replace("#", number[0] if number else ""), layout
+def _present(table: Table, names: Collection[str], side: Callable[[Entry], str]) -> Iterator[Entry]:
+    """The entries, with block numbers filled in, whose `side` is among `names`."""
+    for entry in table:
+        pattern = re.compile(re.escape(side(entry)).replace(r"\#", r"(\d+)"))
+        for match in filter(None, map(pattern.fullmatch, names)):
+            number = "".join(match.groups())
+            theirs = tuple(name.replace("#", number) for name in entry.theirs)
+            yield Entry(entry.ours.replace("#", number), theirs, entry.layout)
 
 
-def to_torch(params: Mapping[str, Any], table: Table) -> Arrays:
-    """Every array of `params` must be in the table."""
-    state = {}
-    for name, array in traverse_util.flatten_dict(params, sep="/").items():
-        [(target, layout)] = _matches(name, iter(table))
-        state[target] = np.ascontiguousarray(layout.to_torch(np.asarray(array)))
+def to_torch(variables: Mapping[str, Any], table: Table) -> Arrays:
+    ours, state = traverse_util.flatten_dict(variables, sep="/"), {}
+    for entry in _present(table, list(ours), lambda entry: entry.ours):
+        pieces = np.split(np.asarray(ours.pop(entry.ours)), len(entry.theirs), axis=-1)
+        for name, piece in zip(entry.theirs, pieces, strict=True):
+            state[name] = np.ascontiguousarray(entry.layout.to_torch(piece))
+    if ours:
+        raise KeyError(f"the name table lacks {list(ours)}")
     return state
 
 
 def from_torch(state: Mapping[str, np.ndarray], table: Table) -> tuple[dict[str, Any], list[str]]:
-    """The parameters, and the names in `state` that the table does not have."""
-    params: Arrays = {}
-    unknown: list[str] = []
-    for name, array in state.items():
-        found = list(_matches(name, ((theirs, ours, layout) for ours, theirs, layout in table)))
-        params |= {target: layout.from_torch(array) for target, layout in found}
-        unknown += [name] * (not found)
-    return traverse_util.unflatten_dict(params, sep="/"), unknown
+    """The variables, and the names in `state` that the table has no place for."""
+    rest, ours = dict(state), {}
+    for entry in _present(table, state.keys(), lambda entry: entry.theirs[0]):
+        if all(name in rest for name in entry.theirs):
+            pieces = [entry.layout.from_torch(rest.pop(name)) for name in entry.theirs]
+            ours[entry.ours] = np.ascontiguousarray(np.concatenate(pieces, axis=-1))
+    return traverse_util.unflatten_dict(ours, sep="/"), list(rest)

@@ -1,9 +1,10 @@
-"""The name table of each model."""
+"""The name table of each model. `grid` is the rows and columns of its table of positions."""
 
-from croco_jax.weights.names import PATCH, Entry, dense, norm
+from croco_jax.weights.names import PATCH, TOKEN, Entry, Table, array, dense, norm, rows_of
 
 
 def _block(ours: str, theirs: str, mlp_norm: str = "norm2") -> list[Entry]:
+    """In timm's names, which CroCo's follow."""
     return [
         *norm(f"{ours}/attention_norm", f"{theirs}.norm1"),
         *dense(f"{ours}/attention/qkv", f"{theirs}.attn.qkv"),
@@ -11,22 +12,71 @@ def _block(ours: str, theirs: str, mlp_norm: str = "norm2") -> list[Entry]:
         *norm(f"{ours}/mlp_norm", f"{theirs}.{mlp_norm}"),
         *dense(f"{ours}/mlp/up", f"{theirs}.mlp.fc1"),
         *dense(f"{ours}/mlp/down", f"{theirs}.mlp.fc2"),
+        array(f"params/{ours}/attention_gain", f"{theirs}.ls1.gamma"),
+        array(f"params/{ours}/mlp_gain", f"{theirs}.ls2.gamma"),
     ]
 
 
-CROCO = [
-    *dense("encoder/embed", "patch_embed.proj", PATCH),
-    *_block("encoder/block_#", "enc_blocks.#"),
-    *norm("encoder/norm", "enc_norm"),
-    *dense("decoder/embed", "decoder_embed"),
-    Entry("decoder/mask_token", "mask_token"),
-    *_block("decoder/block_#", "dec_blocks.#", mlp_norm="norm3"),
-    *norm("decoder/block_#/cross_norm", "dec_blocks.#.norm2"),
-    *norm("decoder/block_#/reference_norm", "dec_blocks.#.norm_y"),
-    *dense("decoder/block_#/cross/query", "dec_blocks.#.cross_attn.projq"),
-    *dense("decoder/block_#/cross/key", "dec_blocks.#.cross_attn.projk"),
-    *dense("decoder/block_#/cross/value", "dec_blocks.#.cross_attn.projv"),
-    *dense("decoder/block_#/cross/out", "dec_blocks.#.cross_attn.proj"),
-    *norm("decoder/norm", "dec_norm"),
-    *dense("head", "prediction_head"),
-]
+def croco(grid: tuple[int, int]) -> Table:
+    return [
+        *dense("encoder/embed", "patch_embed.proj", layout=PATCH),
+        array("fixed/encoder/positions", "enc_pos_embed", rows_of(grid)),
+        *_block("encoder/block_#", "enc_blocks.#"),
+        *norm("encoder/norm", "enc_norm"),
+        *dense("decoder/embed", "decoder_embed"),
+        array("params/decoder/mask_token", "mask_token"),
+        array("fixed/decoder/positions", "dec_pos_embed", rows_of(grid)),
+        *_block("decoder/block_#", "dec_blocks.#", mlp_norm="norm3"),
+        *norm("decoder/block_#/cross_norm", "dec_blocks.#.norm2"),
+        *norm("decoder/block_#/reference_norm", "dec_blocks.#.norm_y"),
+        *dense("decoder/block_#/cross/query", "dec_blocks.#.cross_attn.projq"),
+        *dense("decoder/block_#/cross/key", "dec_blocks.#.cross_attn.projk"),
+        *dense("decoder/block_#/cross/value", "dec_blocks.#.cross_attn.projv"),
+        *dense("decoder/block_#/cross/out", "dec_blocks.#.cross_attn.proj"),
+        *norm("decoder/norm", "dec_norm"),
+        *dense("head", "prediction_head"),
+        # Without an official twin: CatBlock, and the encoders of MAE and DINOv2.
+        array("params/decoder/views", "dec_view_embed"),
+        array("params/encoder/class_token", "enc_cls_token", TOKEN),
+        array("params/encoder/positions", "enc_learned_pos_embed", rows_of(grid)),
+    ]
+
+
+def timm(grid: tuple[int, int]) -> Table:
+    return [
+        *dense("encoder/embed", "patch_embed.proj", layout=PATCH),
+        array("params/encoder/class_token", "cls_token", TOKEN),
+        array("params/encoder/positions", "pos_embed", rows_of(grid, 1)),
+        array("fixed/encoder/positions", "pos_embed", rows_of(grid, 1)),
+        *_block("encoder/block_#", "blocks.#"),
+        *norm("encoder/norm", "norm"),
+    ]
+
+
+def _transformers(grid: tuple[int, int], norm1: str, norm2: str, up: str, down: str) -> Table:
+    ours, theirs = "encoder/block_#", "encoder.layer.#"
+    qkv = (f"{theirs}.attention.attention.{name}" for name in ("query", "key", "value"))
+    return [
+        *dense("encoder/embed", "embeddings.patch_embeddings.projection", layout=PATCH),
+        array("params/encoder/class_token", "embeddings.cls_token", TOKEN),
+        array("params/encoder/positions", "embeddings.position_embeddings", rows_of(grid, 1)),
+        *norm(f"{ours}/attention_norm", f"{theirs}.{norm1}"),
+        *dense(f"{ours}/attention/qkv", *qkv),
+        *dense(f"{ours}/attention/out", f"{theirs}.attention.output.dense"),
+        *norm(f"{ours}/mlp_norm", f"{theirs}.{norm2}"),
+        *dense(f"{ours}/mlp/up", f"{theirs}.{up}"),
+        *dense(f"{ours}/mlp/down", f"{theirs}.{down}"),
+        array(f"params/{ours}/attention_gain", f"{theirs}.layer_scale1.lambda1"),
+        array(f"params/{ours}/mlp_gain", f"{theirs}.layer_scale2.lambda1"),
+        *norm("encoder/norm", "layernorm"),
+    ]
+
+
+def mae(grid: tuple[int, int]) -> Table:
+    return _transformers(
+        grid, "layernorm_before", "layernorm_after", "intermediate.dense", "output.dense"
+    )
+
+
+def dinov2(grid: tuple[int, int]) -> Table:
+    return _transformers(grid, "norm1", "norm2", "mlp.fc1", "mlp.fc2")

@@ -1,31 +1,67 @@
-"""Starting one model from the weights of another."""
+"""Putting the weights of one model into another."""
 
-import collections
-import logging
-from typing import Any
+import math
+from typing import Any, NamedTuple
 
+import numpy as np
 from flax import traverse_util
 
-from croco_jax.errors import InputError
-
-_log = logging.getLogger(__name__)
+from croco_jax.models import positions
 
 
-def _summary(names: list[str]) -> str:
-    """Such as "encoder (52), head (2)"."""
-    counts = collections.Counter(name.split("/")[1] for name in names)
-    return ", ".join(f"{part} ({count})" for part, count in counts.items()) or "nothing"
+class Transfer(NamedTuple):
+    """The new variables, and where each array came from. Names are like "params/head/bias"."""
+
+    variables: dict[str, Any]
+    loaded: list[str]
+    resized: list[str]
+    new: list[str]
+    unused: list[str]
 
 
-def transfer(fresh: dict[str, Any], given: dict[str, Any], origin: str) -> dict[str, Any]:
-    """`fresh` variables, with each array replaced by the given one of its name and shape."""
-    ours, theirs = (traverse_util.flatten_dict(tree, sep="/") for tree in (fresh, given))
-    fitting = {n: theirs[n] for n in ours if n in theirs and theirs[n].shape == ours[n].shape}
-    if not any(array.ndim > 1 for array in fitting.values()):
-        raise InputError(f"init_from={origin}: none of its weights fit this model")
-    _log.info(
-        f"From {origin}: loaded {_summary(list(fitting))}; "
-        f"left new {_summary([name for name in ours if name not in fitting])}; "
-        f"not used {_summary([name for name in theirs if name not in fitting])}"
+def resize_patch_kernel(kernel: np.ndarray, side: int) -> np.ndarray:
+    """For patches of another side, such that a resized patch gives the token it gave before.
+
+    That is the pseudo-inverse of the resizing, as in FlexiViT (arXiv:2212.08013).
+    """
+    old = math.isqrt(len(kernel) // 3)
+    inverse = np.linalg.pinv(positions.cubic_weights(old, side))
+    resized = np.einsum(
+        "rR,cC,rck->RCk", inverse, inverse, kernel.reshape(old, old, -1), optimize=True
     )
-    return traverse_util.unflatten_dict(ours | fitting, sep="/")
+    return resized.reshape(-1, kernel.shape[-1])
+
+
+def _resized(name: str, given: Any, shape: tuple[int, ...]) -> Any:
+    if given.ndim != len(shape) or given.shape[-1] != shape[-1]:
+        return None
+    if name.endswith("/positions"):
+        return positions.resize_table(given, (shape[0], shape[1]))
+    if name == "params/encoder/embed/kernel":
+        return resize_patch_kernel(given, math.isqrt(shape[0] // 3))
+    return None
+
+
+def transfer(fresh: dict[str, Any], given: dict[str, Any]) -> Transfer:
+    """Replaces each array of `fresh` by the given one of its name, if that can be made to fit."""
+    ours, theirs = (traverse_util.flatten_dict(tree, sep="/") for tree in (fresh, given))
+
+    def fits(name: str) -> bool:
+        # A bias is no use without its kernel.
+        kernel = name.removesuffix("bias") + "kernel"
+        return name in arrays and (kernel not in ours or kernel in arrays)
+
+    arrays = {}
+    for name in ours.keys() & theirs.keys():
+        same = theirs[name].shape == ours[name].shape
+        array = theirs[name] if same else _resized(name, theirs[name], ours[name].shape)
+        if array is not None:
+            arrays[name] = array
+    taken = {name: arrays[name] for name in ours if fits(name)}
+    return Transfer(
+        traverse_util.unflatten_dict(ours | taken, sep="/"),
+        loaded=[name for name in taken if theirs[name].shape == ours[name].shape],
+        resized=[name for name in taken if theirs[name].shape != ours[name].shape],
+        new=[name for name in ours if name not in taken],
+        unused=[name for name in theirs if name not in taken],
+    )

@@ -28,5 +28,9 @@ def state_dict(manifest):
     return seeded_state_dict(FOLDER / f"{manifest}.json", 0)
 
 
+def kwargs(manifest):
+    return json.loads((FOLDER / f"{manifest}.json").read_text())["croco_kwargs"]
+
+
 def visible(hidden):
     return np.nonzero(~hidden.astype(bool))[1].reshape(len(hidden), -1).astype(np.int32)

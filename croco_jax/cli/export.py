@@ -1,0 +1,27 @@
+"""Write a model for PyTorch.
+
+croco-jax export runs/b16 --out=croco.pth
+croco-jax export runs/b16 --out=encoder.safetensors --format=timm
+"""
+
+import argparse
+from typing import Any
+
+from croco_jax.cli import model_flags
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    model_flags.add_arguments(parser)
+    add = parser.add_argument
+    add("--out", required=True, metavar="FILE", help="ending in .pth or .safetensors")
+    add("--format", choices=("croco", "timm"), default="croco", help="timm: the encoder alone")
+    add("--overwrite", action="store_true", help="replace a file that is not an earlier export")
+
+
+def run(flags: argparse.Namespace) -> dict[str, Any]:
+    from croco_jax import files
+    from croco_jax.inference.export import export
+
+    out = files.local_path(flags.out)
+    export(flags.model, out, flags.format, model_flags.settings(flags), flags.overwrite)
+    return {"file": str(out)}

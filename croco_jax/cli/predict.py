@@ -1,0 +1,40 @@
+"""Run a model on your own images.
+
+  croco-jax predict runs/tiny left.jpg right.jpg --out=results
+
+For completion: hides most of the first image, and completes it from the second.
+"""
+
+import argparse
+from typing import Any
+
+from croco_jax.cli import model_flags
+from croco_jax.errors import InputError
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    model_flags.add_arguments(parser)
+    add = parser.add_argument
+    add("first", metavar="IMAGE")
+    add("second", metavar="IMAGE", nargs="?", help="the second view, for a two-view model")
+    add("--out", required=True, metavar="DIR", help="a folder for the results and their picture")
+    add("--seed", type=int, metavar="N", help="completion: of the choice of hidden patches (0)")
+
+
+def run(flags: argparse.Namespace) -> dict[str, Any]:
+    from croco_jax import files
+    from croco_jax.inference import model, results
+    from croco_jax.training import devices
+
+    if (flags.seed or 0) < 0:
+        raise InputError(f"--seed={flags.seed}: must not be negative")
+    out = files.local_path(flags.out)
+    paths = [files.local_path(path) for path in (flags.first, flags.second) if path is not None]
+    views, _ = model.read_views(*paths)
+    loaded = model.load(
+        flags.model, dtype=devices.configure("float32").dtype, **model_flags.settings(flags)
+    )
+    outputs = loaded.predict(*views, **({} if flags.seed is None else {"seed": flags.seed}))
+    assert loaded.task is not None
+    picture = loaded.task.picture({"first": views[0], "second": views[-1]}, outputs)
+    return results.write(out, {k: v[0] for k, v in outputs.items()} | {"picture": picture}, paths)

@@ -1,0 +1,81 @@
+"""Writing a model for PyTorch."""
+
+import logging
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from croco_jax.errors import InputError
+from croco_jax.inference.opening import Opened, open_model
+from croco_jax.tasks.task import Compute
+from croco_jax.weights import names, official, tables, tensor_files
+
+_log = logging.getLogger(__name__)
+
+
+def _for_croco(opened: Opened) -> tensor_files.TensorFile:
+    if not official.has_twin(opened.saved.config):
+        _log.warning(
+            "The official CroCoNet cannot express this model. The file uses its names where they "
+            "exist; docs/pytorch.md lists the others"
+        )
+    return official.contents(opened.saved)
+
+
+def _for_timm(opened: Opened) -> tensor_files.TensorFile:
+    encoder = opened.module.encoder
+    if encoder.positions == "rope":
+        raise InputError(
+            "--format=timm: timm's VisionTransformer cannot express this encoder's RoPE"
+        )
+    kwargs = {
+        "img_size": [cells * encoder.patch_size for cells in encoder.grid],
+        "patch_size": encoder.patch_size,
+        "embed_dim": encoder.width,
+        "depth": encoder.depth,
+        "num_heads": encoder.heads,
+        "mlp_ratio": encoder.mlp_ratio,
+        "init_values": 1.0 if encoder.layer_scale else None,
+        "class_token": encoder.class_token,
+        "no_embed_class": True,
+        "global_pool": "token" if encoder.class_token else "avg",
+        "fc_norm": False,
+        "num_classes": 0,
+    }
+    collections = opened.saved.variables.items()
+    variables = {
+        name: {"encoder": tree["encoder"]} for name, tree in collections if "encoder" in tree
+    }
+    ours = {"format": official.FORMAT}
+    return tensor_files.TensorFile(
+        names.to_torch(variables, tables.timm(encoder.grid)),
+        {"timm_kwargs": kwargs, "norm_eps": encoder.norm_epsilon, official.OURS: ours},
+    )
+
+
+FORMATS = {"croco": _for_croco, "timm": _for_timm}
+
+
+def _is_an_export(path: Path) -> bool:
+    try:
+        return official.OURS in tensor_files.read(path).extras
+    except InputError:
+        return False
+
+
+def export(
+    model: str, out: Path, layout: str, settings: Mapping[str, Any], overwrite: bool
+) -> None:
+    """Replaces an earlier export at `out`, and any other file only with `overwrite`."""
+    tensor_files.check_usable(out)
+    if out.is_dir():
+        raise InputError(f"{out}: is a folder")
+    if (
+        out.exists()
+        and not overwrite
+        and (out.resolve() == Path(model).resolve() or not _is_an_export(out))
+    ):
+        raise InputError(
+            f"{out}: is the model itself, or no earlier export; --overwrite replaces it"
+        )
+    tensor_files.write(out, FORMATS[layout](open_model(model, settings, Compute())))

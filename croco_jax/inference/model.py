@@ -1,0 +1,169 @@
+"""`croco_jax.load` and the model that it returns."""
+
+import functools
+import math
+import numbers
+import os
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import PIL.Image
+from jax.typing import DTypeLike
+
+from croco_jax.errors import InputError
+from croco_jax.formats import images
+from croco_jax.inference.opening import Opened, open_model
+from croco_jax.models import patches
+from croco_jax.tasks.task import Compute
+
+MOST_PATCHES = 65_536  # Of one image: 4096x4096 pixels at patch 16.
+_PIXELS_AT_ONCE = 32 * 224 * 224  # Larger batches run in pieces.
+
+
+def _read(source: Any) -> np.ndarray:
+    """[h, w, 3] or, for a batch or a list, [b, h, w, 3]."""
+    if isinstance(source, str | os.PathLike):
+        return images.read_photo(Path(source).expanduser())
+    if isinstance(source, PIL.Image.Image):
+        return images.read_photo(source)
+    if not isinstance(source, list | tuple):
+        return images.from_array(np.asarray(source))
+    rows = [_read(item) for item in source]
+    if len({row.shape for row in rows}) != 1 or rows[0].ndim != 3:
+        raise InputError(f"a list must hold images of one size, not {[r.shape for r in rows[:8]]}")
+    return np.stack(rows)
+
+
+def read_views(*sources: Any) -> tuple[list[np.ndarray], bool]:
+    """A batch for each source that is given, and whether the first came as one."""
+    views = [_read(source) for source in sources if source is not None]
+    batches = [view if view.ndim == 4 else view[None] for view in views]
+    if len({len(batch) for batch in batches}) != 1:
+        raise InputError(f"the views must be equally many, not {[len(b) for b in batches]}")
+    return batches, views[0].ndim == 4
+
+
+class Model:
+    """A trained model.
+
+    An image is a path, a Pillow image, or an array of 8 or 16 bits: grey, RGB or RGBA, channels
+    last. A batch is an array [b, h, w, c] or a list. Results are NumPy arrays, with a batch axis
+    if the input has one.
+
+    Attributes:
+        module: The Flax module, which takes images after `patches.normalize`.
+        variables: Its collections.
+        config: The `model` and `task` sections that describe it.
+    """
+
+    def __init__(self, opened: Opened):
+        self.module, self.config, self.task = opened.module, opened.saved.config, opened.task
+        self.variables = jax.device_put(opened.saved.variables)
+        self._predict = jax.jit(self.task.predict) if self.task else None
+        self._features = jax.jit(self._layers, static_argnames=("layers", "class_token"))
+
+    def _run(self, function: Callable[..., Any], batch: dict[str, np.ndarray]) -> Any:
+        pixels = max(math.prod(array.shape[1:3]) for array in batch.values() if array.ndim == 4)
+        if (count := pixels // self.module.encoder.patch_size**2) > MOST_PATCHES:
+            raise InputError(
+                f"an image has {count:,} patches, more than {MOST_PATCHES:,}; shrink it"
+            )
+        size = max(1, _PIXELS_AT_ONCE // pixels)
+        pieces = [
+            jax.device_get(
+                function(self.variables, {k: v[at : at + size] for k, v in batch.items()})
+            )
+            for at in range(0, len(batch["first"]), size)
+        ]
+        return jax.tree.map(lambda *arrays: np.concatenate(arrays), *pieces)
+
+    def predict(self, first: Any, second: Any = None, **options: Any) -> dict[str, np.ndarray]:
+        """Results at the size of `first`. `docs/python.md` lists them, and the `options`."""
+        if self.task is None or self._predict is None:
+            raise InputError(
+                "this model is an encoder alone: it has features, but predicts nothing"
+            )
+        views, batched = read_views(first, second)
+        outputs = self.task.infer(functools.partial(self._run, self._predict), views, **options)
+        return (
+            outputs if batched else {name: np.asarray(array[0]) for name, array in outputs.items()}
+        )
+
+    def _layers(
+        self,
+        variables: Any,
+        batch: dict[str, jax.Array],
+        layers: tuple[int, ...],
+        class_token: bool,
+    ) -> list[jax.Array]:
+        model = self.module.bind(variables)
+        views = {name: patches.normalize(view) for name, view in batch.items()}
+        grids = {
+            n: patches.patch_grid(v.shape[1:3], model.encoder.patch_size) for n, v in views.items()
+        }
+        outputs = model.encoder.layers(views["first"])
+        if class_token:
+            return [outputs[layer][:, 0].astype(jnp.float32) for layer in layers]
+        outputs = [tokens[:, int(model.encoder.class_token) :] for tokens in outputs]
+        if "second" in views:
+            reference = model.encoder(views["second"])
+            outputs += model.decoder.layers(
+                outputs[-1], grids["first"], None, reference, grids["second"]
+            )
+        shape = len(views["first"]), *grids["first"], -1
+        return [outputs[layer].reshape(shape).astype(jnp.float32) for layer in layers]
+
+    def features(
+        self,
+        image: Any,
+        layers: int | Sequence[int] = -1,
+        *,
+        reference: Any = None,
+        class_token: bool = False,
+    ) -> Any:
+        """Outputs of blocks, as [rows, columns, width]: an array, or a list for a list of `layers`.
+
+        Args:
+            image: Of any size, and not resized. Its last row and column are repeated to fill the
+                last patches, so cell (r, c) is always the patch at pixel (r, c) x patch size.
+            layers: Blocks, counted from 0 or, if negative, from the end. The last block of the
+                encoder and of the decoder are given after their final norm.
+            reference: A second view. The decoder's blocks then follow the encoder's in the count.
+            class_token: Gives the class token, [width], of an encoder that has one.
+        """
+        encoder, decoder = self.module.encoder, getattr(self.module, "decoder", None)
+        if reference is not None and (decoder is None or decoder.kind == "single" or class_token):
+            raise InputError("reference: needs a model with a two-view decoder, and no class_token")
+        if class_token and not encoder.class_token:
+            raise InputError("class_token: this encoder has none; average the patches instead")
+        depth = encoder.depth + (decoder.depth if decoder and reference is not None else 0)
+        chosen = np.ravel(np.asarray(layers)).tolist()
+        if not chosen or not all(isinstance(n, int) and -depth <= n < depth for n in chosen):
+            raise InputError(f"layers={layers}: the blocks are 0 to {depth - 1}, or -{depth} to -1")
+
+        views, batched = read_views(image, reference)
+        batch = {}
+        for name, view in zip(("first", "second"), views, strict=False):
+            rows, columns = (-side % encoder.patch_size for side in view.shape[1:3])
+            batch[name] = np.pad(view, ((0, 0), (0, rows), (0, columns), (0, 0)), mode="edge")
+        run = functools.partial(self._features, layers=tuple(chosen), class_token=class_token)
+        outputs = [array if batched else array[0] for array in self._run(run, batch)]
+        return outputs[0] if isinstance(layers, numbers.Integral) else outputs
+
+
+def load(model: str | Path, *, dtype: DTypeLike = "float32", **settings: Any) -> Model:
+    """Opens a model.
+
+    Args:
+        model: A run's folder or one step in it; a `.pth` or `.safetensors` file, official or
+            exported; a released name such as "CroCo_V2_ViTLarge_BaseDecoder"; or MAE or DINOv2 on
+            Hugging Face, such as "facebook/dinov2-small". Names are downloaded once.
+        dtype: Of activations. "bfloat16" is quicker on a GPU or TPU.
+        **settings: What a file does not say, as arguments of the official constructor, such as
+            `enc_num_heads=3`; and `norm_pix_loss=False` for a model that predicts raw pixels.
+    """
+    return Model(open_model(model, settings, Compute(jnp.dtype(dtype))))

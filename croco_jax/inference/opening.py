@@ -1,0 +1,71 @@
+"""Reading a MODEL for use, which needs every one of its weights to be in place."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+from flax import traverse_util
+
+from croco_jax import tasks
+from croco_jax.errors import InputError
+from croco_jax.models.encoder import Encoder
+from croco_jax.tasks.architecture import Architecture
+from croco_jax.tasks.task import Compute, Task
+from croco_jax.weights import official, reading
+from croco_jax.weights.saved import Saved
+
+
+class EncoderAlone(nn.Module):
+    """Gives an encoder the place in the variables that it has in every other model."""
+
+    encoder: Encoder
+
+    def __call__(self, images: jax.Array) -> jax.Array:
+        return self.encoder(images)
+
+
+class Opened(NamedTuple):
+    saved: Saved
+    module: Any  # With an `encoder`, and maybe a `decoder`.
+    task: Task | None  # None for an encoder alone.
+
+
+def _some(names: list[str]) -> str:
+    return ", ".join(names[:3]) + (f" and {len(names) - 3} more" if len(names) > 3 else "")
+
+
+def _build(saved: Saved, compute: Compute) -> tuple[Opened, Any]:
+    key = jax.random.key(0)
+    if "name" in saved.config["task"]:
+        task = tasks.build(saved.config, compute)
+        return Opened(saved, task.module, task), jax.eval_shape(task.init, key)
+    architecture = Architecture.checked(saved.config["model"], "model.")
+    module = EncoderAlone(architecture.make_encoder(official.grid_of(saved.config), compute))
+    patch = jnp.zeros((1, architecture.patch_size, architecture.patch_size, 3))
+    return Opened(saved, module, None), jax.eval_shape(module.init, key, patch)
+
+
+def open_model(model: str | Path, given: Mapping[str, Any], compute: Compute) -> Opened:
+    saved = reading.read_model(model, given)
+    if saved.unplaced:
+        raise InputError(
+            f"{model}: is of another model: CroCo has no {_some(list(saved.unplaced))}. "
+            "--config.init_from can still train from the parts that fit"
+        )
+    try:
+        opened, shapes = _build(saved, compute)
+    except InputError as error:
+        raise InputError(f"{model}: {error}") from error
+    wanted, found = (
+        {name: array.shape for name, array in traverse_util.flatten_dict(tree, sep="/").items()}
+        for tree in (shapes, saved.variables)
+    )
+    if wrong := sorted({name for name, _ in wanted.items() ^ found.items()}):
+        details = [
+            f"{n} ({found.get(n, 'missing')}, should be {wanted.get(n, 'absent')})" for n in wrong
+        ]
+        raise InputError(f"{model}: its weights do not fit its architecture: {_some(details)}")
+    return opened

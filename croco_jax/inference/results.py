@@ -1,0 +1,36 @@
+"""One prediction as files."""
+
+import io
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from croco_jax import files
+from croco_jax.errors import InputError
+from croco_jax.formats import images
+
+_MARKER = ".croco-jax-predict"
+
+
+def _as_file(name: str, array: np.ndarray) -> tuple[str, bytes]:
+    if array.dtype == np.uint8 and array.ndim == 3:
+        return f"{name}.png", images.encode_png(array)
+    buffer = io.BytesIO()
+    np.save(buffer, array)
+    return f"{name}.npy", buffer.getvalue()
+
+
+def write(out: Path, outputs: dict[str, np.ndarray], inputs: Sequence[Path]) -> dict[str, Any]:
+    """Images become PNG files and other arrays `.npy`. Returns "files", and any single numbers."""
+    contents = dict(_as_file(name, array) for name, array in outputs.items() if array.ndim)
+    for path in inputs:
+        if path.resolve() in {(out / name).resolve() for name in contents}:
+            raise InputError(f"{path}: a result would replace it; choose another --out")
+    with files.output_folder(out, _MARKER, contents):
+        (out / _MARKER).touch()
+        for name, content in contents.items():
+            files.write_atomically(out / name, content)
+    numbers = {name: array.item() for name, array in outputs.items() if not array.ndim}
+    return {"files": [str(out / name) for name in contents], **numbers}

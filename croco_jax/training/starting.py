@@ -1,0 +1,118 @@
+"""A new run's first weights: `init_from` and `freeze`."""
+
+import collections
+import logging
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import natsort
+
+from croco_jax.errors import InputError
+from croco_jax.tasks.architecture import Architecture
+from croco_jax.tasks.task import Variables
+from croco_jax.weights import checkpoints, official, reading, transfer
+from croco_jax.weights.saved import Saved
+
+_log = logging.getLogger(__name__)
+
+
+def read_origin(config: dict[str, Any], workdir: Path) -> Saved | None:
+    """The model of `init_from`, whose encoder family `config` takes if it names none.
+
+    A run that resumes does not need that model, which may be gone.
+    """
+    if not config["init_from"]:
+        return None
+    Architecture.checked(config["model"], "model.")
+    origin = None
+    if steps := checkpoints.saved_steps(workdir):
+        known = checkpoints.read_about(workdir / checkpoints.FOLDER / str(steps[-1]))["config"]
+    else:
+        # The config stands in for the head counts and positions that a file does not state.
+        assumed = official.kwargs_of(config | {"task": {"image_size": (0, 0)}})
+        del assumed["img_size"]
+        origin = reading.read_model(config["init_from"], fallback=assumed)
+        known = origin.config
+    encoder = config["model"]["encoder"]
+    encoder["family"] = encoder.get("family") or known["model"]["encoder"].get("family")
+    return origin
+
+
+def _meaning(model: dict[str, Any], stack: str) -> dict[str, Any]:
+    """The settings that change what a stack's weights compute, without changing their shapes."""
+    meaning = {f"{stack}.heads": model[stack]["heads"]}
+    if stack == "encoder":
+        meaning["encoder.family"] = model["encoder"].get("family") or "croco"
+    if meaning.get("encoder.family", "croco") == "croco":
+        meaning["positions"] = model["positions"]
+        meaning |= {"rope_base": model["rope_base"]} if model["positions"] == "rope" else {}
+    return meaning
+
+
+def _summary(names: Sequence[str], among: Sequence[str]) -> str:
+    """Names a whole part ("encoder") where it can, else its pieces ("decoder/block_8")."""
+    wholes = collections.Counter(name.split("/")[1] for name in among)
+    counts = collections.Counter(name.split("/")[1] for name in names)
+    pieces = (name.split("/")[1:3] for name in names)
+    labels = {path[0] if counts[path[0]] == wholes[path[0]] else "/".join(path) for path in pieces}
+    return ", ".join(natsort.natsorted(labels)) or "nothing"
+
+
+def _report(name: str, done: transfer.Transfer, unplaced: Sequence[str]) -> None:
+    taken = done.loaded + done.resized
+    unused = [_summary(done.unused, taken + done.unused)] * bool(done.unused)
+    unused += sorted({tensor.split(".")[0] for tensor in unplaced})
+    _log.info(
+        f"init_from={name}\n"
+        f"  loaded:   {_summary(taken, taken + done.new)} ({len(taken)} arrays)\n"
+        f"  resized:  {_summary(done.resized, taken + done.new)}\n"
+        f"  left new: {_summary(done.new, taken + done.new)}\n"
+        f"  not used: {', '.join(unused) or 'nothing'}"
+    )
+
+
+def start_from(
+    origin: Saved | None, fresh: Variables, config: dict[str, Any], frozen: Sequence[str]
+) -> Variables:
+    parts = set(fresh["params"])
+    if frozen and not set(frozen) < parts:
+        raise InputError(
+            f"freeze={config['freeze']}: name some, not all, of {', '.join(sorted(parts))}"
+        )
+    if origin is None:
+        return fresh
+
+    name, done = config["init_from"], transfer.transfer(fresh, origin.variables)
+    theirs, ours = origin.config["model"], config["model"]
+    stacks = [
+        s
+        for s in ("encoder", "decoder")
+        if f"params/{s}/block_0/attention/qkv/kernel" in done.loaded
+    ]
+    if not stacks:
+        sizes = " ".join(
+            f"--config.model.encoder.{k}={theirs['encoder'][k]}"
+            for k in ("width", "depth", "heads")
+        )
+        raise InputError(
+            f"init_from={name}: none of its weights fit this model; its encoder needs {sizes}"
+        )
+    flags = {
+        f"--config.model.{key}={value}"
+        for stack in stacks
+        for key, value in _meaning(theirs, stack).items()
+        if _meaning(ours, stack).get(key, value) != value
+    }
+    if flags:
+        raise InputError(
+            f"init_from={name}: its weights have the right shapes, but would compute something "
+            f"else in this model; they need {' '.join(sorted(flags))}"
+        )
+    if untrained := [n for n in done.new if n.split("/")[1] in frozen and n.startswith("params/")]:
+        raise InputError(
+            f"freeze={config['freeze']}: {name} has no weights for "
+            f"{_summary(untrained, done.loaded + done.new)}, which would stay random"
+        )
+    _report(name, done, origin.unplaced)
+    return done.variables

@@ -1,0 +1,61 @@
+"""Fetching released weights, once, into the user's cache."""
+
+import logging
+import os
+import re
+from collections.abc import Callable
+from pathlib import Path
+from typing import TypeVar
+
+from croco_jax import host
+from croco_jax.errors import InputError
+
+_log = logging.getLogger(__name__)
+
+T = TypeVar("T")
+
+RELEASED = (
+    "CroCo",
+    "CroCo_V2_ViTBase_SmallDecoder",
+    "CroCo_V2_ViTBase_BaseDecoder",
+    "CroCo_V2_ViTLarge_BaseDecoder",
+)
+_ADDRESS = "https://download.europe.naverlabs.com/ComputerVision/CroCo"
+_LICENCE = "CC BY-NC-SA 4.0, non-commercial use only; see https://github.com/naver/croco#license"
+
+
+def read_released(name: str, read: Callable[[Path], T]) -> T:
+    """What `read` makes of an official file. A download that it refuses is not kept."""
+    path = host.cache_folder() / "weights" / f"{name}.pth"
+    if path.exists():
+        return read(path)
+    import pooch
+
+    url = f"{os.environ.get('CROCO_JAX_WEIGHTS_URL', _ADDRESS).rstrip('/')}/{path.name}"
+    _log.warning(f"Downloading {url} to {path.parent}\nThese weights are NAVER's: {_LICENCE}")
+    pooch.get_logger().setLevel(logging.WARNING)
+    try:
+        pooch.retrieve(url, None, path.name, path.parent, progressbar=True)
+        return read(path)
+    except OSError as error:
+        raise InputError(f"{url}: the download failed ({error})") from error
+    except InputError:
+        path.unlink()
+        raise
+
+
+def hub_repository(name: str) -> str | None:
+    """Only what is plainly meant for Hugging Face: a mistyped path stays off the network."""
+    match = re.fullmatch(r"hf:(.+)|(facebook/(?:vit-mae|dinov2)-[\w.-]+)", name)
+    return (match[1] or match[2]) if match else None
+
+
+def hub_file(repository: str, name: str) -> Path:
+    import huggingface_hub
+
+    try:
+        if isinstance(cached := huggingface_hub.try_to_load_from_cache(repository, name), str):
+            return Path(cached)
+        return Path(huggingface_hub.hf_hub_download(repository, name))
+    except Exception as error:  # Its errors share no base with those of its HTTP client.
+        raise InputError(f"{repository}: cannot get {name} from Hugging Face ({error})") from error

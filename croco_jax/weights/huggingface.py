@@ -1,0 +1,62 @@
+"""The encoders of MAE and DINOv2, as the `transformers` library saves them."""
+
+from pathlib import Path
+
+from croco_jax import files
+from croco_jax.errors import InputError
+from croco_jax.weights import names, official, tables, tensor_files
+from croco_jax.weights.saved import Saved
+
+CONFIG, WEIGHTS = "config.json", "model.safetensors"
+
+# For each `model_type`: our family, its table and its layer norms' epsilon.
+_KINDS = {"vit_mae": ("mae", tables.mae, 1e-12), "dinov2": ("dinov2", tables.dinov2, 1e-6)}
+_POSITIONS, _CLASS_TOKEN = "embeddings.position_embeddings", "embeddings.cls_token"
+
+
+def read(config_path: Path, weights_path: Path) -> Saved:
+    theirs = files.read_json(config_path)
+    kind = theirs.get("model_type") if isinstance(theirs, dict) else None
+    if kind not in _KINDS:
+        raise InputError(f"{config_path}: model_type is {kind!r}, not one of {', '.join(_KINDS)}")
+    family, table, epsilon = _KINDS[kind]
+    needed = {
+        "hidden_act": "gelu",
+        "qkv_bias": True,
+        "use_swiglu_ffn": False,
+        "layer_norm_eps": epsilon,
+    }
+    for key, value in needed.items():
+        if theirs.get(key, value) != value:
+            raise InputError(
+                f"{config_path}: {key}={theirs[key]!r} is not supported, only {value!r}"
+            )
+
+    # A model with a head has the encoder under a prefix.
+    tensors = {
+        name.removeprefix("vit.").removeprefix("dinov2."): tensor
+        for name, tensor in tensor_files.read(weights_path).tensors.items()
+    }
+    try:
+        width = theirs["hidden_size"]
+        encoder = {
+            "width": width,
+            "depth": theirs["num_hidden_layers"],
+            "heads": theirs["num_attention_heads"],
+        }
+        model = {
+            "patch_size": theirs["patch_size"],
+            "positions": "cosine",  # Not used: these families have their own table.
+            "rope_base": 100.0,
+            "mlp_ratio": theirs.get("mlp_ratio") or theirs["intermediate_size"] / width,
+            "encoder": encoder | {"family": family},
+            "decoder": None,
+        }
+        config = {"model": model, "task": {"image_size": [theirs["image_size"]] * 2}}
+        # The class token's position never changes, so it becomes part of the token.
+        tensors[_CLASS_TOKEN] = tensors[_CLASS_TOKEN] + tensors[_POSITIONS][:, :1]
+        tensors[_POSITIONS] = tensors[_POSITIONS][:, 1:]
+        variables, _ = names.from_torch(tensors, table(official.grid_of(config)))
+    except (ArithmeticError, LookupError, TypeError, ValueError) as error:
+        raise InputError(f"{weights_path}: does not fit its {CONFIG} ({error!r})") from error
+    return Saved(config, variables)

@@ -1,0 +1,132 @@
+"""The official CroCo layout, in and out."""
+
+import re
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from croco_jax import files
+from croco_jax.errors import InputError
+from croco_jax.weights import croco_kwargs, names, tables
+from croco_jax.weights.saved import Saved
+from croco_jax.weights.tensor_files import TensorFile
+
+FORMAT = 1
+OURS = "croco_jax"  # The entry for what `croco_kwargs` cannot say.
+
+_STACK = {"width": "embed_dim", "depth": "depth", "heads": "num_heads"}
+_OFFICIAL_TASK = {
+    "name": "completion",
+    "crop_ratio": 224 / 256,
+    "color_jitter": 0.4,
+    "swap_views": False,
+    "flip": False,
+    "recolor": False,
+}
+
+
+def grid_of(config: Mapping[str, Any]) -> tuple[int, int]:
+    (height, width), patch_size = config["task"]["image_size"], config["model"]["patch_size"]
+    return height // patch_size, width // patch_size
+
+
+def kwargs_of(config: Mapping[str, Any]) -> dict[str, Any]:
+    """The arguments of `CroCoNet` for a config."""
+    model, (height, width) = config["model"], config["task"]["image_size"]
+    base = str(model["rope_base"]).removesuffix(".0")
+    kwargs = {
+        "img_size": height if height == width else (height, width),
+        "patch_size": model["patch_size"],
+        "mask_ratio": config["task"].get("mask_ratio", 0.9),
+        "mlp_ratio": model["mlp_ratio"],
+        "pos_embed": f"RoPE{base}" if model["positions"] == "rope" else "cosine",
+    }
+    for prefix, stack in (("enc", model["encoder"]), ("dec", model["decoder"])):
+        kwargs |= {f"{prefix}_{theirs}": stack[ours] for ours, theirs in _STACK.items() if stack}
+    if model["decoder"] and not model["decoder"].get("normalize_reference", True):
+        kwargs["norm_im2_in_dec"] = False
+    return kwargs
+
+
+def _config(
+    path: Path, kwargs: dict[str, Any], content: TensorFile, standardized: bool
+) -> dict[str, Any]:
+    ours = content.extras.get(OURS, {"format": FORMAT})
+    files.check_format(path, ours, FORMAT)
+    rope = re.fullmatch(r"RoPE(\d[\d.e+]*)", str(kwargs["pos_embed"]))
+    if not rope and kwargs["pos_embed"] != "cosine":
+        raise InputError(
+            f"{path}: pos_embed={kwargs['pos_embed']!r} is not 'cosine' or like 'RoPE100'"
+        )
+    encoder, decoder = (
+        {key: kwargs[f"{prefix}_{theirs}"] for key, theirs in _STACK.items()}
+        for prefix in ("enc", "dec")
+    )
+    decoder |= {
+        "kind": ours.get("decoder", "cross"),
+        "normalize_reference": kwargs["norm_im2_in_dec"],
+    }
+    model = {
+        "patch_size": kwargs["patch_size"],
+        "positions": "rope" if rope else "cosine",
+        "rope_base": float(rope[1]) if rope else 100.0,
+        "mlp_ratio": kwargs["mlp_ratio"],
+        "encoder": encoder | {"family": ours.get("encoder", "croco")},
+        "decoder": decoder if "decoder_embed.weight" in content.tensors else None,
+    }
+    size = kwargs["img_size"]
+    task = {"image_size": [size, size] if isinstance(size, int) else list(size)}
+    if model["decoder"]:
+        task = _OFFICIAL_TASK | ours.get("task", {}) | task
+        task |= {
+            "mask_ratio": kwargs["mask_ratio"],
+            "target": "standardized" if standardized else "pixels",
+        }
+    return {"model": model, "task": task}
+
+
+def read(
+    path: Path, content: TensorFile, given: Mapping[str, Any], fallback: Mapping[str, Any]
+) -> Saved:
+    """`given` and `fallback` are arguments of `CroCoNet`; `given` may also have `norm_pix_loss`."""
+    tensors, extras = content
+    if not {"patch_embed.proj.weight", "enc_blocks.0.mlp.fc1.weight"} <= tensors.keys():
+        raise InputError(
+            f"{path}: is not a CroCo model; its tensors are named like {list(tensors)[:3]}. MAE "
+            "and DINOv2 load from Hugging Face, by name or as a folder with config.json"
+        )
+    given = dict(given)
+    try:
+        if OURS in extras:
+            stated = extras[OURS].get("task", {}).get("target") != "pixels"
+        else:
+            stated = extras.get("args", {}).get("norm_pix_loss", True)
+        standardized = bool(given.pop("norm_pix_loss", stated))
+        kwargs = croco_kwargs.resolve(path, tensors, extras, given, fallback)
+        config = _config(path, kwargs, content, standardized)
+        variables, unplaced = names.from_torch(tensors, tables.croco(grid_of(config)))
+    except InputError:
+        raise
+    except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError) as error:
+        raise InputError(
+            f"{path}: its settings and tensors make no CroCo model ({error})"
+        ) from error
+    return Saved(config, variables, unplaced=tuple(unplaced))
+
+
+def has_twin(config: Mapping[str, Any]) -> bool:
+    """Whether `CroCoNet` can be this model."""
+    encoder, decoder = config["model"]["encoder"], config["model"]["decoder"]
+    return encoder.get("family") in (None, "croco") and bool(decoder) and decoder["kind"] == "cross"
+
+
+def contents(saved: Saved) -> TensorFile:
+    model = saved.config["model"]
+    ours = {
+        "format": FORMAT,
+        "encoder": model["encoder"].get("family") or "croco",
+        "decoder": model["decoder"] and model["decoder"]["kind"],
+        "task": saved.config["task"],
+    }
+    tensors = names.to_torch(saved.variables, tables.croco(grid_of(saved.config)))
+    return TensorFile(tensors, {"croco_kwargs": kwargs_of(saved.config), OURS: ours})

@@ -1,0 +1,50 @@
+"""From whatever names a MODEL to its config and variables."""
+
+import functools
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from croco_jax import files
+from croco_jax.errors import InputError
+from croco_jax.weights import checkpoints, downloads, huggingface, official, tensor_files
+from croco_jax.weights.saved import Saved
+
+
+def read_model(
+    model: str | Path,
+    given: Mapping[str, Any] | None = None,
+    fallback: Mapping[str, Any] | None = None,
+) -> Saved:
+    """A path that exists comes before a name that would be downloaded.
+
+    Args:
+        model: A run, a step, a file, a released name, or a Hugging Face name or folder.
+        given: The user's arguments of the official constructor, for what a file does not say.
+        fallback: Arguments to assume where nothing else tells.
+    """
+    name, path = str(model), files.local_path(model)
+
+    def read_file(path: Path) -> Saved:
+        return official.read(path, tensor_files.read(path), given or {}, fallback or {})
+
+    if path.is_file():
+        return read_file(path)
+    if name in downloads.RELEASED and not path.exists():
+        tensor_files.check_usable(Path(f"{name}.pth"))
+        path, content = downloads.read_released(name, lambda file: (file, tensor_files.read(file)))
+        return official.read(path, content, given or {}, fallback or {})
+    repository = None if path.exists() else downloads.hub_repository(name)
+    if not repository and not path.exists():
+        raise InputError(
+            f"{name}: no such file or folder. To download weights, give one of the names "
+            f"{', '.join(downloads.RELEASED)}, or hf:OWNER/NAME"
+        )
+    if given:
+        raise InputError(f"{name}: states its whole architecture; {min(given)} cannot be given")
+    if repository:
+        fetch = functools.partial(downloads.hub_file, repository)
+        return huggingface.read(fetch(huggingface.CONFIG), fetch(huggingface.WEIGHTS))
+    if (path / huggingface.WEIGHTS).is_file() and not checkpoints.saved_steps(path):
+        return huggingface.read(path / huggingface.CONFIG, path / huggingface.WEIGHTS)
+    return checkpoints.read_run(path)

@@ -1,0 +1,20 @@
+"""A model as it comes out of any file or folder."""
+
+from typing import Any, NamedTuple
+
+
+class Saved(NamedTuple):
+    """Not yet checked against its own architecture.
+
+    Attributes:
+        config: The `model` and `task` sections. An encoder alone has no decoder, and of `task`
+            only the `image_size`.
+        variables: Flax collections of NumPy arrays.
+        step: Of the run that it comes from.
+        unplaced: Names of tensors in the file that no model here has.
+    """
+
+    config: dict[str, Any]
+    variables: dict[str, Any]
+    step: int | None = None
+    unplaced: tuple[str, ...] = ()

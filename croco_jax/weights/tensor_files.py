@@ -1,0 +1,108 @@
+"""`.pth` and `.safetensors` files, as tensors and the plain values stored beside them."""
+
+import argparse
+import contextlib
+import importlib.util
+import json
+import pickle
+import re
+import warnings
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import safetensors
+import safetensors.numpy
+
+from croco_jax import files
+from croco_jax.errors import InputError
+from croco_jax.weights.names import Arrays
+
+PICKLES, SAFETENSORS = (".pth", ".pt"), ".safetensors"
+
+
+class TensorFile(NamedTuple):
+    """In a `.pth`, the tensors lie under "model"; in a `.safetensors`, `extras` are JSON."""
+
+    tensors: Arrays
+    extras: dict[str, Any]
+
+
+def check_usable(path: Path) -> None:
+    """Whether files like this can be read and written here."""
+    if path.suffix.lower() not in (*PICKLES, SAFETENSORS):
+        raise InputError(f"{path}: a model's file must end in .pth or .safetensors")
+    if path.suffix.lower() in PICKLES and importlib.util.find_spec("torch") is None:
+        raise InputError(
+            f"{path}: .pth files need PyTorch; install the extra with `pip install '.[torch]'`, "
+            "or use .safetensors"
+        )
+
+
+def _read_pickle(path: Path) -> TensorFile:
+    import torch
+
+    if torch.__version__ < "2.6":
+        raise InputError(f"{path}: PyTorch before 2.6 cannot open a file safely; upgrade it")
+    try:
+        with torch.serialization.safe_globals([argparse.Namespace]), warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # Remarks on the pickle's protocol.
+            content = torch.load(path, map_location="cpu", weights_only=True)
+    except Exception as error:  # Damage surfaces as almost any exception.
+        code = re.search(r"GLOBAL (\S+)", str(error))
+        if isinstance(error, pickle.UnpicklingError) and code:
+            raise InputError(
+                f"{path}: holds code or objects ({code[1]}), not only weights, so it is not "
+                "opened. If you trust it, save its state dict alone, as {'model': ...}"
+            ) from error
+        raise InputError(
+            f"{path}: is not a PyTorch file of plain weights, or is truncated or damaged"
+        ) from error
+    extras = dict(content) if isinstance(content, Mapping) else {}
+    state, extras = (extras.pop("model"), extras) if "model" in extras else (extras, {})
+    if not isinstance(state, Mapping) or not all(map(torch.is_tensor, state.values())):
+        raise InputError(f"{path}: holds no state dict, by itself or under 'model'")
+    if isinstance(extras.get("args"), argparse.Namespace):
+        extras["args"] = vars(extras["args"])
+    return TensorFile({str(k): v.detach().float().numpy() for k, v in state.items()}, extras)
+
+
+def _read_safetensors(path: Path) -> TensorFile:
+    import ml_dtypes  # noqa: F401  It gives NumPy the bfloat16 type.
+
+    try:
+        with safetensors.safe_open(path, "numpy") as file:
+            names, texts = file.keys(), file.metadata() or {}
+            tensors = {n: file.get_tensor(n).astype(np.float32, copy=False) for n in names}
+    except (safetensors.SafetensorError, TypeError) as error:
+        raise InputError(
+            f"{path}: is truncated, damaged or no safetensors file ({error})"
+        ) from error
+    extras = {}
+    for key, text in texts.items():
+        with contextlib.suppress(ValueError):  # Other programs' entries are plain text.
+            extras[key] = json.loads(text)
+    return TensorFile(tensors, extras)
+
+
+def read(path: Path) -> TensorFile:
+    """Tensors come as float32. Nothing in the file is ever run."""
+    check_usable(path)
+    return _read_pickle(path) if path.suffix.lower() in PICKLES else _read_safetensors(path)
+
+
+def write(path: Path, content: TensorFile) -> None:
+    with files.replacing(path) as partial:
+        if path.suffix.lower() in PICKLES:
+            import torch
+
+            state = {
+                k: torch.from_numpy(np.require(v, requirements="W"))
+                for k, v in content.tensors.items()
+            }
+            with partial.open("wb") as file:
+                torch.save({"model": state, **content.extras}, file)
+        else:
+            texts = {key: json.dumps(value) for key, value in content.extras.items()}
+            partial.write_bytes(safetensors.numpy.save(content.tensors, texts | {"format": "pt"}))
