@@ -10,9 +10,11 @@ from croco_jax.config import load
 
 def get_config() -> ConfigDict:
     config = load("pretrain/tiny")
-    config.steps = 2000
+    config.steps = 1000
     # The picture then shows the model's own colours: nothing is borrowed from the truth.
     config.task.target = "pixels"
     # Used unless data.path is given.
-    config.rooms = dict(count=40, unseen=8, max_pairs=20, size=64, min_overlap=0.8, spread=0.05)
+    config.rooms = dict(
+        count=40, unseen=8, max_pairs=20, size=64, min_overlap=0.8, spread=0.05, seed=0
+    )
     return config

@@ -82,7 +82,7 @@ def override(config: ml_collections.ConfigDict, key: str, text: str) -> None:
     constants = {"true": True, "false": False, "none": None}
     try:
         if kind is str:
-            section[leaf] = text
+            section[leaf] = None if text == "None" else text
         else:
             value = constants[text.lower()] if text.lower() in constants else ast.literal_eval(text)
             if kind is int and isinstance(value, float) and value.is_integer():  # 1e5

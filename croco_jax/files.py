@@ -64,11 +64,14 @@ def read_json(path: Path) -> Any:
         raise InputError(f"{path}: not valid JSON ({error})") from error
 
 
-def check_format(path: Path, stored: dict[str, Any], supported: int) -> None:
-    if stored.get("format") != supported:
+def check_format(path: Path, stored: Any, supported: int) -> None:
+    version = stored.get("format") if isinstance(stored, dict) else None
+    if not isinstance(version, int):
+        raise InputError(f"{path}: was not written by croco-jax")
+    if version != supported:
         raise InputError(
-            f"{path}: has format version {stored.get('format')}, and this release reads version "
-            f"{supported}; upgrade croco_jax"
+            f"{path}: has format version {version}, and this release reads version {supported}; "
+            "upgrade croco_jax"
         )
 
 

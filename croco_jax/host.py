@@ -1,9 +1,11 @@
 """The machine that this process runs on."""
 
 import contextlib
+import logging
 import multiprocessing
 import os
 import resource
+import shutil
 import sys
 import threading
 from pathlib import Path
@@ -15,6 +17,19 @@ import tqdm
 def cores() -> int:
     """Those that this process may use, which a scheduler can limit."""
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def free_shared_memory() -> int:
+    return shutil.disk_usage("/dev/shm").free if Path("/dev/shm").is_dir() else 0
+
+
+def show_messages() -> None:
+    """Sends this package's log to stderr."""
+    logger = logging.getLogger("croco_jax")
+    logger.handlers = [logging.StreamHandler(sys.stderr)]
+    logger.setLevel(logging.INFO)
+    logger.propagate = False
+    logging.getLogger("absl").setLevel(logging.ERROR)  # Orbax warns of what is routine.
 
 
 def cache_folder() -> Path:
@@ -44,8 +59,9 @@ def allow_open_files(count: int) -> None:
         resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
 
 
-def end_with_parent(*_: object) -> None:
-    """Called in a worker process, so that it does not outlive a parent that is killed."""
+def start_worker(*_: object) -> None:
+    """Called in a worker process, so that it is heard and does not outlive a killed parent."""
+    show_messages()
 
     def watch() -> None:
         if parent := multiprocessing.parent_process():

@@ -14,7 +14,8 @@ import pytest
 from jax._src.cudnn import fused_attention_stablehlo as cudnn
 from jax.flatten_util import ravel_pytree
 
-from croco_jax import tasks
+from croco_jax import host, tasks
+from croco_jax.errors import InputError
 from croco_jax.models import attention
 from croco_jax.training import devices, step
 from tests.helpers import SMALL, command, flags, make_config, make_task, random_batch, read_metrics
@@ -134,6 +135,22 @@ def test_cudnn_attention_equals_xlas():
 def test_the_default_type_follows_the_hardware(monkeypatch, backend, dtype):
     monkeypatch.setattr(jax, "default_backend", lambda: backend)
     assert devices.configure() == (jnp.dtype(dtype), True)
+
+
+def test_cards_without_bfloat16_get_float32(pretend_gpu, monkeypatch):
+    pretend_gpu("7.5")
+    monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
+    assert tasks.Compute.choose("auto").dtype == np.float32
+    with pytest.raises(InputError, match="Ampere"):
+        tasks.Compute.choose("bfloat16")
+
+
+def test_loader_workers_fit_in_shared_memory(monkeypatch):
+    monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
+    monkeypatch.setattr(host, "cores", lambda: 16)
+    for free, workers in ((64e6, 0), (2e9, 3), (64e9, 14)):
+        monkeypatch.setattr(host, "free_shared_memory", lambda free=free: int(free))
+        assert devices.loader_workers(77_000_000) == workers
 
 
 def test_four_devices_with_accumulation_train_as_one_does(tmp_path, pairs, finished_run, cli):

@@ -110,6 +110,7 @@ def test_settings_cannot_contradict_the_file(settings, shown):
         (lambda c: c["model"].update({"dec_norm.bias": torch.ones(1)}), "should be (32,)"),
         (lambda c: c["model"].update({"dec_blocks2.0.norm1.bias": torch.ones(1)}), "another model"),
         (lambda c: c.update(model={"conv1.weight": torch.ones(2)}), "not a CroCo model"),
+        (lambda c: c["model"]["mask_token"].fill_(np.nan), "not finite"),
         (lambda c: c.update(model=[1]), "no state dict"),
         (lambda c: c["croco_kwargs"].update(enc_depth=10**9), "but its tensors have 2"),
         (lambda c: c["croco_kwargs"].update(enc_num_heads=5), "not a multiple of heads"),

@@ -8,7 +8,7 @@ import pytest
 import croco_jax
 from croco_jax.errors import InputError
 from croco_jax.inference import model as model_module
-from croco_jax.models import patches
+from croco_jax.models import blocks, patches
 from tests import oracles
 from tests.helpers import save
 
@@ -39,6 +39,8 @@ def test_paths_arrays_and_a_row_of_a_batch_agree(model, photo, tmp_path, monkeyp
     save(tmp_path / "b.png", second)
     single = model.predict(first, second)
     assert single["image"].shape == first.shape
+    assert single["grid"].tolist() == [5, 7]
+    assert_same(single, model.predict(first, second, hidden=single["hidden"]))
     assert_same(single, model.predict(str(tmp_path / "a.png"), PIL.Image.open(tmp_path / "b.png")))
     monkeypatch.setattr(model_module, "_PIXELS_AT_ONCE", 2 * 100 * 100)
     batch = model.predict([first[::-1], first[:, ::-1], tmp_path / "a.png"], np.stack([second] * 3))
@@ -83,12 +85,12 @@ def test_features_of_any_block_at_any_size(model, oracle, photo):
     assert first.shape == last.shape == (21, 32, 48)
     padded = patches.normalize(np.pad(image, ((0, 3), (0, 11), (0, 0)), mode="edge")[None])
     _, captured = model.module.apply(model.variables, padded, padded, capture_intermediates=True)
-    blocks = captured["intermediates"]
+    inner = captured["intermediates"]
     np.testing.assert_allclose(
-        first.reshape(1, 672, 48), blocks["encoder"]["block_0"]["__call__"][0], atol=1e-4
+        first.reshape(1, 672, 48), inner["encoder"]["block_0"]["__call__"][0], atol=1e-4
     )
     decoded = model.features(image, reference=image).reshape(1, 672, 32)
-    np.testing.assert_allclose(decoded, blocks["decoder"]["__call__"][0], atol=1e-4)
+    np.testing.assert_allclose(decoded, inner["decoder"]["__call__"][0], atol=1e-4)
 
 
 def test_the_module_and_variables_are_plain_flax(model, oracle):
@@ -97,6 +99,19 @@ def test_the_module_and_variables_are_plain_flax(model, oracle):
     oracle.check(
         "prediction", apply(model.variables, first, second, oracles.visible(oracle["mask"]))
     )
+
+
+def test_float32_asks_for_full_precision_products(model, monkeypatch):
+    seen, attend = [], blocks.attend
+
+    def spy(*arguments):
+        seen.append(jax.config.jax_default_matmul_precision)
+        return attend(*arguments)
+
+    monkeypatch.setattr(blocks, "attend", spy)
+    with jax.default_matmul_precision(None):
+        model.features(np.zeros((16, 112), np.uint8))
+    assert set(seen) == {"highest"}
 
 
 IMAGE = np.zeros((32, 32, 3), np.uint8)
@@ -111,10 +126,14 @@ IMAGE = np.zeros((32, 32, 3), np.uint8)
         (lambda m: m.predict([IMAGE, IMAGE], IMAGE), "equally many"),
         (lambda m: m.predict([IMAGE, IMAGE[:16]], [IMAGE] * 2), "of one size"),
         (lambda m: m.predict("nothing.jpg", IMAGE), "nothing.jpg"),
-        (lambda m: m.predict(IMAGE, IMAGE, hidden=[True] * 5), r"shape \(1, 4\)"),
+        (
+            lambda m: m.predict(IMAGE, IMAGE, hidden=[True] * 5),
+            r"4 \(at 32x32\) or 36 \(at 96x96\)",
+        ),
         (lambda m: m.predict(IMAGE, IMAGE, hidden=[0, 1, 2, 3]), "booleans"),
         (lambda m: m.predict(IMAGE, IMAGE, hidden=[True] * 4), "at least one patch"),
-        (lambda m: m.predict(IMAGE[:30], IMAGE, hidden=[True] * 4), "multiples of the patch"),
+        (lambda m: m.predict(IMAGE[:30], IMAGE, hidden=[True] * 4), r"has 36 \(at 96x96\) patches"),
+        (lambda m: croco_jax.load(V2, dtype="float16"), "must be auto"),
         (lambda m: m.features(IMAGE, layers=2), "0 to 1"),
         (lambda m: m.features(IMAGE, class_token=True), "has none"),
         (lambda m: m.features(np.zeros((4112, 4096), np.uint8)), "shrink it"),

@@ -58,9 +58,18 @@ def test_an_enlarged_patch_gives_the_same_token():
         (V1 | {"model.positions": "rope"}, "need --config.model.positions=cosine"),
         (V2 | {"model.decoder.heads": 4}, "need --config.model.decoder.heads=2"),
         (V2 | {"model.encoder.depth": 3, "freeze": "encoder"}, "encoder/block_2, which would stay"),
+        ({"freeze": "encoder"}, "needs init_from"),
         (V2 | {"freeze": "encodr"}, "name some, not all, of decoder, encoder, head"),
     ],
 )
 def test_weights_that_would_be_silently_wrong_are_refused(tmp_path, changes, shown):
     with pytest.raises(InputError, match=shown):
         start(tmp_path, changes)
+
+
+def test_a_bare_file_without_tables_is_not_taken_for_sine_cosine(tmp_path):
+    torch.save(torch.load(V2["init_from"])["model"], tmp_path / "bare.pth")
+    changes = V2 | {"init_from": tmp_path / "bare.pth"}
+    assert_trees_equal(start(tmp_path, changes), start(tmp_path, V2))
+    with pytest.raises(InputError, match="positions=rope"):
+        start(tmp_path, changes | {"model.positions": "cosine"})

@@ -77,7 +77,13 @@ def test_lost_damaged_and_incomplete_frames_are_left_out_and_named(tmp_path, cli
     (source / "color" / "5.jpg").rename(source / "color" / "5.JPG")
     cli("pairs", source, f"--out={tmp_path / 'out'}")
     assert set(mined(tmp_path / "out")) == {(5, 6), (5, 7), (6, 7)}
-    for shown in ("1 frames without a pose", "1.jpg", "2.png", "frame 3 has no depth"):
+    for shown in (
+        "1 frames without a pose",
+        "1.jpg",
+        "2.png",
+        "4.jpg: it has almost no",
+        "frame 3 has no depth",
+    ):
         assert shown in cli.stderr
 
 
@@ -93,10 +99,12 @@ def test_a_standstill_gives_no_pair_even_on_a_return(tmp_path, cli):
 def test_the_cap_is_for_each_scene_and_frames_can_be_chosen(tmp_path, cli):
     for name in "ab":
         write_seven_scenes(tmp_path / "all" / name / "wall", [0.05 * n for n in range(8)])
+    save(tmp_path / "all/b/wall/seq-01/frame-000002.pose.txt", np.full((4, 4), np.inf))
     (tmp_path / "all" / "loop").symlink_to(tmp_path / "all")
     out = tmp_path / "out"
     result = cli("pairs", tmp_path / "all", f"--out={out}", "--max_pairs=4", "--frames=2-6")
     assert (result["pairs"], result["scenes"]) == (8, 2)
+    assert "all/b/wall: left out 1 frames" in cli.stderr  # Said by a worker process.
     assert {index for pair in mined(out) for index in pair} <= set(range(2, 7))
 
 
@@ -139,6 +147,8 @@ def test_parts_are_kept_redone_added_and_moved(tmp_path, cli):
     assert mined(out) == expected(XS)
     cli("pairs", source, f"--out={out}", "--min_overlap=0.7")
     assert mined(out) == expected(XS, 0.7)
+    assert "replacing its 7 earlier pairs (min_overlap was 0.5)" in cli.stderr
+    assert "shares frames" in cli.refuses("pairs", source / "seq-01", f"--out={out}")
     save(source / "seq-01" / "frame-000005.pose.txt", helpers.wall_pose(2.3))
     cli("pairs", source, f"--out={out}", "--min_overlap=0.7")
     assert mined(out) == expected([*XS[:5], 2.3], 0.7)
@@ -187,6 +197,8 @@ def test_a_users_own_files_are_not_overwritten(tmp_path, cli):
     (tmp_path / "pairs.csv").write_text("mine")
     assert "did not write" in cli.refuses("pairs", "rooms:1", f"--out={tmp_path}")
     assert (tmp_path / "pairs.csv").read_text() == "mine"
+    (tmp_path / "dataset.json").write_text("[1]")
+    assert "not written by croco-jax" in cli.refuses("pairs", "rooms:1", f"--out={tmp_path}")
 
 
 def test_real_overlaps_equal_a_search_over_every_pixel(real_data, tmp_path, cli):

@@ -67,7 +67,17 @@ def test_a_run_killed_twice_ends_as_an_undisturbed_one(tmp_path, train, cli):
 def test_a_finished_run_is_reported_and_left_alone(run, train, cli):
     before, result = snapshot(run), cli(*train(run))
     assert (result["step"], result["loss"]) == (6, read_metrics(run)[-1]["loss"])
+    assert result["best_step"] == 6
     assert snapshot(run) == before
+
+
+def test_validation_can_be_added_to_a_run(tmp_path, train, cli):
+    assert "best_step" not in cli(*train(tmp_path, {"data.validation_path": None}))
+    assert cli(*train(tmp_path, {"steps": 7}))["best_step"] == 7
+
+
+def test_a_path_under_which_orbax_loses_checkpoints_is_refused(tmp_path, train, cli):
+    assert "'['" in cli.refuses(*train(tmp_path / "[2026] runs" / "a"))
 
 
 def test_a_run_can_be_lengthened_with_moved_data_after_a_torn_line(

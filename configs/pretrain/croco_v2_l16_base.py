@@ -1,7 +1,7 @@
 """CroCo v2: ViT-L/16 with the base decoder (arXiv:2211.10408).
 
-The official run uses float32 in place of float16. This one uses bfloat16, which has the range of
-float32; --config.dtype=float32 follows the official run.
+The official run turns float16 off for this size. This one keeps bfloat16, which has the range of
+float32.
 
 croco-jax train --config=pretrain/croco_v2_l16_base --config.data.path=pairs/habitat,pairs/crops
 """

@@ -2,11 +2,11 @@
 
 import argparse
 import json
-import logging
 import sys
 from collections.abc import Sequence
 
 import croco_jax
+from croco_jax import host
 from croco_jax.cli import evaluate, export, pairs, predict, train
 from croco_jax.errors import DivergedError, InputError
 
@@ -42,17 +42,9 @@ def _parse(arguments: Sequence[str] | None) -> argparse.Namespace:
     return flags
 
 
-def _show_messages() -> None:
-    logger = logging.getLogger("croco_jax")
-    logger.handlers = [logging.StreamHandler(sys.stderr)]
-    logger.setLevel(logging.INFO)
-    logger.propagate = False
-    logging.getLogger("absl").setLevel(logging.ERROR)  # Orbax warns of what is routine.
-
-
 def main(arguments: Sequence[str] | None = None) -> None:
     flags = _parse(arguments)
-    _show_messages()
+    host.show_messages()
     try:
         result = _VERBS[flags.verb].run(flags)
     except (InputError, OSError, DivergedError) as error:

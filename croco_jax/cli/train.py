@@ -33,7 +33,9 @@ def run(flags: argparse.Namespace) -> dict[str, Any]:
         if not equals:
             raise InputError(f"{word}: has no value; write {word}=VALUE")
         config.override(loaded, key, text)
-    default = Path("runs", Path(flags.config).stem)
+    default = Path(
+        "runs", flags.config if flags.config in config.names() else Path(flags.config).stem
+    )
     workdir = files.local_path(default if flags.workdir is None else flags.workdir)
     values = loaded.to_dict()
     rooms = values.pop("rooms", None)

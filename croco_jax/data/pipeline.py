@@ -109,7 +109,7 @@ def training_batches(
     if not workers:
         return batches
     options = grain.MultiprocessingOptions(workers, per_worker_buffer_size=2)
-    return batches.mp_prefetch(options, worker_init_fn=host.end_with_parent)
+    return batches.mp_prefetch(options, worker_init_fn=host.start_worker)
 
 
 def _padded(examples: Sequence[Example], batch_size: int) -> Example:

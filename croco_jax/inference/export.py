@@ -7,7 +7,7 @@ from typing import Any
 
 from croco_jax.errors import InputError
 from croco_jax.inference.opening import Opened, open_model
-from croco_jax.tasks.task import Compute
+from croco_jax.tasks.compute import Compute
 from croco_jax.weights import names, official, tables, tensor_files
 
 _log = logging.getLogger(__name__)

@@ -18,7 +18,7 @@ from croco_jax.errors import InputError
 from croco_jax.formats import images
 from croco_jax.inference.opening import Opened, open_model
 from croco_jax.models import patches
-from croco_jax.tasks.task import Compute
+from croco_jax.tasks.compute import Compute
 
 MOST_PATCHES = 65_536  # Of one image: 4096x4096 pixels at patch 16.
 _PIXELS_AT_ONCE = 32 * 224 * 224  # Larger batches run in pieces.
@@ -60,7 +60,8 @@ class Model:
         config: The `model` and `task` sections that describe it.
     """
 
-    def __init__(self, opened: Opened):
+    def __init__(self, opened: Opened, compute: Compute):
+        self._precision = compute.precision
         self.module, self.config, self.task = opened.module, opened.saved.config, opened.task
         self.variables = jax.device_put(opened.saved.variables)
         self._predict = jax.jit(self.task.predict) if self.task else None
@@ -73,12 +74,13 @@ class Model:
                 f"an image has {count:,} patches, more than {MOST_PATCHES:,}; shrink it"
             )
         size = max(1, _PIXELS_AT_ONCE // pixels)
-        pieces = [
-            jax.device_get(
-                function(self.variables, {k: v[at : at + size] for k, v in batch.items()})
-            )
-            for at in range(0, len(batch["first"]), size)
-        ]
+        with jax.default_matmul_precision(self._precision):
+            pieces = [
+                jax.device_get(
+                    function(self.variables, {k: v[at : at + size] for k, v in batch.items()})
+                )
+                for at in range(0, len(batch["first"]), size)
+            ]
         return jax.tree.map(lambda *arrays: np.concatenate(arrays), *pieces)
 
     def predict(self, first: Any, second: Any = None, **options: Any) -> dict[str, np.ndarray]:
@@ -166,4 +168,5 @@ def load(model: str | Path, *, dtype: DTypeLike = "float32", **settings: Any) ->
         **settings: What a file does not say, as arguments of the official constructor, such as
             `enc_num_heads=3`; and `norm_pix_loss=False` for a model that predicts raw pixels.
     """
-    return Model(open_model(model, settings, Compute(jnp.dtype(dtype))))
+    compute = Compute.choose(dtype)
+    return Model(open_model(model, settings, compute), compute)

@@ -7,13 +7,15 @@ from typing import Any, NamedTuple
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import traverse_util
 
 from croco_jax import tasks
 from croco_jax.errors import InputError
 from croco_jax.models.encoder import Encoder
 from croco_jax.tasks.architecture import Architecture
-from croco_jax.tasks.task import Compute, Task
+from croco_jax.tasks.compute import Compute
+from croco_jax.tasks.task import Task
 from croco_jax.weights import official, reading
 from croco_jax.weights.saved import Saved
 
@@ -68,4 +70,6 @@ def open_model(model: str | Path, given: Mapping[str, Any], compute: Compute) ->
             f"{n} ({found.get(n, 'missing')}, should be {wanted.get(n, 'absent')})" for n in wrong
         ]
         raise InputError(f"{model}: its weights do not fit its architecture: {_some(details)}")
+    if not all(np.isfinite(array).all() for array in jax.tree.leaves(saved.variables)):
+        raise InputError(f"{model}: some of its weights are not finite")
     return opened

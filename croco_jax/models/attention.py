@@ -9,13 +9,16 @@ from jaxtyping import Array, Float
 _MOST_SCORES, _QUERIES_AT_ONCE = 4096**2, 512
 
 
+def cuda_capability() -> float | None:
+    """Of the default device, if that is an NVIDIA card: 8.0 for an A100."""
+    device = jax.local_devices()[0]
+    return float(device.compute_capability) if "cuda" in device.client.platform_version else None
+
+
 def cudnn_supports(query: Array, key: Array) -> bool:
     """Whether the default device runs cuDNN's attention on arrays of these shapes and types."""
-    device = jax.local_devices()[0]
-    if "cuda" not in device.client.platform_version:
-        return False
     # The kernels start with Ampere. JAX does not check that: older cards fail while compiling.
-    if float(device.compute_capability) < 8.0:
+    if (cuda_capability() or 0) < 8:
         return False
     # The other limits (types, head widths, cuDNN versions) move with each release of JAX, so a
     # trial trace asks its own checks.

@@ -5,7 +5,8 @@ from typing import Any
 
 from croco_jax.errors import InputError
 from croco_jax.tasks.completion import Completion
-from croco_jax.tasks.task import Compute, Task
+from croco_jax.tasks.compute import Compute
+from croco_jax.tasks.task import Task
 
 TASKS: dict[str, Callable[[Mapping[str, Any], Mapping[str, Any], Compute], Task]] = {
     "completion": Completion,

@@ -9,7 +9,7 @@ from croco_jax.errors import InputError
 from croco_jax.models.decoder import Decoder
 from croco_jax.models.encoder import Encoder
 from croco_jax.models.positions import Grid
-from croco_jax.tasks.task import Compute
+from croco_jax.tasks.compute import Compute
 
 
 class StackSettings(Settings):

@@ -20,7 +20,8 @@ from croco_jax.losses.completion import completion_loss, patch_statistics
 from croco_jax.models import patches
 from croco_jax.models.croco import CroCo
 from croco_jax.tasks.architecture import Architecture
-from croco_jax.tasks.task import Batch, Compute, Predict, Variables
+from croco_jax.tasks.compute import Compute
+from croco_jax.tasks.task import Batch, Predict, Variables
 
 _SEARCH = 1000  # Records to look through for an unrelated view.
 _Side = Annotated[int, pydantic.Field(gt=0, le=4096)]
@@ -49,6 +50,15 @@ def unrelated_view(dataset: Dataset, index: int, own: Record) -> bytes | None:
             if (other.scene, name) not in taken:
                 return image
     return None
+
+
+def _checked_mask(hidden: np.ndarray, count: int) -> np.ndarray:
+    """A row for each of `count` images."""
+    if hidden.shape[:-1] not in ((), (1,), (count,)) or not np.isin(hidden, (0, 1)).all():
+        raise InputError(f"hidden: must be booleans, in one row or {count}")
+    if hidden.all(axis=-1).any():
+        raise InputError("hidden: must leave at least one patch of each image visible")
+    return np.broadcast_to(hidden.astype(bool), (count, hidden.shape[-1]))
 
 
 class Completion:
@@ -159,39 +169,38 @@ class Completion:
         rows, columns = (min(max(1, round(side * scale)), self._patches) for side in size)
         return rows * self._patch_size, columns * self._patch_size
 
-    def _checked_mask(self, hidden: Any, count: int, size: tuple[int, ...]) -> np.ndarray:
-        try:
-            shape = count, math.prod(patches.patch_grid(size, self._patch_size))
-        except ValueError as error:
-            raise InputError(f"hidden: cannot be used, because {error}") from error
-        mask = np.asarray(hidden)
-        if mask.shape not in (shape, shape[1:], (1, shape[1])) or not np.isin(mask, (0, 1)).all():
-            raise InputError(
-                f"hidden: must be booleans of shape {shape}, not {mask.dtype} {mask.shape}"
-            )
-        if mask.all(axis=-1).any():
-            raise InputError("hidden: must leave at least one patch of each image visible")
-        return np.broadcast_to(mask.astype(bool), shape)
+    def _size_for(self, size: tuple[int, ...], hidden: np.ndarray | None) -> tuple[int, ...]:
+        """The image's own size if `hidden` has a flag for each patch, else the working size."""
+        working, area = self._working_size(size), self._patch_size**2
+        if hidden is None:
+            return working
+        options = [s for s in (size, working) if not np.remainder(s, self._patch_size).any()]
+        for option in options:
+            if hidden.shape[-1:] == (math.prod(option) // area,):
+                return option
+        counts = " or ".join(
+            f"{math.prod(s) // area} (at {s[0]}x{s[1]})" for s in dict.fromkeys(options)
+        )
+        raise InputError(f"hidden: has shape {hidden.shape}, but an image has {counts} patches")
 
     def infer(
         self, predict: Predict, views: Sequence[np.ndarray], hidden: Any = None, seed: int = 0
     ) -> Example:
-        """With `hidden`, at the images' own size; without, at about the training size."""
+        """At about the training size, unless `hidden` is for the first image's own."""
         if len(views) < 2 and self.module.decoder.kind != "single":
             raise InputError("this model needs two images: the one to complete, and a reference")
         first, second = views[0], views[-1]
-        size = first.shape[1:3]
-        inputs = {"first": first, "second": second}
-        for name, batch in inputs.items():
-            height, width = batch.shape[1:3]
-            if hidden is None or height % self._patch_size or width % self._patch_size:
-                inputs[name] = images.resize_all(batch, self._working_size((height, width)))
-        grid = patches.patch_grid(inputs["first"].shape[1:3], self._patch_size)
+        size, hidden = first.shape[1:3], None if hidden is None else np.asarray(hidden)
+        height, width = self._size_for(size, hidden)
+        grid = patches.patch_grid((height, width), self._patch_size)
+        own = hidden is not None and (height, width) == size
+        if not own or np.remainder(second.shape[1:3], self._patch_size).any():
+            second = images.resize_all(second, self._working_size(second.shape[1:3]))
+        inputs = {"first": images.resize_all(first, (height, width)), "second": second}
         if hidden is None:
-            hidden = np.ones((len(first), math.prod(grid)), bool)
-            hidden[:, self._visible(np.random.default_rng(seed), math.prod(grid))] = False
-        else:
-            hidden = self._checked_mask(hidden, len(first), size)
+            hidden = np.ones(math.prod(grid), bool)
+            hidden[self._visible(np.random.default_rng(seed), len(hidden))] = False
+        hidden = _checked_mask(hidden, len(first))
 
         # A compiled program has one number of visible patches, so rows go in groups.
         outputs, counts = {"hidden": np.array(hidden)}, hidden.sum(axis=1)
@@ -205,9 +214,11 @@ class Completion:
         covered = hidden.reshape(-1, *grid, 1)
         for axis in (0, 1):  # Each pixel takes its patch's flag.
             covered = covered.take(np.arange(size[axis]) * grid[axis] // size[axis], axis + 1)
-        for name in ("image", "masked"):
-            outputs[name] = np.where(covered, images.resize_all(outputs[name], size), first)
-        return outputs
+        return outputs | {
+            "image": np.where(covered, images.resize_all(outputs["image"], size), first),
+            "masked": np.where(covered, patches.denormalize(jnp.zeros(3)), first),
+            "grid": np.tile(grid, (len(first), 1)),
+        }
 
     def picture(self, batch: Example, outputs: Example) -> images.Image:
         columns = (batch["second"], outputs["masked"], outputs["image"], batch["first"])

@@ -1,11 +1,10 @@
 """What the trainer needs to know of a task."""
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple, Protocol
+from typing import Any, Protocol
 
 import flax.linen as nn
 import numpy as np
-from jax.typing import DTypeLike
 from jaxtyping import Array, Float
 
 from croco_jax.data.pipeline import Dataset, Example
@@ -14,13 +13,6 @@ from croco_jax.formats.images import Image
 Batch = Mapping[str, Array]
 Variables = dict[str, Any]  # Flax collections. "params" is trained; any others are state.
 Predict = Callable[[Example], Example]  # A task's `predict`, compiled, with its variables.
-
-
-class Compute(NamedTuple):
-    """How the model computes, which changes its results only by rounding."""
-
-    dtype: DTypeLike = np.float32
-    allow_cudnn: bool = True
 
 
 class Task(Protocol):

@@ -5,12 +5,12 @@ from collections.abc import Generator
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from croco_jax import host
-from croco_jax.tasks.task import Batch, Compute
+from croco_jax.tasks.compute import Compute
+from croco_jax.tasks.task import Batch
 
 
 def configure(dtype: str = "auto", deterministic: bool = False) -> Compute:
@@ -20,15 +20,22 @@ def configure(dtype: str = "auto", deterministic: bool = False) -> Compute:
         os.environ["XLA_FLAGS"] = f"{flags} --xla_gpu_deterministic_ops=true".strip()
     if jax.config.values["jax_compilation_cache_dir"] is None:
         jax.config.update("jax_compilation_cache_dir", str(host.cache_folder() / "xla"))
-    if dtype == "auto":
-        dtype = "float32" if jax.default_backend() == "cpu" else "bfloat16"
+    # cuDNN's partitioning rule puts a memory address into the program, which no cache would match.
+    jax.config.update("jax_remove_custom_partitioning_ptr_from_cache_key", True)
     # The backward pass of cuDNN's attention adds up in an order that varies.
-    return Compute(jnp.dtype(dtype), allow_cudnn=not deterministic)
+    compute = Compute.choose(dtype, allow_cudnn=not deterministic)
+    if jax.config.values["jax_default_matmul_precision"] is None:
+        jax.config.update("jax_default_matmul_precision", compute.precision)
+    return compute
 
 
-def loader_workers() -> int:
+def loader_workers(batch_bytes: int) -> int:
     """No processes on a CPU, whose cores the step needs."""
-    return 0 if jax.default_backend() == "cpu" else min(32, max(0, host.cores() - 2))
+    if jax.default_backend() == "cpu":
+        return 0
+    # Each worker has up to four batches in shared memory, of which a container may have 64 MB.
+    fitting = host.free_shared_memory() // 2 // (4 * batch_bytes)
+    return max(0, min(32, host.cores() - 2, fitting))
 
 
 def make_mesh() -> Mesh:

@@ -2,7 +2,6 @@
 
 import contextlib
 import logging
-import math
 import time
 from pathlib import Path
 from typing import Any
@@ -26,6 +25,8 @@ _CONFIG = "config.json"
 _MARKER = ".croco-jax-run"
 _OUTPUTS = (_CONFIG, checkpoints.FOLDER, logs.METRICS, logs.EVENTS, logs.SAMPLES)
 
+_Best = dict[str, float] | None  # The "step" with the least validation "loss" so far.
+
 
 class Trainer:
     """Building one checks the config and the data; nothing is written before `run`."""
@@ -33,6 +34,7 @@ class Trainer:
     def __init__(self, config: dict[str, Any], workdir: Path):
         self.settings = settings = TrainSettings.checked(config, "")
         self.workdir, self.config = workdir, settings.model_dump(mode="json")
+        checkpoints.check_folder(workdir)
         self.compute = devices.configure(settings.dtype, settings.deterministic)
         self.origin = starting.read_origin(self.config, workdir)
         self.task = task = tasks.build(self.config, self.compute)
@@ -69,7 +71,7 @@ class Trainer:
             if steps := checkpoints.saved_steps(self.workdir):
                 stored = checkpoints.read_about(self.workdir / checkpoints.FOLDER / str(steps[-1]))
                 resuming.check_same_run(self.workdir, stored, self.about)
-                start, last, best = steps[-1], stored["scalars"], stored["best_validation_loss"]
+                start, last, best = steps[-1], stored["scalars"], stored["best"]
             if start < self.total_steps:
                 state = None if start else self._new_state()
                 (self.workdir / _MARKER).touch()
@@ -80,11 +82,12 @@ class Trainer:
                 state = state or self._restored_state(saver, start)
                 log = stack.enter_context(contextlib.closing(logs.Logs(self.workdir, start)))
                 self._announce(state, start)
-                last = self._loop(state, start, best, saver, log)
+                last, best = self._loop(state, start, best, saver, log)
             else:
                 _log.info(f"{self.workdir} has finished its {start} steps")
         picture = logs.sample_path(self.workdir, self.total_steps)
-        return {"step": self.total_steps, **last, "picture": str(picture)}
+        result = {"step": self.total_steps, **last, "picture": str(picture)}
+        return result | ({"best_step": best["step"]} if best else {})
 
     def _initialize(self, key: jax.Array) -> State:
         return initial_state(self.task.init(key), self.optimizer)
@@ -121,10 +124,10 @@ class Trainer:
         self,
         state: State,
         start: int,
-        best: float | None,
+        best: _Best,
         saver: checkpoints.Checkpoints,
         log: logs.Logs,
-    ) -> dict[str, float]:
+    ) -> tuple[dict[str, float], _Best]:
         settings, data, total = self.settings, self.settings.data, self.total_steps
         train_step = make_step(
             self.task,
@@ -134,7 +137,9 @@ class Trainer:
             settings.optimizer.accumulate,
             settings.frozen,
         )
-        workers = devices.loader_workers() if data.workers is None else data.workers
+        example = self.task.training_example(self.data.datasets[0][0], np.random.default_rng(0))
+        batch_bytes = data.batch_size * sum(array.nbytes for array in example.values())
+        workers = devices.loader_workers(batch_bytes) if data.workers is None else data.workers
         source = pipeline.training_batches(
             self.data,
             self.task.training_example,
@@ -180,14 +185,14 @@ class Trainer:
                 if logged or evaluated:
                     log.scalars(step, values)
                 score = values.get("validation/loss")
-                if score is not None and score < (math.inf if best is None else best):
-                    best, saved = score, True
+                if score is not None and (best is None or score < best["loss"]):
+                    best, saved = {"step": step, "loss": score}, True
                 if saved:
-                    about = self.about | {"scalars": values, "best_validation_loss": best}
+                    about = self.about | {"scalars": values, "best": best}
                     saver.save(step, state.variables, state.optimizer, about, score)
                 bar.set_postfix_str(f"loss {values['loss']:.4f}", refresh=False)
                 unread, clock = [], time.perf_counter()
-        return values
+        return values, best
 
     def _read(self, unread: list[dict[str, jax.Array]], step: int) -> dict[str, float]:
         """Checks the scalars of the steps up to `step`, and returns the last."""

@@ -32,6 +32,8 @@ def _compared(about: dict[str, Any]) -> dict[str, Any]:
 def check_same_run(run: Path, stored: dict[str, Any], wanted: dict[str, Any]) -> None:
     """Both hold "config", "data" (each dataset's identity) and "total_steps"."""
     old, new = _compared(stored), _compared(wanted)
+    if "data.validation_path" not in old:  # No best checkpoint depends on it yet.
+        new.pop("data.validation_path", None)
     changes = [
         f"  {key}: was {old.get(key)!r}, now {new.get(key)!r}"
         for key in sorted(old.keys() | new.keys())

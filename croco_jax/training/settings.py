@@ -8,11 +8,12 @@ from pydantic import NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveIn
 from croco_jax.config import Settings
 
 Fraction = Annotated[float, pydantic.Field(ge=0, lt=1)]
+Text = Annotated[str, pydantic.BeforeValidator(lambda text: text or "")]  # None is empty.
 
 
 class DataSettings(Settings):
-    path: str
-    validation_path: str
+    path: Text
+    validation_path: Text
     batch_size: PositiveInt
     validation_examples: PositiveInt | None
     workers: NonNegativeInt | None
@@ -43,8 +44,8 @@ class TrainSettings(Settings):
     eval_every: PositiveInt
     checkpoint_every: PositiveInt
     keep: KeepSettings
-    init_from: str
-    freeze: str
+    init_from: Text
+    freeze: Text
     dtype: Literal["auto", "float32", "bfloat16"]
     deterministic: bool
     data: DataSettings

@@ -32,6 +32,8 @@ def read_origin(config: dict[str, Any], workdir: Path) -> Saved | None:
         # The config stands in for the head counts and positions that a file does not state.
         assumed = official.kwargs_of(config | {"task": {"image_size": (0, 0)}})
         del assumed["img_size"]
+        # A sine-cosine model would have stored its tables, so a file without them has RoPE.
+        assumed["pos_embed"] = f"RoPE{config['model']['rope_base']}"
         origin = reading.read_model(config["init_from"], fallback=assumed)
         known = origin.config
     encoder = config["model"]["encoder"]
@@ -81,6 +83,8 @@ def start_from(
             f"freeze={config['freeze']}: name some, not all, of {', '.join(sorted(parts))}"
         )
     if origin is None:
+        if frozen:
+            raise InputError(f"freeze={config['freeze']}: needs init_from, or it would stay random")
         return fresh
 
     name, done = config["init_from"], transfer.transfer(fresh, origin.variables)

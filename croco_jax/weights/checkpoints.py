@@ -33,6 +33,14 @@ def _reading(folder: Path) -> Iterator[None]:
         ) from error
 
 
+def check_folder(run: Path) -> None:
+    # Orbax reads the path as a glob pattern, and then saves unreadable checkpoints without a word.
+    if "[" in str(run.resolve()) + str(run.absolute()):
+        raise InputError(
+            f"{run.absolute()}: checkpoints cannot be saved under a path with '[' in it"
+        )
+
+
 def saved_steps(run: Path) -> list[int]:
     """Only finished ones: Orbax writes a step under another name, then renames it."""
     entries = files.listing(run / FOLDER) if (run / FOLDER).is_dir() else []

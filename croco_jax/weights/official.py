@@ -90,6 +90,8 @@ def read(
 ) -> Saved:
     """`given` and `fallback` are arguments of `CroCoNet`; `given` may also have `norm_pix_loss`."""
     tensors, extras = content
+    if "timm_kwargs" in extras:
+        raise InputError(f"{path}: is an encoder for timm, which only timm loads")
     if not {"patch_embed.proj.weight", "enc_blocks.0.mlp.fc1.weight"} <= tensors.keys():
         raise InputError(
             f"{path}: is not a CroCo model; its tensors are named like {list(tensors)[:3]}. MAE "

@@ -2,6 +2,7 @@
 
 import concurrent.futures
 import functools
+import json
 import logging
 import multiprocessing
 import re
@@ -13,7 +14,7 @@ from typing import Any
 from croco_jax import files, host
 from croco_jax.data.pairs import dataset, parts, summary
 from croco_jax.data.pairs.settings import PairSettings
-from croco_jax.data.pairs.sources import Source, Workshop
+from croco_jax.data.pairs.sources import Capture, Source, Workshop
 from croco_jax.data.stage import Stage
 from croco_jax.errors import InputError
 
@@ -30,11 +31,22 @@ _OUTPUTS = (
 )
 
 
-def _part_folder(out: Path, source: Source) -> Path:
-    slug = re.sub(
-        r"[^A-Za-z0-9_-]+", "_", Path(source.place.rpartition("#")[0] or source.place).name
-    )
-    return out / dataset.PARTS / f"{slug[:60]}-{files.digest(source.place)[:8]}"
+def _part_folder(out: Path, place: str) -> Path:
+    slug = re.sub(r"[^A-Za-z0-9_-]+", "_", Path(place.rpartition("#")[0] or place).name)
+    return out / dataset.PARTS / f"{slug[:60]}-{files.digest(place)[:8]}"
+
+
+def _refuse_nested(out: Path, sources: Sequence[Source]) -> None:
+    """A scene and one of its sequences would give the same pairs twice."""
+    places = {source.place for source in sources}
+    for capture in (source for source in sources if isinstance(source, Capture)):
+        for folder in (capture.folder.resolve().parent, *files.listing(capture.folder)):
+            place = str(folder.resolve()) if folder.is_dir() else capture.place
+            if place != capture.place and (place in places or _part_folder(out, place).exists()):
+                raise InputError(
+                    f"{capture.folder}: shares frames with {folder}, which is also a source of "
+                    f"{out}; use one of the two, and delete any {_part_folder(out, place)}"
+                )
 
 
 def _discard(out: Path, part: Path) -> None:
@@ -55,11 +67,12 @@ def _make_part(
     report: Callable[[str], None] = lambda _: None,
 ) -> parts.Part | str:
     """The source's part or, if it gives no pairs, the reason."""
-    folder, plan = _part_folder(out, source), source.plan(settings)
+    folder, plan = _part_folder(out, source.place), source.plan(settings)
     chosen = settings.model_dump()
     signature = files.digest([parts.FORMAT, source.name, plan.content, plan.freshness, chosen])
-    if folder.exists() and (part := parts.Part.read(folder)).signature == signature:
-        return part
+    old = parts.Part.read(folder) if folder.exists() else None
+    if old and old.signature == signature:
+        return old
 
     stage = Stage(out / _SCRATCH / folder.name, signature)
     draft, shards = stage.folder / "part", []
@@ -77,6 +90,11 @@ def _make_part(
         return plan.why_none
     part = parts.Part(draft, source.name, lengths, digest, plan.content, signature, chosen)
     parts.describe(part, shards)
+    if old:
+        now = json.loads(json.dumps(chosen))  # Tuples become lists, as when stored.
+        changes = [f"{key} was {was}" for key, was in old.settings.items() if now.get(key) != was]
+        why = ", ".join(changes) or "its files have changed"
+        _log.warning(f"{source.name}: replacing its {sum(old.shards)} earlier pairs ({why})")
     _discard(out, folder)
     folder.parent.mkdir(exist_ok=True)
     draft.rename(folder)
@@ -102,7 +120,7 @@ def _make_parts(
                 bar.update()
             return
         pool = concurrent.futures.ProcessPoolExecutor(
-            processes, multiprocessing.get_context("spawn"), host.end_with_parent
+            processes, multiprocessing.get_context("spawn"), host.start_worker
         )
         try:
             for result in pool.map(make, sources):
@@ -121,6 +139,7 @@ def build(sources: Sequence[Source], out: Path, settings: PairSettings) -> dict[
             out / dataset.MARKER, files.read_json(out / dataset.MARKER), parts.FORMAT
         )
 
+        _refuse_nested(out, sources)
         results = list(_make_parts(out, settings, sources))
         made = {result.folder: result for result in results if isinstance(result, parts.Part)}
         barren = [(s, why) for s, why in zip(sources, results, strict=True) if isinstance(why, str)]
@@ -129,7 +148,7 @@ def build(sources: Sequence[Source], out: Path, settings: PairSettings) -> dict[
             raise InputError("\n".join(reasons[:5]))
         for (source, _), reason in zip(barren, reasons, strict=True):
             _log.warning(reason)
-            _discard(out, _part_folder(out, source))
+            _discard(out, _part_folder(out, source.place))
         # A source that was moved must not be in the dataset twice.
         identities = {(Path(part.scene).name, part.content) for part in made.values()}
         for part in dataset.read_parts(out):

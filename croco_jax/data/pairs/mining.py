@@ -97,6 +97,8 @@ def _load(views: list[View], stage: Stage, pool: concurrent.futures.Executor) ->
                 assert view.depth_camera is not None and view.cam_from_world is not None
                 camera = view.depth_camera.strided(int(record["stride"]))
                 yield _Posed(view, depth, camera, view.cam_from_world)
+            elif depth.size:
+                _log.warning(f"Left out {view.name}: it has almost no depth")
 
 
 def _candidates(
