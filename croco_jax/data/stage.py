@@ -1,6 +1,5 @@
 """Results of a long step, kept so that a stopped command continues."""
 
-import io
 import shutil
 from collections.abc import Callable
 from pathlib import Path
@@ -23,9 +22,8 @@ class Stage:
         """Computes an array once. It is mapped from disk, not held in memory."""
         path = self.folder / f"{name}.npy"
         if not path.exists():
-            buffer = io.BytesIO()
-            np.save(buffer, compute())
-            files.write_atomically(path, buffer.getvalue())
+            with files.replacing(path) as partial, partial.open("wb") as file:
+                np.save(file, compute())
         return np.asarray(np.load(path, mmap_mode="r"))
 
     def clear(self) -> None:

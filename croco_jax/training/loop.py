@@ -68,10 +68,10 @@ class Trainer:
         """Trains, or continues to, and returns the last line of the metrics."""
         with files.output_folder(self.workdir, _MARKER, _OUTPUTS), contextlib.ExitStack() as stack:
             start, last, best = 0, {}, None
-            if steps := checkpoints.saved_steps(self.workdir):
-                stored = checkpoints.read_about(self.workdir / checkpoints.FOLDER / str(steps[-1]))
+            if latest := checkpoints.latest(self.workdir):
+                stored = checkpoints.read_about(latest)
                 resuming.check_same_run(self.workdir, stored, self.about)
-                start, last, best = steps[-1], stored["scalars"], stored["best"]
+                start, last, best = stored["step"], stored["scalars"], stored["best"]
             if start < self.total_steps:
                 state = None if start else self._new_state()
                 (self.workdir / _MARKER).touch()

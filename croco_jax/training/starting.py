@@ -26,12 +26,11 @@ def read_origin(config: dict[str, Any], workdir: Path) -> Saved | None:
         return None
     Architecture.checked(config["model"], "model.")
     origin = None
-    if steps := checkpoints.saved_steps(workdir):
-        known = checkpoints.read_about(workdir / checkpoints.FOLDER / str(steps[-1]))["config"]
+    if latest := checkpoints.latest(workdir):
+        known = checkpoints.read_about(latest)["config"]
     else:
         # The config stands in for the head counts and positions that a file does not state.
-        assumed = official.kwargs_of(config | {"task": {"image_size": (0, 0)}})
-        del assumed["img_size"]
+        assumed = official.model_kwargs(config["model"])
         # A sine-cosine model would have stored its tables, so a file without them has RoPE.
         assumed["pos_embed"] = f"RoPE{config['model']['rope_base']}"
         origin = reading.read_model(config["init_from"], fallback=assumed)

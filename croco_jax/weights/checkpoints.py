@@ -47,6 +47,12 @@ def saved_steps(run: Path) -> list[int]:
     return [int(entry.name) for entry in entries if entry.name.isdecimal()]
 
 
+def latest(run: Path) -> Path | None:
+    """The folder of the run's last checkpoint."""
+    steps = saved_steps(run)
+    return run / FOLDER / str(steps[-1]) if steps else None
+
+
 def read_about(folder: Path) -> dict[str, Any]:
     with _reading(folder):
         about = files.read_json(folder / "about" / "metadata")
@@ -56,10 +62,9 @@ def read_about(folder: Path) -> dict[str, Any]:
 
 def read_run(path: Path) -> Saved:
     """The latest step of a run's folder, or the step whose folder is given."""
-    folder = path.absolute()
-    if steps := saved_steps(folder):
-        folder = folder / FOLDER / str(steps[-1])
-    elif not (folder / "about").is_dir():
+    last = latest(path)
+    folder = (last or path).absolute()
+    if not last and not (folder / "about").is_dir():
         raise InputError(f"{path}: is neither a run's folder with a checkpoint nor a step in one")
     about = read_about(folder)
     with _reading(folder), ocp.PyTreeCheckpointer() as reader:

@@ -3,16 +3,13 @@
 import logging
 import os
 import re
-from collections.abc import Callable
 from pathlib import Path
-from typing import TypeVar
 
 from croco_jax import host
 from croco_jax.errors import InputError
+from croco_jax.weights import tensor_files
 
 _log = logging.getLogger(__name__)
-
-T = TypeVar("T")
 
 RELEASED = (
     "CroCo",
@@ -24,11 +21,12 @@ _ADDRESS = "https://download.europe.naverlabs.com/ComputerVision/CroCo"
 _LICENCE = "CC BY-NC-SA 4.0, non-commercial use only; see https://github.com/naver/croco#license"
 
 
-def read_released(name: str, read: Callable[[Path], T]) -> T:
-    """What `read` makes of an official file. A download that it refuses is not kept."""
+def read_released(name: str) -> tuple[Path, tensor_files.TensorFile]:
+    """An official file and its content. A download that does not open is not kept."""
     path = host.cache_folder() / "weights" / f"{name}.pth"
+    tensor_files.check_usable(path)
     if path.exists():
-        return read(path)
+        return path, tensor_files.read(path)
     import pooch
 
     url = f"{os.environ.get('CROCO_JAX_WEIGHTS_URL', _ADDRESS).rstrip('/')}/{path.name}"
@@ -36,7 +34,7 @@ def read_released(name: str, read: Callable[[Path], T]) -> T:
     pooch.get_logger().setLevel(logging.WARNING)
     try:
         pooch.retrieve(url, None, path.name, path.parent, progressbar=True)
-        return read(path)
+        return path, tensor_files.read(path)
     except OSError as error:
         raise InputError(f"{url}: the download failed ({error})") from error
     except InputError:

@@ -30,14 +30,11 @@ def grid_of(config: Mapping[str, Any]) -> tuple[int, int]:
     return height // patch_size, width // patch_size
 
 
-def kwargs_of(config: Mapping[str, Any]) -> dict[str, Any]:
-    """The arguments of `CroCoNet` for a config."""
-    model, (height, width) = config["model"], config["task"]["image_size"]
+def model_kwargs(model: Mapping[str, Any]) -> dict[str, Any]:
+    """The arguments of `CroCoNet` that a config's `model` section decides."""
     base = str(model["rope_base"]).removesuffix(".0")
     kwargs = {
-        "img_size": height if height == width else (height, width),
         "patch_size": model["patch_size"],
-        "mask_ratio": config["task"].get("mask_ratio", 0.9),
         "mlp_ratio": model["mlp_ratio"],
         "pos_embed": f"RoPE{base}" if model["positions"] == "rope" else "cosine",
     }
@@ -123,12 +120,17 @@ def has_twin(config: Mapping[str, Any]) -> bool:
 
 
 def contents(saved: Saved) -> TensorFile:
-    model = saved.config["model"]
+    model, task = saved.config["model"], saved.config["task"]
+    height, width = task["image_size"]
+    kwargs = model_kwargs(model) | {
+        "img_size": height if height == width else (height, width),
+        "mask_ratio": task.get("mask_ratio", croco_kwargs.DEFAULTS["mask_ratio"]),
+    }
     ours = {
         "format": FORMAT,
         "encoder": model["encoder"].get("family") or "croco",
         "decoder": model["decoder"] and model["decoder"]["kind"],
-        "task": saved.config["task"],
+        "task": task,
     }
     tensors = names.to_torch(saved.variables, tables.croco(grid_of(saved.config)))
-    return TensorFile(tensors, {"croco_kwargs": kwargs_of(saved.config), OURS: ours})
+    return TensorFile(tensors, {"croco_kwargs": kwargs, OURS: ours})

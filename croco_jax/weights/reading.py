@@ -24,16 +24,11 @@ def read_model(
         fallback: Arguments to assume where nothing else tells.
     """
     name, path = str(model), files.local_path(model)
-
-    def read_file(path: Path) -> Saved:
-        return official.read(path, tensor_files.read(path), given or {}, fallback or {})
-
+    given, fallback = given or {}, fallback or {}
     if path.is_file():
-        return read_file(path)
+        return official.read(path, tensor_files.read(path), given, fallback)
     if name in downloads.RELEASED and not path.exists():
-        tensor_files.check_usable(Path(f"{name}.pth"))
-        path, content = downloads.read_released(name, lambda file: (file, tensor_files.read(file)))
-        return official.read(path, content, given or {}, fallback or {})
+        return official.read(*downloads.read_released(name), given, fallback)
     repository = None if path.exists() else downloads.hub_repository(name)
     if not repository and not path.exists():
         raise InputError(
@@ -45,6 +40,6 @@ def read_model(
     if repository:
         fetch = functools.partial(downloads.hub_file, repository)
         return huggingface.read(fetch(huggingface.CONFIG), fetch(huggingface.WEIGHTS))
-    if (path / huggingface.WEIGHTS).is_file() and not checkpoints.saved_steps(path):
+    if (path / huggingface.WEIGHTS).is_file() and not checkpoints.latest(path):
         return huggingface.read(path / huggingface.CONFIG, path / huggingface.WEIGHTS)
     return checkpoints.read_run(path)
