@@ -148,7 +148,11 @@ def test_the_command_writes_results_at_the_inputs_size(model, photo, tmp_path, c
     first, second, out = tmp_path / "image.png", tmp_path / "b.JPG", tmp_path / "out"
     save(first, photo[:101, :199])
     save(second, photo)
-    result = cli("predict", V2, first, second, f"--out={out}", "--seed=3")
+    result = cli(
+        "predict", V2, first, second, f"--out={out}", "--seed=3", "--intrinsics=90,90,99,50"
+    )
+    assert "--intrinsics is not used" in cli.stderr
+    assert "fx,fy,cx,cy in" in cli.refuses("predict", V2, first, f"--out={out}", "--intrinsics=90")
     expected = model.predict(first, second, seed=3)
     assert sorted(result["files"]) == sorted(str(p) for p in out.iterdir() if p.name[0] != ".")
     assert result["loss"] == pytest.approx(float(expected["loss"]))

@@ -6,10 +6,23 @@ For completion: hides most of the first image, and completes it from the second.
 """
 
 import argparse
+import contextlib
+import logging
+import math
 from typing import Any
 
 from croco_jax.cli import model_flags
 from croco_jax.errors import InputError
+
+_log = logging.getLogger(__name__)
+
+
+def _intrinsics(text: str) -> list[float]:
+    with contextlib.suppress(ValueError):
+        values = [float(value) for value in text.split(",")]
+        if len(values) == 4 and all(map(math.isfinite, values)) and min(values[:2]) > 0:
+            return values
+    raise argparse.ArgumentTypeError(f"'{text}' is not fx,fy,cx,cy in pixels")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -18,6 +31,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("first", metavar="IMAGE")
     add("second", metavar="IMAGE", nargs="?", help="the second view, for a two-view model")
     add("--out", required=True, metavar="DIR", help="a folder for the results and their picture")
+    add("--intrinsics", type=_intrinsics, metavar="fx,fy,cx,cy", help="completion needs none")
     add("--seed", type=int, metavar="N", help="completion: of the choice of hidden patches (0)")
 
 
@@ -36,5 +50,7 @@ def run(flags: argparse.Namespace) -> dict[str, Any]:
     )
     outputs = loaded.predict(*views, **({} if flags.seed is None else {"seed": flags.seed}))
     assert loaded.task is not None
+    if flags.intrinsics:
+        _log.info(f"--intrinsics is not used by {loaded.config['task']['name']}")
     picture = loaded.task.picture({"first": views[0], "second": views[-1]}, outputs)
     return results.write(out, {k: v[0] for k, v in outputs.items()} | {"picture": picture}, paths)
