@@ -3,7 +3,7 @@
 import ast
 import difflib
 import runpy
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any, Self
 
@@ -90,3 +90,14 @@ def override(config: ml_collections.ConfigDict, key: str, text: str) -> None:
             section[leaf] = value
     except (ValueError, SyntaxError, TypeError) as error:
         raise InputError(f"--config.{key}={text}: must be of type {kind.__name__}") from error
+
+
+def resolve(name: str, overrides: Iterable[str]) -> dict[str, Any]:
+    """The values of a config, after the command line's `--config.key=text` words."""
+    config = load(name)
+    for word in overrides:
+        key, equals, text = word.removeprefix("--config.").partition("=")
+        if not equals:
+            raise InputError(f"{word}: has no value; write {word}=VALUE")
+        override(config, key, text)
+    return config.to_dict()

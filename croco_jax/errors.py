@@ -5,5 +5,17 @@ class InputError(ValueError):
     """A file, flag or config is wrong. The message names it and the cause."""
 
 
-class DivergedError(RuntimeError):
+class RunError(RuntimeError):
+    """A run cannot go on, through no fault in its input."""
+
+    exit_code = 1
+
+
+class DivergedError(RunError):
     """Training produced a value that is not finite."""
+
+
+class StoppedError(RunError):
+    """A run has saved and stopped, because it got SIGTERM."""
+
+    exit_code = 143

@@ -1,26 +1,52 @@
-"""Listing folders, and writing so that a killed process leaves no half-written file."""
+"""Listing folders, and writing so that a killed process leaves no half-written file.
 
+A `Path` from `any_path` may be in a bucket. `replacing` needs a local one; the rest take both.
+"""
+
+import concurrent.futures
 import contextlib
 import hashlib
 import json
 import os
-from collections.abc import Iterable, Iterator
+import shutil
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import filelock
 import natsort
 
+from croco_jax import buckets
 from croco_jax.errors import InputError
+
+_Item = TypeVar("_Item")
+_Result = TypeVar("_Result")
 
 
 def local_path(path: str | Path) -> Path:
     """Refuses URLs, which `Path` would silently turn into a local folder such as `gs:`."""
     if "://" in str(path):
-        raise InputError(f"{path}: only local paths are supported")
+        raise InputError(
+            f"{path}: must be a local path; only run folders and datasets may be on gs://"
+        )
     if not str(path):
         raise InputError("a path is empty")
     return Path(path).expanduser()
+
+
+def any_path(path: str | Path) -> Path:
+    """A local path, or one in a bucket."""
+    return buckets.path(str(path)) if buckets.holds(path) else local_path(path)
+
+
+def absolute(path: Path) -> Path:
+    return path if buckets.holds(path) else path.absolute()
+
+
+def for_each(function: Callable[[_Item], _Result], items: Iterable[_Item]) -> list[_Result]:
+    """Many at a time, since each request to a bucket takes tens of milliseconds."""
+    with concurrent.futures.ThreadPoolExecutor(buckets.REQUESTS_AT_ONCE) as pool:
+        return list(pool.map(function, items))
 
 
 def listing(folder: Path) -> list[Path]:
@@ -49,8 +75,24 @@ def replacing(path: Path) -> Iterator[Path]:
 
 
 def write_atomically(path: Path, content: bytes | str) -> None:
+    content = content.encode() if isinstance(content, str) else content
+    if buckets.holds(path):  # An object appears whole or not at all.
+        path.write_bytes(content)
+        return
     with replacing(path) as partial:
-        partial.write_bytes(content.encode() if isinstance(content, str) else content)
+        partial.write_bytes(content)
+
+
+def move_folder(source: Path, target: Path, last: str) -> None:
+    """Moves a local folder of files. A bucket, which cannot rename, gets the file `last` last."""
+    if not buckets.holds(target):
+        target.parent.mkdir(exist_ok=True)
+        source.rename(target)
+        return
+    for file in sorted(source.iterdir(), key=lambda file: file.name == last):
+        with file.open("rb") as local, (target / file.name).open("wb") as remote:
+            shutil.copyfileobj(local, remote)
+    shutil.rmtree(source)
 
 
 def write_json(path: Path, value: Any) -> None:
@@ -80,13 +122,8 @@ def digest(value: Any) -> str:
     return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:16]
 
 
-@contextlib.contextmanager
-def output_folder(folder: Path, marker: str, outputs: Iterable[str]) -> Iterator[None]:
-    """Holds `folder` for one command.
-
-    The caller must write `marker` before any of `outputs`: where it is missing, files of those
-    names are somebody else's, and the folder is refused.
-    """
+def check_output_folder(folder: Path, marker: str, outputs: Iterable[str]) -> None:
+    """Where `marker` is missing, files with the names `outputs` are somebody else's."""
     if folder.exists() and not folder.is_dir():
         raise InputError(f"{folder}: is a file, and the output must be a folder")
     if not (folder / marker).exists():
@@ -96,10 +133,21 @@ def output_folder(folder: Path, marker: str, outputs: Iterable[str]) -> Iterator
                     f"{folder}: holds a '{name}' that this command did not write; "
                     "choose another folder"
                 )
+
+
+@contextlib.contextmanager
+def output_folder(folder: Path, marker: str, outputs: Iterable[str]) -> Iterator[None]:
+    """Holds `folder` for one command, which must write `marker` before any of `outputs`."""
+    check_output_folder(folder, marker, outputs)
     folder.mkdir(parents=True, exist_ok=True)
-    try:
-        lock = filelock.FileLock(folder / ".lock").acquire(blocking=False)
-    except filelock.Timeout as error:
-        raise InputError(f"{folder}: another croco-jax command is writing here") from error
-    with lock:
+    lock = folder / ".lock"
+    with contextlib.ExitStack() as stack:
+        try:
+            stack.enter_context(
+                buckets.locked(lock)
+                if buckets.holds(lock)
+                else filelock.FileLock(lock, blocking=False)
+            )
+        except TimeoutError as error:
+            raise InputError(f"{folder}: another croco-jax command is writing here") from error
         yield

@@ -5,11 +5,10 @@ import logging
 import multiprocessing
 import os
 import resource
-import shutil
 import sys
 import threading
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 import tqdm
 
@@ -19,10 +18,6 @@ def cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
-def free_shared_memory() -> int:
-    return shutil.disk_usage("/dev/shm").free if Path("/dev/shm").is_dir() else 0
-
-
 def show_messages() -> None:
     """Sends this package's log to stderr."""
     logger = logging.getLogger("croco_jax")
@@ -30,10 +25,28 @@ def show_messages() -> None:
     logger.setLevel(logging.INFO)
     logger.propagate = False
     logging.getLogger("absl").setLevel(logging.ERROR)  # Orbax warns of what is routine.
+    sys.unraisablehook = _show_unraisable
+
+
+def _show_unraisable(report: Any) -> None:
+    # After one read or write has failed, TensorStore's others finish with nobody waiting for them.
+    if str(report.exc_value) != "Event loop is closed":
+        sys.__unraisablehook__(report)
 
 
 def cache_folder() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "croco_jax"
+
+
+def in_cluster() -> bool:
+    """Whether this process was started as one of a job's several."""
+    return "JAX_COORDINATOR_ADDRESS" in os.environ
+
+
+def exit_at_once(code: int) -> NoReturn:
+    """From any thread, without waiting for other threads or hosts."""
+    sys.stderr.flush()
+    os._exit(code)
 
 
 def progress_bar(label: str, unit: str, **options: Any) -> tqdm.tqdm:
@@ -47,6 +60,7 @@ def progress_bar(label: str, unit: str, **options: Any) -> tqdm.tqdm:
         maxinterval=60,
         miniters=0,
         smoothing=0.03,
+        disable=logging.getLogger("croco_jax").level > logging.INFO,
         **options,
     )
 

@@ -5,13 +5,15 @@ from pathlib import Path
 import jax
 import pytest
 
-from croco_jax import host
+from croco_jax import files, host
 from croco_jax.cli.main import main
-from tests import oracles
-from tests.helpers import SMALL, flags, write_seven_scenes
+from tests import bucket, oracles
+from tests.helpers import SMALL, copy_folder, flags, write_seven_scenes
 
 # Accelerators round the inputs of float32 products unless told not to.
 jax.config.update("jax_default_matmul_precision", "highest")
+# Tests compile the same small programs again and again.
+jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -19,6 +21,21 @@ def _private_cache(tmp_path_factory):
     # Hugging Face's cache follows the same variable, and should stay where it is.
     os.environ.setdefault("HF_HOME", str(host.cache_folder().parent / "huggingface"))
     os.environ["XDG_CACHE_HOME"] = str(tmp_path_factory.mktemp("cache"))
+    jax.config.update("jax_compilation_cache_dir", str(host.cache_folder() / "xla"))
+
+
+@pytest.fixture(scope="session", autouse=True)
+def storage():
+    """The address of the stand-in for Cloud Storage. No test can reach the real one."""
+    with bucket.serving() as address:
+        os.environ.update(bucket.environment(address))
+        yield address
+
+
+@pytest.fixture
+def gs(request):
+    """The URL of an empty folder in the stand-in's bucket."""
+    return f"gs://{bucket.NAME}/{files.digest(request.node.nodeid)}"
 
 
 @pytest.fixture(scope="session")
@@ -59,6 +76,12 @@ def pairs(tmp_path_factory):
     write_seven_scenes(folder / "wall", [0.05 * n for n in range(7)])
     main(["pairs", str(folder / "wall"), f"--out={folder / 'out'}"])
     return folder / "out"
+
+
+@pytest.fixture(scope="session")
+def gs_pairs(pairs):
+    """A copy of `pairs` in the bucket."""
+    return copy_folder(pairs, f"gs://{bucket.NAME}/pairs")
 
 
 @pytest.fixture(scope="session")

@@ -9,7 +9,7 @@ import jax
 import numpy as np
 import PIL.Image
 
-from croco_jax import config, tasks
+from croco_jax import config, files, tasks
 
 SMALL = {
     "steps": 6,
@@ -128,18 +128,33 @@ def kill_when(arguments, condition):
     """Starts a command and sends it SIGKILL once `condition()` holds."""
     with subprocess.Popen(arguments) as process:
         try:
-            deadline = time.monotonic() + 300
-            while not condition():
-                assert process.poll() is None, "it ended before it could be killed"
-                assert time.monotonic() < deadline
-                time.sleep(0.005)
+            wait_until(lambda: condition() or process.poll() is not None)
         finally:
             process.kill()
     assert process.returncode == -9
 
 
+def copy_folder(source, url):
+    target = files.any_path(url)
+    for file in source.rglob("*"):
+        if file.is_file():
+            (target / file.relative_to(source)).write_bytes(file.read_bytes())
+    return target
+
+
+def wait_until(condition, seconds=300):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.005)
+
+
 def read_metrics(run):
     return [json.loads(line) for line in (run / "metrics.jsonl").read_text().splitlines()]
+
+
+def losses(run):
+    return {line["step"]: line["loss"] for line in read_metrics(run)}
 
 
 def assert_trees_equal(a, b):

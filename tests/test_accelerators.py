@@ -1,6 +1,5 @@
 """The path that GPUs and TPUs take, as far as a CPU can follow it."""
 
-import os
 import re
 import subprocess
 import sys
@@ -14,11 +13,11 @@ import pytest
 from jax._src.cudnn import fused_attention_stablehlo as cudnn
 from jax.flatten_util import ravel_pytree
 
-from croco_jax import host, tasks
+from croco_jax import tasks
 from croco_jax.errors import InputError
 from croco_jax.models import attention
-from croco_jax.training import devices, step
-from tests.helpers import SMALL, command, flags, make_config, make_task, random_batch, read_metrics
+from croco_jax.training import devices, sharding, step
+from tests.helpers import make_config, make_task, random_batch
 
 KEY = jax.random.key(0)
 gradients = jax.jit(step.gradients, static_argnums=0)
@@ -27,7 +26,7 @@ gradients = jax.jit(step.gradients, static_argnums=0)
 def export_step(task, batch, platform, count=1, **options):
     optimizer = optax.adamw(1e-3)
     state = jax.eval_shape(lambda: step.initial_state(task.init(KEY), optimizer))
-    mesh = jax.sharding.AbstractMesh((count,), ("data",))
+    mesh = jax.sharding.AbstractMesh((count, 1), sharding.AXES)
     train_step = step.make_step(task, optimizer, mesh, 0)
     shapes = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), batch)
     return jax.export.export(train_step, platforms=[platform], **options)(state, shapes)
@@ -66,10 +65,10 @@ def test_the_vit_b_step_lowers_for_eight_tpus_with_every_product_in_bfloat16(rec
 
 
 def test_the_step_reuses_the_memory_of_its_state():
-    task, optimizer, mesh = make_task(), optax.adamw(1e-3), devices.make_mesh()
+    task, optimizer, mesh = make_task(), optax.adamw(1e-3), sharding.make_mesh()
     state = step.initial_state(jax.jit(task.init)(KEY), optimizer)
-    state = jax.device_put(state, devices.replicated(mesh))
-    batch = jax.device_put(random_batch(), devices.by_example(mesh))
+    state = jax.device_put(state, sharding.replicated(mesh))
+    batch = jax.device_put(random_batch(), sharding.by_example(mesh))
     with jax.transfer_guard("disallow"):
         step.make_step(task, optimizer, mesh, 0)(state, batch)
     assert all(leaf.is_deleted() for leaf in jax.tree.leaves(state))
@@ -134,7 +133,7 @@ def test_cudnn_attention_equals_xlas():
 )
 def test_the_default_type_follows_the_hardware(monkeypatch, backend, dtype):
     monkeypatch.setattr(jax, "default_backend", lambda: backend)
-    assert devices.configure() == (jnp.dtype(dtype), True)
+    assert devices.configure() == tasks.Compute(jnp.dtype(dtype))
 
 
 def test_cards_without_bfloat16_get_float32(pretend_gpu, monkeypatch):
@@ -143,41 +142,6 @@ def test_cards_without_bfloat16_get_float32(pretend_gpu, monkeypatch):
     assert tasks.Compute.choose("auto").dtype == np.float32
     with pytest.raises(InputError, match="Ampere"):
         tasks.Compute.choose("bfloat16")
-
-
-def test_loader_workers_fit_in_shared_memory(monkeypatch):
-    monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
-    monkeypatch.setattr(host, "cores", lambda: 16)
-    for free, workers in ((64e6, 0), (2e9, 3), (64e9, 14)):
-        monkeypatch.setattr(host, "free_shared_memory", lambda free=free: int(free))
-        assert devices.loader_workers(77_000_000) == workers
-
-
-def test_four_devices_with_accumulation_train_as_one_does(tmp_path, pairs, finished_run, cli):
-    settings = SMALL | {
-        "data.path": pairs,
-        "data.validation_path": pairs,
-        "optimizer.accumulate": 2,
-    }
-    environment = os.environ | {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": "4"}
-    environment |= {
-        "XDG_CACHE_HOME": str(tmp_path),
-        "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0",
-    }
-    arguments = command(
-        "train", "--config=pretrain/tiny", f"--workdir={tmp_path}", *flags(settings)
-    )
-    done = subprocess.run(arguments, env=environment, capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr
-    assert "4 x cpu" in done.stderr
-    assert list((tmp_path / "croco_jax" / "xla").glob("*train_step*"))
-    tolerance = 1e-4 if jax.default_backend() == "cpu" else 1e-2
-    for ours, theirs in zip(read_metrics(tmp_path), read_metrics(finished_run), strict=True):
-        for name in theirs.keys() - {"examples_per_second"}:
-            assert ours[name] == pytest.approx(theirs[name], rel=tolerance), name
-    # Saved on four devices, read on one.
-    loss = cli("evaluate", tmp_path, f"--data={pairs}")["loss"]
-    assert loss == pytest.approx(ours["validation/loss"], rel=tolerance)
 
 
 def test_help_imports_nothing_heavy():

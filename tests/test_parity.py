@@ -10,7 +10,7 @@ import pytest
 import croco_jax
 from croco_jax import tasks
 from croco_jax.models import patches, positions
-from croco_jax.training import devices, step
+from croco_jax.training import sharding, step
 from croco_jax.training.optimizer import make_optimizer, make_schedule
 from croco_jax.training.settings import TrainSettings
 from croco_jax.weights import names, tables, tensor_files
@@ -104,9 +104,9 @@ def test_twenty_steps_of_the_trainer(tiny, accumulate):
     settings = TrainSettings.checked(tiny.config, "")
     schedule = make_schedule(settings.optimizer, 2, 20)
     optimizer = make_optimizer(settings.optimizer, schedule)
-    mesh = jax.sharding.Mesh(jax.devices()[:1], ("data",))
+    mesh = jax.sharding.Mesh([jax.devices()[:1]], sharding.AXES)
     train_step = step.make_step(tiny.task, optimizer, mesh, 0, accumulate)
-    state = jax.device_put(step.initial_state(tiny.variables, optimizer), devices.replicated(mesh))
+    state = jax.device_put(step.initial_state(tiny.variables, optimizer), sharding.replicated(mesh))
     losses = []
     for mask in tiny.oracle["train/masks"]:
         state, scalars = train_step(state, batch_of(tiny.oracle, mask))

@@ -1,5 +1,5 @@
 import collections
-import contextlib
+import copy
 
 import numpy as np
 import PIL.Image
@@ -18,11 +18,12 @@ def number(record, rng):
     return {"record": np.array(record), "draw": np.array(rng.random())}
 
 
-def read(mixture, batch_size, steps, seed=0, prepare=number, workers=0):
-    batches = pipeline.training_batches(mixture, prepare, batch_size, seed, steps, workers)
-    with contextlib.closing(iter(batches)) as iterator:
-        rows = list(iterator)
-    return {key: np.concatenate([row[key] for row in rows]) for key in rows[0]}
+def read(mixture, batch_size, steps, seed=0, prepare=number, workers=0, rows=None):
+    stream = pipeline.Stream(mixture, prepare, batch_size, seed, steps)
+    blank = prepare(mixture.datasets[0][0], np.random.default_rng(0))
+    rows = np.arange(batch_size) if rows is None else np.array(rows)
+    batches = [copy.deepcopy(batch) for batch in stream.batches(blank, rows, workers)]
+    return {key: np.concatenate([batch[key] for batch in batches]) for key in blank}
 
 
 def test_each_epoch_has_every_example_once_in_a_new_order():
@@ -42,6 +43,15 @@ def test_an_example_depends_on_its_position_alone():
     assert_trees_equal({key: values[60:] for key, values in whole.items()}, later)
 
 
+def test_the_stream_of_a_seed_stays_as_released():
+    """Or a run that is resumed after an upgrade would see some examples twice in its epoch."""
+    for weights, expected in ((None, [9, 20, 33, 34, 5, 26]), ([1, 2], [11, 39, 35, 24, 31, 36])):
+        mixture = pipeline.Mixture([list(range(30)), list(range(30, 40))], weights)
+        stream = read(mixture, 4, range(9, 12), seed=3)
+        assert stream["record"][:6].tolist() == expected
+        assert stream["draw"][-1] == 0.1085751862295965
+
+
 def test_weights_are_shares_of_each_batch():
     mixture = pipeline.Mixture([list(range(5)), list(range(100, 200))], [3, 1])
     small = read(mixture, 16, range(25))["record"].reshape(25, 16) < 100
@@ -57,12 +67,26 @@ def test_worker_processes_give_the_same_batches(pairs):
     )
 
 
-def test_a_limit_spreads_evaluation_over_all_datasets():
-    batches, count = pipeline.evaluation_batches(
-        [list(range(6)), list(range(6, 10))], lambda d, n: {"record": np.array(d[n])}, 3, limit=5
+def test_a_host_reads_only_its_rows():
+    class Watched(list):
+        def __getitem__(self, index):
+            seen.append(index)
+            return index
+
+    seen, mixture = [], pipeline.Mixture([Watched(range(40))], None)
+    whole = read(mixture, 8, range(5))
+    seen.clear()
+    share = read(mixture, 8, range(5), rows=[2, 3, 6, 7])
+    assert_trees_equal(
+        share, {k: v.reshape(5, 8)[:, [2, 3, 6, 7]].ravel() for k, v in whole.items()}
     )
-    assert count == 2
-    assert [b["record"][b["real"]].tolist() for b in batches] == [[0, 2, 4], [6, 8]]
+    assert seen[1:] == share["record"].tolist()
+
+
+def test_a_limit_spreads_evaluation_over_all_datasets():
+    datasets = [list(range(6)), list(range(6, 10))]
+    batch = pipeline.evaluation_batch(datasets, lambda d, n: {"n": np.array(d[n])}, 5, np.arange(7))
+    assert batch["n"][batch["real"]].tolist() == [0, 2, 4, 6, 8]
 
 
 @pytest.mark.parametrize("factor", [0.6, 0.83, 1.0, 1.4])

@@ -6,9 +6,9 @@ import numpy as np
 import PIL.Image
 import pytest
 
-from croco_jax.training import loop
+from croco_jax.training import recipe
 from croco_jax.weights import checkpoints
-from tests.helpers import assert_trees_equal, command, flags, kill_when, read_metrics
+from tests.helpers import flags, read_metrics
 
 
 @pytest.fixture
@@ -34,34 +34,6 @@ def test_a_run_leaves_its_config_metrics_events_and_sheets(finished_run):
     ]
     assert [event.step for event in events.Images("samples")] == [3, 6]
     assert np.std(PIL.Image.open(finished_run / "samples" / "step-00000006.png")) > 30
-
-
-def test_a_run_killed_twice_ends_as_an_undisturbed_one(tmp_path, train, cli):
-    changes = {"steps": 150, "checkpoint_every": 25, "eval_every": 50, "log_every": 1}
-    changes |= {"deterministic": True}
-    straight, killed = tmp_path / "straight", tmp_path / "killed"
-    cli(*train(straight, changes))
-
-    def logged():
-        path = killed / "metrics.jsonl"
-        return path.read_bytes().count(b"\n") if path.exists() else 0
-
-    kill_when(
-        command(*train(killed, changes)), lambda: checkpoints.saved_steps(killed) and logged() > 35
-    )
-    saved = checkpoints.saved_steps(killed)
-    kill_when(  # During a save.
-        command(*train(killed, changes)),
-        lambda: checkpoints.saved_steps(killed) != saved and any(killed.glob("checkpoints/*tmp*")),
-    )
-    assert 25 <= checkpoints.saved_steps(killed)[-1] < 150
-    assert cli(*train(killed, changes))["step"] == 150
-    assert "Resuming" in cli.stderr
-
-    assert_trees_equal(*(checkpoints.read_run(r).variables for r in (straight, killed)))
-    ours, theirs = ([(m["step"], m["loss"]) for m in read_metrics(r)] for r in (straight, killed))
-    assert ours == theirs
-    assert [step for step, _ in ours] == list(range(1, 151))
 
 
 def test_a_finished_run_is_reported_and_left_alone(run, train, cli):
@@ -114,10 +86,10 @@ def test_other_pairs_under_the_same_path_are_refused(run, pairs, train, cli, tmp
 
 
 def test_a_loss_that_is_not_finite_between_logged_steps_stops_the_run(run, train, cli, monkeypatch):
-    make_step = loop.make_step
+    make_step = recipe.make_step
 
-    def spoiled(*arguments):
-        train_step = make_step(*arguments)
+    def spoiled(*arguments, **options):
+        train_step = make_step(*arguments, **options)
 
         def step(state, batch):
             state, scalars = train_step(state, batch)
@@ -125,7 +97,7 @@ def test_a_loss_that_is_not_finite_between_logged_steps_stops_the_run(run, train
 
         return step
 
-    monkeypatch.setattr(loop, "make_step", spoiled)
+    monkeypatch.setattr(recipe, "make_step", spoiled)
     before = snapshot(run / "checkpoints")
     assert "non-finite loss at step 7" in cli.refuses(*train(run, {"steps": 12}), code=1)
     assert snapshot(run / "checkpoints") == before
@@ -149,10 +121,10 @@ def test_the_last_the_best_and_periodic_checkpoints_are_kept(tmp_path):
 
 
 def test_nothing_is_read_from_the_device_between_logged_steps(tmp_path, train, cli, monkeypatch):
-    make_step, device_get, events = loop.make_step, jax.device_get, []
+    make_step, device_get, events = recipe.make_step, jax.device_get, []
 
-    def recorded(*arguments):
-        train_step = make_step(*arguments)
+    def recorded(*arguments, **options):
+        train_step = make_step(*arguments, **options)
 
         def step(state, batch):
             assert isinstance(batch["first"], jax.Array)
@@ -161,10 +133,10 @@ def test_nothing_is_read_from_the_device_between_logged_steps(tmp_path, train, c
 
         return step
 
-    monkeypatch.setattr(loop, "make_step", recorded)
+    monkeypatch.setattr(recipe, "make_step", recorded)
     monkeypatch.setattr(jax, "device_get", lambda x: events.append("read") or device_get(x))
     cli(*train(tmp_path, {"log_every": 3, "eval_every": 6, "checkpoint_every": 6}))
-    assert events[:8] == (["uint8"] * 3 + ["read"]) * 2
+    assert events[events.index("uint8") :][:8] == (["uint8"] * 3 + ["read"]) * 2
 
 
 def test_evaluate_counts_each_example_once_at_any_batch_size(finished_run, pairs, cli):
@@ -197,7 +169,7 @@ def test_evaluate_names_what_is_wrong(run, pairs, cli, tmp_path):
         ({"data.path": ""}, "data.path is not set"),
         ({"data.path": "nowhere"}, "nowhere: no such folder"),
         ({"data.path": "nowhere:0"}, "must be a positive number"),
-        ({"data.path": "gs://bucket/pairs"}, "only local paths"),
+        ({"data.path": "s3://bucket/pairs"}, "must be a local path"),
         ({"task.mask_ratio": 1}, "task.mask_ratio=1"),
         ({"task.mask_ratio": 0.01}, "hides none"),
         ({"task.image_size": (30, 32)}, "task.image_size"),

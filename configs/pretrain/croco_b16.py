@@ -20,6 +20,9 @@ def get_config() -> ConfigDict:
     config.freeze = ""
     config.dtype = "auto"
     config.deterministic = False
+    config.fsdp = 1
+    config.remat = False
+    config.hang_timeout = placeholder(int)
     config.data = dict(
         path="",
         validation_path="",

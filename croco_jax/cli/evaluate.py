@@ -22,11 +22,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(flags: argparse.Namespace) -> dict[str, Any]:
-    import jax
-
     from croco_jax.data.pipeline import Mixture
     from croco_jax.inference.opening import open_model
-    from croco_jax.training import devices
+    from croco_jax.training import devices, sharding
     from croco_jax.training.evaluation import Evaluator
 
     if flags.batch_size < 1:
@@ -39,7 +37,7 @@ def run(flags: argparse.Namespace) -> dict[str, Any]:
     if task is None:
         raise InputError(f"{flags.model}: is an encoder alone, which has no task to be scored on")
     data = Mixture.open(flags.data, lambda path: task.open(path, flags.split), "--data")
-    mesh = devices.make_mesh()
+    mesh = sharding.make_mesh()
     evaluator = Evaluator(task, data.datasets, mesh, min(flags.batch_size, data.size))
-    scores = evaluator(jax.device_put(saved.variables, devices.replicated(mesh)))
+    scores = evaluator(sharding.place(saved.variables, sharding.replicated(mesh)))
     return {**scores, "examples": data.size, "step": saved.step}

@@ -3,12 +3,14 @@
 import argparse
 import json
 import sys
-from collections.abc import Sequence
+import traceback
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import croco_jax
 from croco_jax import host
 from croco_jax.cli import evaluate, export, pairs, predict, train
-from croco_jax.errors import DivergedError, InputError
+from croco_jax.errors import DivergedError, InputError, RunError, StoppedError
 
 # A verb's module imports its work inside `run`, so that --help answers at once.
 _VERBS = {
@@ -42,15 +44,27 @@ def _parse(arguments: Sequence[str] | None) -> argparse.Namespace:
     return flags
 
 
+def report(name: str, command: Callable[[], dict[str, Any]]) -> None:
+    """Runs a command, and turns its result or failure into output and an exit code."""
+    host.show_messages()
+    # An orderly exit waits for the other hosts, which may be waiting for this one's next step.
+    leave = host.exit_at_once if host.in_cluster() else sys.exit
+    try:
+        print(json.dumps(command()))
+    except (InputError, OSError, RunError) as error:
+        print(f"{name}: {error}", file=sys.stderr)
+        on_every_host = isinstance(error, DivergedError | StoppedError)
+        (sys.exit if on_every_host else leave)(getattr(error, "exit_code", 2))
+    except KeyboardInterrupt:
+        print(f"{name}: stopped; run it again to continue", file=sys.stderr)
+        leave(130)
+    except Exception:
+        if not host.in_cluster():
+            raise
+        traceback.print_exc()
+        leave(1)
+
+
 def main(arguments: Sequence[str] | None = None) -> None:
     flags = _parse(arguments)
-    host.show_messages()
-    try:
-        result = _VERBS[flags.verb].run(flags)
-    except (InputError, OSError, DivergedError) as error:
-        print(f"croco-jax {flags.verb}: {error}", file=sys.stderr)
-        sys.exit(1 if isinstance(error, DivergedError) else 2)
-    except KeyboardInterrupt:
-        print(f"croco-jax {flags.verb}: stopped; run it again to continue", file=sys.stderr)
-        sys.exit(130)
-    print(json.dumps(result))
+    report(f"croco-jax {flags.verb}", lambda: _VERBS[flags.verb].run(flags))

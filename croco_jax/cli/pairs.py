@@ -29,7 +29,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="a folder with 7-Scenes, ScanNet or TUM captures, or with Habitat or crop pairs; or "
         "built-in rooms, as rooms:COUNT or rooms:FIRST-LAST",
     )
-    add("--out", required=True, metavar="DIR", help="the dataset's folder")
+    add("--out", required=True, metavar="DIR", help="the dataset's folder, local or on gs://")
     add("--min_overlap", type=float, metavar="X", help="least co-visibility (default 0.5)")
     add("--max_pairs", type=int, metavar="N", help="most for each scene (1000; for a room, 100)")
     add("--size", type=int, metavar="PIXELS", help="short side of the stored images (256)")
@@ -45,7 +45,7 @@ def run(flags: argparse.Namespace) -> dict[str, Any]:
 
     given = {name: getattr(flags, name) for name in PairSettings.model_fields}
     settings = PairSettings.checked({k: v for k, v in given.items() if v is not None}, "--")
-    out, found = files.local_path(flags.out), discovery.find_sources(flags.sources)
+    out, found = files.any_path(flags.out), discovery.find_sources(flags.sources)
     for flag, kind in (("frames", sources.Capture), ("spread", sources.Room)):
         if given[flag] is not None and not any(isinstance(source, kind) for source in found):
             raise InputError(

@@ -11,40 +11,35 @@ import logging
 from pathlib import Path
 from typing import Any
 
-from croco_jax.errors import InputError
-
 _log = logging.getLogger(__name__)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--config", required=True, metavar="C", help="a config's name or file")
-    parser.add_argument("--workdir", metavar="DIR", help="the run's folder (default runs/C)")
+    parser.add_argument("--workdir", metavar="DIR", help="local or on gs:// (default runs/C)")
 
 
 def run(flags: argparse.Namespace) -> dict[str, Any]:
     from croco_jax import config, files
     from croco_jax.data.pairs.rendered import render_rooms
+    from croco_jax.training import cluster, devices
     from croco_jax.training.loop import Trainer
     from croco_jax.training.settings import TrainSettings
 
-    loaded = config.load(flags.config)
-    for word in flags.overrides:
-        key, equals, text = word.removeprefix("--config.").partition("=")
-        if not equals:
-            raise InputError(f"{word}: has no value; write {word}=VALUE")
-        config.override(loaded, key, text)
+    values = config.resolve(flags.config, flags.overrides)
+    rooms = values.pop("rooms", None)
+    settings = TrainSettings.checked(values, "")
     default = Path(
         "runs", flags.config if flags.config in config.names() else Path(flags.config).stem
     )
-    workdir = files.local_path(default if flags.workdir is None else flags.workdir)
-    values = loaded.to_dict()
-    rooms = values.pop("rooms", None)
-    if rooms is not None and not TrainSettings.checked(values, "").data.path:
-        rendered = render_rooms(rooms, workdir / "pairs")
+    workdir = files.any_path(default if flags.workdir is None else flags.workdir)
+    if rooms is not None and not settings.data.path:
+        devices.configure(settings.dtype, settings.deterministic)
+        rendered = render_rooms(rooms, workdir / "pairs", write=cluster.leads())
+        cluster.wait_for_all("rooms")
         values["data"]["path"] = str(rendered.training)
-        values["data"]["validation_path"] = values["data"]["validation_path"] or str(
-            rendered.unseen
-        )
-    result = Trainer(values, workdir).run()
+        values["data"]["validation_path"] = settings.data.validation_path or str(rendered.unseen)
+        settings = TrainSettings.checked(values, "")
+    result = Trainer(settings, workdir).run()
     _log.info(f"Open {result['picture']} to see what the model predicts")
     return result

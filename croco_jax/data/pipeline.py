@@ -1,20 +1,23 @@
-"""Batches for training and evaluation, read with Grain.
+"""Batches for training and evaluation.
 
 Order and augmentation depend only on the seed and on an example's position in the stream, so a
-run resumes by seeking, and the number of threads or workers changes nothing.
+run resumes by seeking, and the number of threads, workers or hosts changes nothing.
 """
 
-import functools
+import bisect
+import contextlib
+import itertools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Generator, Sequence
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
-from croco_jax import files, host
+from croco_jax import buckets, files
+from croco_jax.data import workers
 from croco_jax.errors import InputError
 
-Example = dict[str, np.ndarray]
+Example = workers.Example
 Prepare = Callable[[Any, np.random.Generator], Example]
 
 _ORDER, _AUGMENTATION = 0, 1  # Keep the random streams of one seed apart.
@@ -33,16 +36,18 @@ class Mixture(NamedTuple):
 
     datasets: list[Dataset]
     weights: list[float] | None
+    in_bucket: bool = False
 
     @classmethod
     def open(cls, paths: str, open_dataset: Callable[[str], Dataset], key: str) -> "Mixture":
         """`paths` is the value of the config's `key`: `a,b` or, with weights, `a:3,b:1`."""
-        entries = [_split_weight(entry.strip(), key) for entry in _split_paths(paths)]
+        entries = split_paths(paths, key)
         if not entries:
             raise InputError(f"{key} is not set; give a dataset with --config.{key}=DIR")
         weighted = any(weight is not None for _, weight in entries)
         weights = [weight or 1.0 for _, weight in entries] if weighted else None
-        return cls([open_dataset(path) for path, _ in entries], weights)
+        in_bucket = any(buckets.holds(path) for path, _ in entries)
+        return cls([open_dataset(path) for path, _ in entries], weights, in_bucket)
 
     @property
     def size(self) -> int:
@@ -58,10 +63,14 @@ class Mixture(NamedTuple):
         )
 
 
-def _split_paths(paths: str) -> list[str]:
-    if paths.strip() and files.local_path(paths).is_dir():  # A name may hold a comma.
-        return [paths]
-    return [entry for entry in paths.split(",") if entry.strip()]
+def _is_local_folder(path: str) -> bool:
+    return "://" not in path and bool(path.strip()) and files.local_path(path).is_dir()
+
+
+def split_paths(paths: str, key: str) -> list[tuple[str, float | None]]:
+    """Each dataset's path and weight. A local folder's name may hold a comma or a colon."""
+    entries = [paths] if _is_local_folder(paths) else paths.split(",")
+    return [_split_weight(entry.strip(), key) for entry in entries if entry.strip()]
 
 
 def _split_weight(entry: str, key: str) -> tuple[str, float | None]:
@@ -70,27 +79,15 @@ def _split_weight(entry: str, key: str) -> tuple[str, float | None]:
         weight = float(tail)
     except ValueError:
         return entry, None
-    if not path or files.local_path(entry).is_dir():
+    if not path or _is_local_folder(entry):
         return entry, None
     if not 0 < weight < math.inf:
         raise InputError(f"{key}: the weight of {path} must be a positive number, not {tail}")
     return path, weight
 
 
-def _prepare_at(prepare: Prepare, seed: int, position: int, record: Any) -> Example:
-    return prepare(record, np.random.default_rng([seed, _AUGMENTATION, position]))
-
-
-def _read_ahead(batches: Any, threads: int) -> Any:
-    import grain
-
-    return batches.to_iter_dataset(grain.ReadOptions(threads, prefetch_buffer_size=2 * threads))
-
-
-def training_batches(
-    mixture: Mixture, prepare: Prepare, batch_size: int, seed: int, steps: range, workers: int
-) -> Any:
-    """A `grain.IterDataset` of the batches of `steps`, made by `workers` processes or a thread."""
+def _records(mixture: Mixture, seed: int) -> Any:
+    """A `grain.MapDataset` of the record at each position, without end."""
     import grain
 
     def endless(dataset: Any, number: int) -> Any:
@@ -100,41 +97,71 @@ def training_batches(
 
     sources = [grain.MapDataset.source(dataset) for dataset in mixture.datasets]
     if mixture.weights is None:
-        stream = endless(grain.MapDataset.concatenate(sources), 0)
-    else:
-        streams = [endless(source, number) for number, source in enumerate(sources)]
-        stream = grain.MapDataset.mix(streams, mixture.weights)
-    examples = stream.map_with_index(functools.partial(_prepare_at, prepare, seed))
-    batches = _read_ahead(examples.batch(batch_size)[steps.start : steps.stop], threads=1)
-    if not workers:
-        return batches
-    options = grain.MultiprocessingOptions(workers, per_worker_buffer_size=2)
-    return batches.mp_prefetch(options, worker_init_fn=host.start_worker)
+        return endless(grain.MapDataset.concatenate(sources), 0)
+    streams = [endless(source, number) for number, source in enumerate(sources)]
+    return grain.MapDataset.mix(streams, mixture.weights)
 
 
-def _padded(examples: Sequence[Example], batch_size: int) -> Example:
-    rows = [*examples, *[examples[-1]] * (batch_size - len(examples))]
-    batch = {key: np.stack([row[key] for row in rows]) for key in rows[0]}
-    return batch | {"real": np.arange(batch_size) < len(examples)}
+class Stream(NamedTuple):
+    """The training examples of `steps`. It can be sent to worker processes."""
+
+    mixture: Mixture
+    prepare: Prepare
+    batch_size: int
+    seed: int
+    steps: range
+
+    def examples(self, rows: np.ndarray) -> Generator[Example, None, None]:
+        """Reads only `rows` of each batch."""
+        import grain
+
+        records, own = _records(self.mixture, self.seed), rows.tolist()
+
+        def read(number: int) -> tuple[int, Any]:
+            step, row = divmod(number, len(own))
+            position = self.steps[step] * self.batch_size + own[row]
+            return position, records[position]
+
+        threads = buckets.REQUESTS_AT_ONCE if self.mixture.in_bucket else 0
+        wanted = grain.MapDataset.range(len(self.steps) * len(own)).map(read)
+        ahead = wanted.to_iter_dataset(grain.ReadOptions(threads, 4 * threads))
+        with contextlib.closing(iter(ahead)) as found:
+            for position, record in found:
+                rng = np.random.default_rng([self.seed, _AUGMENTATION, position])
+                yield self.prepare(record, rng)
+
+    def batches(
+        self, blank: Example, rows: np.ndarray, processes: int = 0
+    ) -> Generator[Example, None, None]:
+        """A batch may be overwritten once the next is asked for. `blank` gives the shapes."""
+        if processes:
+            yield from workers.batches(self.examples, blank, rows, len(self.steps), processes)
+            return
+        batch = {name: np.empty((len(rows), *a.shape), a.dtype) for name, a in blank.items()}
+        with contextlib.closing(self.examples(rows)) as examples:
+            for _ in self.steps:
+                workers.fill(batch, range(len(rows)), examples)
+                yield batch
 
 
-def evaluation_batches(
+def evaluation_batch(
     datasets: Sequence[Dataset],
     example_at: Callable[[Dataset, int], Example],
-    batch_size: int,
-    limit: int | None = None,
-) -> tuple[Any, int]:
-    """A `grain.IterDataset` that has each example once, and its number of batches.
+    count: int,
+    numbers: np.ndarray,
+) -> Example:
+    """Some of `count` examples, which are evenly spread over the datasets.
 
-    Every batch is full: "real" is False for the padding of the last. With a `limit`, that many
-    examples are taken, evenly spread.
+    `numbers` from `count` on are padding, for which "real" is False.
     """
-    import grain
+    starts = [0, *itertools.accumulate(map(len, datasets))]
 
-    examples = grain.MapDataset.concatenate(
-        [grain.MapDataset.range(len(d)).map(functools.partial(example_at, d)) for d in datasets]
-    )
-    count = min(len(examples), limit or len(examples))
-    chosen = grain.MapDataset.range(count).map(lambda n: examples[n * len(examples) // count])
-    batches = chosen.batch(batch_size, batch_fn=functools.partial(_padded, batch_size=batch_size))
-    return _read_ahead(batches, min(host.cores(), 8)), len(batches)
+    def example(number: int) -> Example:
+        index = number * starts[-1] // count
+        which = bisect.bisect_right(starts, index) - 1
+        return example_at(datasets[which], index - starts[which])
+
+    distinct, repeats = np.unique(np.minimum(numbers, count - 1), return_inverse=True)
+    examples = files.for_each(example, distinct.tolist())
+    batch = {name: np.stack([examples[n][name] for n in repeats]) for name in examples[0]}
+    return batch | {"real": numbers < count}

@@ -19,6 +19,7 @@ class Transformer(nn.Module):
             or RoPE.
         grid: Rows and columns of the table, which is resized for inputs of another grid.
         dtype: Of activations. Parameters are float32.
+        remat: Keeps only each block's input for the backward pass, which computes the rest again.
     """
 
     width: int
@@ -32,10 +33,11 @@ class Transformer(nn.Module):
     layer_scale: bool = False
     dtype: DTypeLike = jnp.float32
     allow_cudnn: bool = True
+    remat: bool = False
 
     @nn.nowrap
     def block(self, index: int, normalize_reference: bool = True) -> Block:
-        return Block(
+        return (nn.remat(Block) if self.remat else Block)(
             self.heads,
             self.mlp_ratio,
             self.norm_epsilon,

@@ -111,6 +111,10 @@ class Completion:
             pair = augmentation.recolor(pair, rng)
         return {"first": pair[0], "second": pair[1], "visible": self._visible(rng)}
 
+    def blank_example(self) -> Example:
+        image = np.zeros((*self.settings.image_size, 3), np.uint8)
+        return {"first": image, "second": image, "visible": self._visible(np.random.default_rng(0))}
+
     def evaluation_example(self, dataset: Dataset, index: int) -> Example:
         record = dataset[index]
         unrelated = unrelated_view(dataset, index, record)

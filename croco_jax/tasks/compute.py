@@ -13,6 +13,7 @@ from croco_jax.models.attention import cuda_capability
 class Compute(NamedTuple):
     dtype: DTypeLike = jnp.float32
     allow_cudnn: bool = True
+    remat: bool = False
 
     @classmethod
     def choose(cls, dtype: DTypeLike, allow_cudnn: bool = True) -> Self:

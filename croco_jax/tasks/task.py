@@ -30,6 +30,9 @@ class Task(Protocol):
     def training_example(self, record: Any, rng: np.random.Generator) -> Example:
         """A record of a dataset, augmented. All examples have the same shapes."""
 
+    def blank_example(self) -> Example:
+        """Valid, and with the shapes and types of a training example, but made without data."""
+
     def evaluation_example(self, dataset: Dataset, index: int) -> Example:
         """The same every time."""
 

@@ -2,8 +2,10 @@
 
 import collections
 import contextlib
+import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Generator, Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -14,17 +16,38 @@ from croco_jax import host
 from croco_jax.data import pipeline
 from croco_jax.formats.images import Image
 from croco_jax.tasks.task import Batch, Task, Variables
-from croco_jax.training import devices
+from croco_jax.training import sharding
 
 _PICTURED = 8
 
 
-def _whole_shares(batch_size: int, mesh: Mesh) -> int:
-    return math.ceil(batch_size / mesh.size) * mesh.size
+class _Shares:
+    """This host's part of the batches that hold each example once, or `limit` of them."""
+
+    def __init__(
+        self,
+        task: Task,
+        datasets: Sequence[pipeline.Dataset],
+        mesh: Mesh,
+        batch_size: int,
+        limit: int | None,
+    ):
+        total, size = sum(map(len, datasets)), math.ceil(batch_size / mesh.size) * mesh.size
+        count = min(total, limit or total)
+        self._starts, self._rows = range(0, count, size), sharding.own_rows(mesh, size)
+        self._read = functools.partial(
+            pipeline.evaluation_batch, datasets, task.evaluation_example, count
+        )
+
+    def __len__(self) -> int:
+        return len(self._starts)
+
+    def __iter__(self) -> Generator[pipeline.Example, None, None]:
+        return (self._read(start + self._rows) for start in self._starts)
 
 
 class Evaluator:
-    """Counts every example once, whatever the batch size and the number of devices."""
+    """Counts every example once, whatever the batch size and the number of devices and hosts."""
 
     def __init__(
         self,
@@ -35,25 +58,29 @@ class Evaluator:
         limit: int | None = None,
     ):
         def totals(variables: Variables, batch: Batch) -> dict[str, jax.Array]:
+            with sharding.examples_stay(mesh):
+                metrics = task.metrics(variables, batch)
             return {
                 name: jnp.stack(sum_and_count).sum(axis=1, where=batch["real"])
-                for name, sum_and_count in task.metrics(variables, batch).items()
+                for name, sum_and_count in metrics.items()
             }
 
-        self._mesh, self._totals = mesh, jax.jit(totals)
-        self._batches, self._count = pipeline.evaluation_batches(
-            datasets, task.evaluation_example, _whole_shares(batch_size, mesh), limit
-        )
+        self._mesh, self._totals = mesh, jax.jit(totals, out_shardings=sharding.replicated(mesh))
+        self._shares = _Shares(task, datasets, mesh, batch_size, limit)
 
-    def __call__(self, variables: Variables) -> dict[str, float]:
+    def __call__(
+        self, variables: Variables, on_batch: Callable[[], None] = lambda: None
+    ) -> dict[str, float]:
         """Each metric's mean. One that counted nothing is left out."""
-        with contextlib.closing(devices.send_ahead(self._batches, self._mesh)) as batches:
-            bar = host.progress_bar(
-                "evaluate", "batch", iterable=batches, total=self._count, leave=False, delay=3
-            )
-            results = jax.device_get([self._totals(variables, batch) for batch in bar])
+        results = []
+        with contextlib.closing(sharding.send_ahead(iter(self._shares), self._mesh)) as batches:
+            for batch in host.progress_bar(
+                "evaluate", "batch", iterable=batches, total=len(self._shares), leave=False, delay=3
+            ):
+                results.append(self._totals(variables, batch))
+                on_batch()
         totals: dict[str, np.ndarray] = collections.defaultdict(lambda: np.zeros(2))
-        for result in results:
+        for result in jax.device_get(results):
             for name, sum_and_count in result.items():
                 totals[name] += sum_and_count
         return {name: float(total / count) for name, (total, count) in totals.items() if count}
@@ -63,16 +90,22 @@ class Sampler:
     """Predicts the same few examples each time, so that sheets can be compared."""
 
     def __init__(self, task: Task, datasets: Sequence[pipeline.Dataset], mesh: Mesh):
-        batches, _ = pipeline.evaluation_batches(
-            datasets, task.evaluation_example, _whole_shares(_PICTURED, mesh), _PICTURED
-        )
-        [self._batch] = batches
-        self._task, self._predict = task, jax.jit(task.predict)
-        self._on_devices = jax.device_put(self._batch, devices.by_example(mesh))
+        def predict(variables: Variables, batch: Batch) -> dict[str, jax.Array]:
+            with sharding.examples_stay(mesh):
+                return first_rows(task.predict(variables, batch))
+
+        def first_rows(arrays: Any) -> Any:
+            return jax.tree.map(lambda array: array[:_PICTURED], arrays)
+
+        on_every_host = functools.partial(jax.jit, out_shardings=sharding.replicated(mesh))
+        [share] = _Shares(task, datasets, mesh, _PICTURED, _PICTURED)
+        self._task, self._predict = task, on_every_host(predict)
+        self._batch = sharding.to_devices(share, mesh)
+        self._pictured = jax.device_get(on_every_host(first_rows)(self._batch))
 
     def outputs(self, variables: Variables) -> pipeline.Example:
-        return jax.device_get(self._predict(variables, self._on_devices))
+        return jax.device_get(self._predict(variables, self._batch))
 
     def picture(self, outputs: pipeline.Example) -> Image:
-        real = self._batch["real"]
-        return self._task.picture(*jax.tree.map(lambda x: x[real], (self._batch, outputs)))
+        real = self._pictured["real"]
+        return self._task.picture(*jax.tree.map(lambda x: x[real], (self._pictured, outputs)))

@@ -1,198 +1,198 @@
-"""The training loop, the same for every task."""
+"""The training loop, the same for every task and any number of hosts."""
 
 import contextlib
 import logging
 import time
+from collections.abc import Generator
 from pathlib import Path
 from typing import Any
 
 import jax
 import numpy as np
 
-from croco_jax import files, host, tasks
+from croco_jax import files, host
 from croco_jax.data import pipeline
-from croco_jax.errors import DivergedError, InputError
-from croco_jax.training import devices, logs, resuming, starting
+from croco_jax.errors import DivergedError, StoppedError
+from croco_jax.tasks.task import Batch, Variables
+from croco_jax.training import cluster, devices, inputs, logs, sharding, starting
 from croco_jax.training.evaluation import Evaluator, Sampler
-from croco_jax.training.optimizer import make_optimizer, make_schedule
+from croco_jax.training.interruptions import STEPS_AHEAD, StopRequest, Watchdog
+from croco_jax.training.recipe import Recipe
 from croco_jax.training.settings import TrainSettings
-from croco_jax.training.step import State, initial_state, make_step
+from croco_jax.training.step import State
 from croco_jax.weights import checkpoints
 
 _log = logging.getLogger(__name__)
-
-_CONFIG = "config.json"
-_MARKER = ".croco-jax-run"
-_OUTPUTS = (_CONFIG, checkpoints.FOLDER, logs.METRICS, logs.EVENTS, logs.SAMPLES)
-
-_Best = dict[str, float] | None  # The "step" with the least validation "loss" so far.
 
 
 class Trainer:
     """Building one checks the config and the data; nothing is written before `run`."""
 
-    def __init__(self, config: dict[str, Any], workdir: Path):
-        self.settings = settings = TrainSettings.checked(config, "")
-        self.workdir, self.config = workdir, settings.model_dump(mode="json")
-        checkpoints.check_folder(workdir)
-        self.compute = devices.configure(settings.dtype, settings.deterministic)
-        self.origin = starting.read_origin(self.config, workdir)
-        self.task = task = tasks.build(self.config, self.compute)
-        self.mesh = devices.make_mesh()
-        data, accumulate = settings.data, settings.optimizer.accumulate
-        if data.batch_size % (self.mesh.size * accumulate):
-            raise InputError(
-                f"data.batch_size={data.batch_size}: must be a multiple of the {self.mesh.size} "
-                f"devices times optimizer.accumulate={accumulate}"
-            )
+    _saver: checkpoints.Checkpoints
+    _logs: logs.Logs | None = None  # Only the leading host has them.
 
-        self.data = pipeline.Mixture.open(data.path, task.open, "data.path")
-        self.total_steps = settings.total_steps(self.data.size)
-        self.schedule = make_schedule(settings.optimizer, data.batch_size, self.total_steps)
-        self.optimizer = make_optimizer(settings.optimizer, self.schedule, settings.frozen)
-        identities = {"data.path": self.data.identity()}
-        self.evaluator, pictured = None, self.data
-        if data.validation_path:
-            pictured = pipeline.Mixture.open(
-                data.validation_path, task.open, "data.validation_path"
-            )
-            identities["data.validation_path"] = pictured.identity()
-            piece = data.batch_size // accumulate
+    def __init__(self, settings: TrainSettings, workdir: Path):
+        self.settings, self.workdir, data = settings, workdir, settings.data
+        self.compute = devices.configure(settings.dtype, settings.deterministic)
+        self.mesh = mesh = sharding.make_mesh(settings.fsdp)
+        self.inputs = given = inputs.Inputs(settings, workdir, self.compute)
+        self.recipe = Recipe(settings, given.task, mesh, given.total_steps)
+        self.evaluator = None
+        if given.validation:
+            piece = data.batch_size // settings.optimizer.accumulate
             self.evaluator = Evaluator(
-                task, pictured.datasets, self.mesh, piece, data.validation_examples
+                given.task, given.validation.datasets, mesh, piece, data.validation_examples
             )
-        self.sampler = Sampler(task, pictured.datasets, self.mesh)
-        self.about = {"config": self.config, "data": identities, "total_steps": self.total_steps}
+        self.sampler = Sampler(given.task, (given.validation or given.data).datasets, mesh)
+        self._stop, self._watchdog = StopRequest(mesh), Watchdog(settings.hang_timeout)
 
     def run(self) -> dict[str, Any]:
         """Trains, or continues to, and returns the last line of the metrics."""
-        with files.output_folder(self.workdir, _MARKER, _OUTPUTS), contextlib.ExitStack() as stack:
-            start, last, best = 0, {}, None
-            if latest := checkpoints.latest(self.workdir):
-                stored = checkpoints.read_about(latest)
-                resuming.check_same_run(self.workdir, stored, self.about)
-                start, last, best = stored["step"], stored["scalars"], stored["best"]
-            if start < self.total_steps:
-                state = None if start else self._new_state()
-                (self.workdir / _MARKER).touch()
-                files.write_json(self.workdir / _CONFIG, self.config)
-                keep = self.settings.keep
-                saver = checkpoints.Checkpoints(self.workdir, keep.last, keep.every)
-                stack.callback(saver.close)
-                state = state or self._restored_state(saver, start)
-                log = stack.enter_context(contextlib.closing(logs.Logs(self.workdir, start)))
-                self._announce(state, start)
-                last, best = self._loop(state, start, best, saver, log)
+        total = self.inputs.total_steps
+        with self._stop, self._watchdog, contextlib.ExitStack() as stack:
+            if cluster.leads():
+                stack.enter_context(
+                    files.output_folder(self.workdir, inputs.MARKER, inputs.OUTPUTS)
+                )
+            cluster.wait_for_all("lock")
+            stored = self.inputs.stored()
+            step, self._last, self._best = stored["step"], stored["scalars"], stored["best"]
+            cluster.require_same(
+                [self.inputs.about, step], "the hosts differ in their config, data or checkpoints"
+            )
+            if step < total:
+                step = self._loop(self._prepare(step, stack), step)
             else:
-                _log.info(f"{self.workdir} has finished its {start} steps")
-        picture = logs.sample_path(self.workdir, self.total_steps)
-        result = {"step": self.total_steps, **last, "picture": str(picture)}
-        return result | ({"best_step": best["step"]} if best else {})
+                _log.info(f"{self.workdir} has finished its {step} steps")
+        if step < total:
+            raise StoppedError(
+                f"stopped by SIGTERM, and saved step {step}; run it again to continue"
+            )
+        result = {
+            "step": total,
+            **self._last,
+            "picture": str(logs.sample_path(self.workdir, total)),
+        }
+        return result | ({"best_step": self._best["step"]} if self._best else {})
 
-    def _initialize(self, key: jax.Array) -> State:
-        return initial_state(self.task.init(key), self.optimizer)
+    def _prepare(self, start: int, stack: contextlib.ExitStack) -> State:
+        """Opens the run's checkpoints and logs, and gives the state at `start`."""
+        state = None if start else self._new_state()
+        if cluster.leads():
+            (self.workdir / inputs.MARKER).touch()
+            files.write_json(self.workdir / inputs.CONFIG, self.inputs.config)
+        cluster.wait_for_all("marker")
+        cluster.require_same(
+            (self.workdir / inputs.MARKER).exists(),
+            f"{self.workdir}: is not one folder for all hosts; use gs:// or a shared file system",
+        )
+        keep = self.settings.keep
+        self._saver = checkpoints.Checkpoints(self.workdir, keep.last, keep.every)
+        stack.callback(self._saver.close)
+        if state is None:
+            _, *shapes = self.recipe.state_shapes
+            state = self.recipe.state_at(start, *self._saver.restore(start, *shapes))
+        if cluster.leads():
+            self._logs = stack.enter_context(contextlib.closing(logs.Logs(self.workdir, start)))
+        self._announce(start)
+        return state
 
     def _new_state(self) -> State:
-        everywhere = devices.replicated(self.mesh)
-        initialize = jax.jit(self._initialize, out_shardings=everywhere)
-        state = initialize(jax.random.key(self.settings.seed))
+        state, given = self.recipe.new_state(), self.inputs
         variables = starting.start_from(
-            self.origin, state.variables, self.config, self.settings.frozen
+            given.origin, state.variables, given.config, self.settings.frozen
         )
-        self.origin = None  # Frees its copy of the weights.
-        return state._replace(variables=jax.device_put(variables, everywhere))
+        given.origin = None  # Frees its copy of the weights.
+        return self.recipe.state_at(0, variables, state.optimizer)
 
-    def _restored_state(self, saver: checkpoints.Checkpoints, step: int) -> State:
-        everywhere = devices.replicated(self.mesh)
-        shapes = jax.tree.map(
-            lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=everywhere),
-            jax.eval_shape(self._initialize, jax.random.key(0)),
-        )
-        restored = saver.restore(step, shapes.variables, shapes.optimizer)
-        return State(jax.device_put(np.int32(step), everywhere), *restored)
-
-    def _announce(self, state: State, start: int) -> None:
-        parameters = sum(array.size for array in jax.tree.leaves(state.variables["params"]))
-        epochs = self.total_steps * self.settings.data.batch_size / self.data.size
+    def _announce(self, start: int) -> None:
+        total, examples = self.inputs.total_steps, self.inputs.data.size
+        hosts, group = jax.process_count(), self.mesh.shape["fsdp"]
         _log.info(
-            f"{f'Resuming at step {start:,}' if start else 'Training'}: {parameters:,} parameters, "
-            f"{self.total_steps:,} steps ({epochs:.3g} epochs of {self.data.size:,} examples), "
-            f"{self.compute.dtype} on {self.mesh.size} x {jax.devices()[0].device_kind}"
+            f"{f'Resuming at step {start:,}' if start else 'Training'}: "
+            f"{self.recipe.parameters:,} parameters, {total:,} steps "
+            f"({total * self.settings.data.batch_size / examples:.3g} epochs of {examples:,} "
+            f"examples), {self.compute.dtype} on {self.mesh.size} x {jax.devices()[0].device_kind}"
+            + f" in {hosts} hosts" * (hosts > 1)
+            + f", weights split {group} ways" * (group > 1)
         )
 
-    def _loop(
-        self,
-        state: State,
-        start: int,
-        best: _Best,
-        saver: checkpoints.Checkpoints,
-        log: logs.Logs,
-    ) -> tuple[dict[str, float], _Best]:
-        settings, data, total = self.settings, self.settings.data, self.total_steps
-        train_step = make_step(
-            self.task,
-            self.optimizer,
-            self.mesh,
-            settings.seed,
-            settings.optimizer.accumulate,
-            settings.frozen,
+    def _batches(self, steps: range) -> Generator[Batch, None, None]:
+        data, task = self.settings.data, self.inputs.task
+        stream = pipeline.Stream(
+            self.inputs.data, task.training_example, data.batch_size, self.settings.seed, steps
         )
-        example = self.task.training_example(self.data.datasets[0][0], np.random.default_rng(0))
-        batch_bytes = data.batch_size * sum(array.nbytes for array in example.values())
-        workers = devices.loader_workers(batch_bytes) if data.workers is None else data.workers
-        source = pipeline.training_batches(
-            self.data,
-            self.task.training_example,
-            data.batch_size,
-            settings.seed,
-            range(start, total),
-            workers,
-        )
+        rows = sharding.own_rows(self.mesh, data.batch_size)
+        workers = devices.loader_workers() if data.workers is None else data.workers
+        return sharding.send_ahead(stream.batches(task.blank_example(), rows, workers), self.mesh)
+
+    def _loop(self, state: State, start: int) -> int:
+        """Returns the step that it has reached and saved."""
+        settings, total = self.settings, self.inputs.total_steps
+        intervals = settings.log_every, settings.eval_every, settings.checkpoint_every
+        train_step = self.recipe.make_step()
         unread: list[dict[str, jax.Array]] = []  # Left on the device until something is due.
         clock = time.perf_counter()
         with (
-            contextlib.closing(devices.send_ahead(source, self.mesh)) as batches,
+            contextlib.closing(self._batches(range(start, total))) as batches,
             host.progress_bar("train", "step", total=total, initial=start) as bar,
         ):
             for step, batch in enumerate(batches, start + 1):
                 state, scalars = train_step(state, batch)
                 unread.append(scalars)
+                if len(unread) > STEPS_AHEAD:
+                    jax.block_until_ready(unread[-1 - STEPS_AHEAD])
+                self._watchdog.feed()
                 bar.update()
-                logged, evaluated, saved = (
-                    step % every == 0 or step == total
-                    for every in (
-                        settings.log_every,
-                        settings.eval_every,
-                        settings.checkpoint_every,
-                    )
-                )
-                if not (logged or evaluated or saved):
+                stopping = self._stop.agreed()
+                logged, evaluated, saved = (step % n == 0 or step == total for n in intervals)
+                if not (logged or evaluated or saved or stopping):
                     continue
 
                 values = self._read(unread, step)
-                rate = len(unread) * data.batch_size / (time.perf_counter() - clock)
+                rate = len(unread) * settings.data.batch_size / (time.perf_counter() - clock)
                 values["examples_per_second"] = round(rate, 2)
-                if evaluated or saved:
-                    # The last update may have ruined the weights; no loss has shown that yet.
-                    outputs = self.sampler.outputs(state.variables)
-                    self._require_finite(outputs, step)
-                if evaluated:
-                    log.picture(step, self.sampler.picture(outputs))
-                    scores = self.evaluator(state.variables) if self.evaluator else {}
-                    validation = {f"validation/{name}": value for name, value in scores.items()}
-                    self._require_finite(validation, step)
-                    values |= validation
-                if logged or evaluated:
-                    log.scalars(step, values)
-                score = values.get("validation/loss")
-                if score is not None and (best is None or score < best["loss"]):
-                    best, saved = {"step": step, "loss": score}, True
-                if saved:
-                    about = self.about | {"scalars": values, "best": best}
-                    saver.save(step, state.variables, state.optimizer, about, score)
+                self._report(state, step, values, logged, evaluated, saved or stopping)
                 bar.set_postfix_str(f"loss {values['loss']:.4f}", refresh=False)
+                if stopping:
+                    break
                 unread, clock = [], time.perf_counter()
-        return values, best
+        return step
+
+    def _report(
+        self,
+        state: State,
+        step: int,
+        values: dict[str, float],
+        logged: bool,
+        evaluated: bool,
+        saved: bool,
+    ) -> None:
+        self._saver.check()
+        if evaluated or saved:
+            # The last update may have ruined the weights; no loss has shown that yet.
+            outputs = self.sampler.outputs(state.variables)
+            self._require_finite(outputs, step)
+        self._last = values = values | (self._validate(state.variables, step) if evaluated else {})
+        if self._logs and evaluated:
+            self._logs.picture(step, self.sampler.picture(outputs))
+        if self._logs and (logged or evaluated):
+            self._logs.scalars(step, values)
+        score = values.get("validation/loss")
+        if score is not None and (self._best is None or score < self._best["loss"]):
+            self._best, saved = {"step": step, "loss": score}, True
+        if saved:
+            if self._logs:
+                self._logs.flush()  # A resumed run will not log these steps again.
+            about = self.inputs.about | {"scalars": values, "best": self._best}
+            self._saver.save(step, state.variables, state.optimizer, about, score)
+        self._watchdog.feed()
+
+    def _validate(self, variables: Variables, step: int) -> dict[str, float]:
+        scores = self.evaluator(variables, self._watchdog.feed) if self.evaluator else {}
+        scores = {f"validation/{name}": value for name, value in scores.items()}
+        self._require_finite(scores, step)
+        return scores
 
     def _read(self, unread: list[dict[str, jax.Array]], step: int) -> dict[str, float]:
         """Checks the scalars of the steps up to `step`, and returns the last."""
@@ -200,7 +200,7 @@ class Trainer:
         for number, scalars in enumerate(history, step - len(history) + 1):
             self._require_finite(scalars, number)
         values = {name: float(value) for name, value in history[-1].items()}
-        return values | {"learning_rate": float(self.schedule(step - 1))}
+        return values | {"learning_rate": float(self.recipe.schedule(step - 1))}
 
     def _require_finite(self, values: dict[str, Any], step: int) -> None:
         if bad := [name for name, value in values.items() if not np.isfinite(value).all()]:

@@ -7,8 +7,8 @@ from typing import Any
 from croco_jax import config
 from croco_jax.errors import InputError
 
-# These leave the parameters as they are. Datasets are compared by content, so they may move, and
-# the run's length is compared in steps.
+# These change the parameters by rounding at most. Datasets are compared by content, so they may
+# move, and the run's length is compared in steps.
 _FREE = {
     "log_every",
     "eval_every",
@@ -16,6 +16,10 @@ _FREE = {
     "keep.last",
     "keep.every",
     "deterministic",
+    "fsdp",
+    "remat",
+    "hang_timeout",
+    "optimizer.accumulate",
     "data.workers",
     "data.path",
     "data.validation_path",

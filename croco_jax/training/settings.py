@@ -6,6 +6,7 @@ import pydantic
 from pydantic import NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
 from croco_jax.config import Settings
+from croco_jax.errors import InputError
 
 Fraction = Annotated[float, pydantic.Field(ge=0, lt=1)]
 Text = Annotated[str, pydantic.BeforeValidator(lambda text: text or "")]  # None is empty.
@@ -48,6 +49,9 @@ class TrainSettings(Settings):
     freeze: Text
     dtype: Literal["auto", "float32", "bfloat16"]
     deterministic: bool
+    fsdp: PositiveInt = 1
+    remat: bool = False
+    hang_timeout: PositiveInt | None = None
     data: DataSettings
     optimizer: OptimizerSettings
     task: dict[str, Any]  # These two are the task's to check.
@@ -62,6 +66,14 @@ class TrainSettings(Settings):
     @property
     def frozen(self) -> list[str]:
         return self.freeze.replace(",", " ").split()
+
+    def check_batch(self, devices: int) -> None:
+        batch_size, accumulate = self.data.batch_size, self.optimizer.accumulate
+        if batch_size % (devices * accumulate):
+            raise InputError(
+                f"data.batch_size={batch_size}: must be a multiple of the {devices} devices times "
+                f"optimizer.accumulate={accumulate}"
+            )
 
     def total_steps(self, examples: int) -> int:
         """An epoch is the whole batches that `examples` fill, and at least one."""

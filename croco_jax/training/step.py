@@ -10,7 +10,7 @@ import optax
 from jaxtyping import Array
 
 from croco_jax.tasks.task import Batch, Task, Variables
-from croco_jax.training import devices
+from croco_jax.training import sharding
 
 
 class State(NamedTuple):
@@ -66,22 +66,29 @@ def make_step(
     seed: int,
     accumulate: int = 1,
     frozen: Sequence[str] = (),
+    layout: Any = None,
 ) -> Any:
-    """A jitted `(state, batch) -> (state, scalars)` that reuses the memory of the given state."""
+    """A jitted `(state, batch) -> (state, scalars)` that reuses the memory of the given state.
+
+    `layout` holds the state's shardings. By default, every device has all of it.
+    """
 
     def train_step(state: State, batch: Batch) -> tuple[State, dict[str, Array]]:
         key = jax.random.fold_in(jax.random.key(seed), state.step)
-        loss, collections, grads = gradients(task, state.variables, batch, key, accumulate, frozen)
+        with sharding.examples_stay(mesh):
+            loss, collections, grads = gradients(
+                task, state.variables, batch, key, accumulate, frozen
+            )
         params = state.variables["params"]
         updates, moments = optimizer.update(grads, state.optimizer, params)
         variables = {**collections, "params": optax.apply_updates(params, updates)}
         scalars = {"loss": loss, "gradient_norm": optax.tree.norm(grads)}
         return State(state.step + 1, variables, moments), scalars
 
-    everywhere = devices.replicated(mesh)
+    everywhere = sharding.replicated(mesh)
     return jax.jit(
         train_step,
-        in_shardings=(everywhere, devices.by_example(mesh)),
-        out_shardings=everywhere,
+        in_shardings=(layout or everywhere, sharding.by_example(mesh)),
+        out_shardings=(layout or everywhere, everywhere),
         donate_argnums=0,
     )

@@ -4,6 +4,7 @@ A step's folder holds the config too, so it is a whole model wherever it is copi
 """
 
 import contextlib
+import itertools
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -12,12 +13,13 @@ import jax
 import numpy as np
 import orbax.checkpoint as ocp
 
-from croco_jax import files
-from croco_jax.errors import InputError
+from croco_jax import buckets, files
+from croco_jax.errors import InputError, RunError
 from croco_jax.weights.saved import Saved
 
 FORMAT = 1
 FOLDER = "checkpoints"
+_COMMITTED = "commit_success.txt"  # The last file that Orbax writes of a step.
 
 
 @contextlib.contextmanager
@@ -35,16 +37,23 @@ def _reading(folder: Path) -> Iterator[None]:
 
 def check_folder(run: Path) -> None:
     # Orbax reads the path as a glob pattern, and then saves unreadable checkpoints without a word.
-    if "[" in str(run.resolve()) + str(run.absolute()):
-        raise InputError(
-            f"{run.absolute()}: checkpoints cannot be saved under a path with '[' in it"
-        )
+    # It also reads a bucket's path as a URL, and drops what follows a # or a ?.
+    names = [run] if buckets.holds(run) else [run.absolute(), run.resolve()]
+    for sign in "[#?*" if buckets.holds(run) else "[":
+        if any(sign in str(name) for name in names):
+            raise InputError(
+                f"{names[0]}: checkpoints cannot be saved under a path with '{sign}' in it"
+            )
 
 
 def saved_steps(run: Path) -> list[int]:
-    """Only finished ones: Orbax writes a step under another name, then renames it."""
+    """Only finished ones. Orbax renames a finished local step, and marks one in a bucket."""
     entries = files.listing(run / FOLDER) if (run / FOLDER).is_dir() else []
-    return [int(entry.name) for entry in entries if entry.name.isdecimal()]
+    steps = [entry for entry in entries if entry.name.isdecimal()]
+    done = files.for_each(
+        lambda step: not buckets.holds(step) or (step / _COMMITTED).exists(), steps
+    )
+    return [int(step.name) for step in itertools.compress(steps, done)]
 
 
 def latest(run: Path) -> Path | None:
@@ -63,7 +72,7 @@ def read_about(folder: Path) -> dict[str, Any]:
 def read_run(path: Path) -> Saved:
     """The latest step of a run's folder, or the step whose folder is given."""
     last = latest(path)
-    folder = (last or path).absolute()
+    folder = files.absolute(last or path)
     if not last and not (folder / "about").is_dir():
         raise InputError(f"{path}: is neither a run's folder with a checkpoint nor a step in one")
     about = read_about(folder)
@@ -100,7 +109,7 @@ class Checkpoints:
             best_mode="min",
             cleanup_tmp_directories=True,
         )
-        self._folder = run.absolute() / FOLDER
+        self._folder = files.absolute(run) / FOLDER
         self._manager = ocp.CheckpointManager(self._folder, options=options)
 
     def save(
@@ -118,7 +127,13 @@ class Checkpoints:
             about=ocp.args.JsonSave({"format": FORMAT, "step": step, **about}),
         )
         metrics = None if validation_loss is None else {"loss": validation_loss}
-        self._manager.save(step, args=items, metrics=metrics, force=True)
+        with self._writing():
+            self._manager.save(step, args=items, metrics=metrics, force=True)
+
+    def check(self) -> None:
+        """Raises if a save has failed in the background."""
+        with self._writing():
+            self._manager.check_for_errors()
 
     def restore(self, step: int, variables: Any, optimizer: Any) -> tuple[Any, Any]:
         """Takes trees of shapes with shardings, and gives trees of arrays laid out so."""
@@ -132,4 +147,15 @@ class Checkpoints:
 
     def close(self) -> None:
         """Waits for the save in progress."""
-        self._manager.close()
+        with self._writing():
+            self._manager.close()
+
+    @contextlib.contextmanager
+    def _writing(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            raise RunError(
+                f"{self._folder}: a checkpoint could not be saved ({str(error)[:500]}). The "
+                "earlier ones are intact; when the cause is gone, run the same command again."
+            ) from error

@@ -1,11 +1,12 @@
 """From whatever names a MODEL to its config and variables."""
 
 import functools
+import tempfile
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from croco_jax import files
+from croco_jax import buckets, files
 from croco_jax.errors import InputError
 from croco_jax.weights import checkpoints, downloads, huggingface, official, tensor_files
 from croco_jax.weights.saved import Saved
@@ -23,8 +24,13 @@ def read_model(
         given: The user's arguments of the official constructor, for what a file does not say.
         fallback: Arguments to assume where nothing else tells.
     """
-    name, path = str(model), files.local_path(model)
+    name, path = str(model), files.any_path(model)
     given, fallback = given or {}, fallback or {}
+    if buckets.holds(path) and path.is_file():
+        with tempfile.TemporaryDirectory() as folder:
+            copy = Path(folder, path.name)
+            copy.write_bytes(path.read_bytes())
+            return official.read(path, tensor_files.read(copy), given, fallback)
     if path.is_file():
         return official.read(path, tensor_files.read(path), given, fallback)
     if name in downloads.RELEASED and not path.exists():
@@ -40,6 +46,7 @@ def read_model(
     if repository:
         fetch = functools.partial(downloads.hub_file, repository)
         return huggingface.read(fetch(huggingface.CONFIG), fetch(huggingface.WEIGHTS))
-    if (path / huggingface.WEIGHTS).is_file() and not checkpoints.latest(path):
-        return huggingface.read(path / huggingface.CONFIG, path / huggingface.WEIGHTS)
+    weights = path / huggingface.WEIGHTS
+    if not buckets.holds(path) and weights.is_file() and not checkpoints.latest(path):
+        return huggingface.read(path / huggingface.CONFIG, weights)
     return checkpoints.read_run(path)

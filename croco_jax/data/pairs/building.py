@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from croco_jax import files, host
+from croco_jax import buckets, files, host
 from croco_jax.data.pairs import dataset, parts, summary
 from croco_jax.data.pairs.settings import PairSettings
 from croco_jax.data.pairs.sources import Capture, Source, Workshop
@@ -36,6 +36,13 @@ def _part_folder(out: Path, place: str) -> Path:
     return out / dataset.PARTS / f"{slug[:60]}-{files.digest(place)[:8]}"
 
 
+def _scratch(out: Path) -> Path:
+    """Always local: ArrayRecord cannot write to a bucket."""
+    if buckets.holds(out):
+        return host.cache_folder() / "uploads" / files.digest(str(out))
+    return out / _SCRATCH
+
+
 def _refuse_nested(out: Path, sources: Sequence[Source]) -> None:
     """A scene and one of its sequences would give the same pairs twice."""
     places = {source.place for source in sources}
@@ -52,7 +59,10 @@ def _refuse_nested(out: Path, sources: Sequence[Source]) -> None:
 def _discard(out: Path, part: Path) -> None:
     """Takes a part out of the dataset in one step; the scratch folder is removed later."""
     (out / dataset.UNFINISHED).touch()
-    if part.exists():
+    if part.exists() and buckets.holds(part):
+        (part / parts.RECEIPT).unlink(missing_ok=True)
+        files.for_each(lambda file: file.unlink(), part.iterdir() if part.exists() else ())
+    elif part.exists():
         trash = out / _SCRATCH / f"{part.name}.old"
         shutil.rmtree(trash, ignore_errors=True)
         trash.parent.mkdir(exist_ok=True)
@@ -67,14 +77,15 @@ def _make_part(
     report: Callable[[str], None] = lambda _: None,
 ) -> parts.Part | str:
     """The source's part or, if it gives no pairs, the reason."""
+    out = files.any_path(out)  # A new process has yet to set up its access to a bucket.
     folder, plan = _part_folder(out, source.place), source.plan(settings)
     chosen = settings.model_dump()
     signature = files.digest([parts.FORMAT, source.name, plan.content, plan.freshness, chosen])
-    old = parts.Part.read(folder) if folder.exists() else None
+    old = parts.Part.read(folder) if (folder / parts.RECEIPT).exists() else None
     if old and old.signature == signature:
         return old
 
-    stage = Stage(out / _SCRATCH / folder.name, signature)
+    stage = Stage(_scratch(out) / folder.name, signature)
     draft, shards = stage.folder / "part", []
     with concurrent.futures.ThreadPoolExecutor(threads) as pool:
         for index, make in enumerate(plan.shards):
@@ -96,8 +107,7 @@ def _make_part(
         why = ", ".join(changes) or "its files have changed"
         _log.warning(f"{source.name}: replacing its {sum(old.shards)} earlier pairs ({why})")
     _discard(out, folder)
-    folder.parent.mkdir(exist_ok=True)
-    draft.rename(folder)
+    files.move_folder(draft, folder, last=parts.RECEIPT)
     stage.clear()
     return part._replace(folder=folder)
 
@@ -158,7 +168,7 @@ def build(sources: Sequence[Source], out: Path, settings: PairSettings) -> dict[
         found = dataset.read_parts(out)
         summary.write_summary(out, found)
         (out / dataset.UNFINISHED).unlink(missing_ok=True)
-        shutil.rmtree(out / _SCRATCH, ignore_errors=True)
+        shutil.rmtree(_scratch(out), ignore_errors=True)
     if len(found) > len(made):
         _log.info(f"{out} also holds {len(found) - len(made)} scenes that were added before")
     return {

@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import NamedTuple
 
-from croco_jax import files, host
+from croco_jax import buckets, files, host
 from croco_jax.data.pairs import parts, records
 from croco_jax.errors import InputError
 
@@ -22,8 +22,25 @@ class _File(NamedTuple):
 def read_parts(folder: Path) -> list[parts.Part]:
     """In an order that does not depend on where the sources lay."""
     entries = files.listing(folder / PARTS) if (folder / PARTS).is_dir() else []
-    found = [parts.Part.read(entry) for entry in entries if entry.is_dir()]
+    found = filter(None, files.for_each(_part_in, entries))
     return sorted(found, key=lambda part: (part.scene, part.digest))
+
+
+def _part_in(entry: Path) -> parts.Part | None:
+    try:
+        return parts.Part.read(entry)
+    except (FileNotFoundError, NotADirectoryError):
+        # A stray file, or a part whose upload `pairs` did not finish.
+        if not entry.is_dir() or (entry.parents[1] / UNFINISHED).exists():
+            return None
+        raise InputError(
+            f"{entry}: has no {parts.RECEIPT}; copy it again, or delete that folder"
+        ) from None
+
+
+def _require(shard: Path) -> None:
+    if not shard.exists():
+        raise InputError(f"{shard}: is missing from the dataset")
 
 
 class PairDataset:
@@ -36,24 +53,25 @@ class PairDataset:
     def __init__(self, folder: Path, found: list[parts.Part]):
         from array_record.python.array_record_data_source import ArrayRecordDataSource
 
-        shards = [
-            _File(str(parts.shard_path(part.folder, index, len(part.shards))), 0, length, length)
+        lengths = {
+            parts.shard_path(part.folder, index, len(part.shards)): length
             for part in found
             for index, length in enumerate(part.shards)
             if length
-        ]
-        if not shards:
+        }
+        if not lengths:
             raise InputError(f"{folder}: holds no pairs")
-        for shard in shards:
-            if not Path(shard.filename).is_file():
-                raise InputError(f"{shard.filename}: is missing from the dataset")
-        host.allow_open_files(len(shards))
-        self._folder, self._source = folder, ArrayRecordDataSource(shards)
+        files.for_each(_require, lengths)
+        shards = [_File(str(path), 0, length, length) for path, length in lengths.items()]
+        # A reader of a bucket holds about three descriptors, and more while it is busy.
+        host.allow_open_files(len(shards) * (8 if buckets.holds(folder) else 1))
+        self._folder, self._source = str(folder), ArrayRecordDataSource(shards)
+        self._parse = records.Parser()
         self.fingerprint = files.digest([part.digest for part in found])
 
     @classmethod
     def open(cls, path: str | Path) -> "PairDataset":
-        folder = files.local_path(path)
+        folder = files.any_path(path)
         if not folder.is_dir():
             raise InputError(f"{folder}: no such folder")
         if not (folder / MARKER).is_file():
@@ -76,6 +94,6 @@ class PairDataset:
         if not 0 <= index < len(self):
             raise IndexError(index)
         try:
-            return records.parse(self._source[index])
+            return self._parse(self._source[index])
         except (RuntimeError, IndexError) as error:
             raise InputError(f"{self._folder}: record {index} is damaged ({error})") from error

@@ -13,6 +13,7 @@ from croco_jax import files
 from croco_jax.data.pairs import records
 
 FORMAT = 1
+RECEIPT = "part.json"
 CSV_HEADER = "first,second,overlap\n"
 _NAME, _SPLIT = "croco_pairs", "train"
 
@@ -37,8 +38,8 @@ class Part(NamedTuple):
 
     @classmethod
     def read(cls, folder: Path) -> "Part":
-        stored = files.read_json(folder / "part.json")
-        files.check_format(folder / "part.json", stored, FORMAT)
+        stored = files.read_json(folder / RECEIPT)
+        files.check_format(folder / RECEIPT, stored, FORMAT)
         return cls(folder, *(stored[field] for field in cls._fields[1:]))
 
 
@@ -101,4 +102,4 @@ def describe(part: Part, shards: list[Shard]) -> None:
     info.write_to_directory(part.folder)
     files.write_atomically(part.folder / "pairs.csv", CSV_HEADER + "".join(s.table for s in shards))
     stored = {field: value for field, value in part._asdict().items() if field != "folder"}
-    files.write_json(part.folder / "part.json", {"format": FORMAT, **stored})
+    files.write_json(part.folder / RECEIPT, {"format": FORMAT, **stored})

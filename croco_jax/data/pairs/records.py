@@ -38,18 +38,32 @@ def features() -> Any:
     )
 
 
-@functools.cache
-def _keep_encoded() -> dict[str, Any]:
-    import tensorflow_datasets as tfds
-
-    return {name: tfds.decode.SkipDecoding() for name in ("first", "second")}
-
-
 def serialize(record: Record) -> bytes:
     return features().serialize_example(record._asdict())
 
 
-def parse(serialized: bytes) -> Record:
-    values = features().deserialize_example_np(serialized, decoders=_keep_encoded())
-    texts = {name: values[name].decode() for name in ("scene", "first_name", "second_name")}
-    return Record(**(values | texts))
+class Parser:
+    """Undoes `serialize`. It imports when it is made: threads that import TFDS at once deadlock."""
+
+    def __init__(self) -> None:
+        from tensorflow_datasets.proto import tf_example_pb2
+
+        self._message = tf_example_pb2.Example
+
+    def __reduce__(self) -> tuple:
+        return Parser, ()
+
+    def __call__(self, serialized: bytes) -> Record:
+        fields = self._message.FromString(serialized).features.feature
+        first, second, *texts = (fields[name].bytes_list.value[0] for name in Record._fields[:5])
+        scene, first_name, second_name = map(bytes.decode, texts)
+        return Record(
+            first,
+            second,
+            scene,
+            first_name,
+            second_name,
+            fields["first_index"].int64_list.value[0],
+            fields["second_index"].int64_list.value[0],
+            fields["overlap"].float_list.value[0],
+        )

@@ -22,12 +22,14 @@ class Rendered(NamedTuple):
     unseen: Path
 
 
-def render_rooms(section: Mapping[str, Any], folder: Path) -> Rendered:
+def render_rooms(section: Mapping[str, Any], folder: Path, write: bool = True) -> Rendered:
+    """Without `write`, only says where another host puts them."""
     settings = RoomSettings.checked(section, "rooms.")
     # Other settings get other folders, which leaves the data of an existing run as it is.
     folder /= files.digest(settings.model_dump())[:8]
     rendered = Rendered(folder / "training", folder / "unseen")
     rooms = [Room(number) for number in range(settings.count + settings.unseen)]
-    building.build(rooms[: settings.count], rendered.training, settings)
-    building.build(rooms[settings.count :], rendered.unseen, settings)
+    if write:
+        building.build(rooms[: settings.count], rendered.training, settings)
+        building.build(rooms[settings.count :], rendered.unseen, settings)
     return rendered

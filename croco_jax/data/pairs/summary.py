@@ -36,7 +36,7 @@ def _contact_sheet(dataset: PairDataset) -> images.Image:
 
 def write_summary(folder: Path, found: list[parts.Part]) -> None:
     """The table's rows are in the order of the dataset's records."""
-    tables = ((part.folder / TABLE).read_bytes().decode() for part in found)
+    tables = files.for_each(lambda part: (part.folder / TABLE).read_bytes().decode(), found)
     rows = "".join(table.removeprefix(parts.CSV_HEADER) for table in tables)
     files.write_atomically(folder / TABLE, parts.CSV_HEADER + rows)
     dataset = PairDataset(folder, found)

@@ -1,0 +1,46 @@
+"""A run's config, data and folder, checked against each other. It needs no accelerator."""
+
+from pathlib import Path
+from typing import Any
+
+from croco_jax import tasks
+from croco_jax.data import pipeline
+from croco_jax.training import logs, resuming, starting
+from croco_jax.training.settings import TrainSettings
+from croco_jax.weights import checkpoints
+
+CONFIG, MARKER = "config.json", ".croco-jax-run"
+OUTPUTS = (CONFIG, checkpoints.FOLDER, logs.METRICS, logs.EVENTS, logs.SAMPLES)
+
+
+class Inputs:
+    """Reads, and writes nothing.
+
+    Attributes:
+        origin: The model of `init_from`, unless the run resumes.
+        about: What identifies the run. Every checkpoint holds it.
+    """
+
+    def __init__(self, settings: TrainSettings, workdir: Path, compute: tasks.Compute):
+        self.workdir, self.config, data = workdir, settings.model_dump(mode="json"), settings.data
+        checkpoints.check_folder(workdir)
+        self.origin = starting.read_origin(self.config, workdir)
+        self.task = task = tasks.build(self.config, compute._replace(remat=settings.remat))
+        self.data = pipeline.Mixture.open(data.path, task.open, "data.path")
+        self.total_steps = settings.total_steps(self.data.size)
+        identities = {"data.path": self.data.identity()}
+        self.validation = None
+        if data.validation_path:
+            key = "data.validation_path"
+            self.validation = pipeline.Mixture.open(data.validation_path, task.open, key)
+            identities[key] = self.validation.identity()
+        self.about = {"config": self.config, "data": identities, "total_steps": self.total_steps}
+
+    def stored(self) -> dict[str, Any]:
+        """What the last checkpoint says of itself. That of another run is refused."""
+        latest = checkpoints.latest(self.workdir)
+        if latest is None:
+            return {"step": 0, "scalars": {}, "best": None}
+        stored = checkpoints.read_about(latest)
+        resuming.check_same_run(self.workdir, stored, self.about)
+        return stored

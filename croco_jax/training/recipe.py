@@ -1,0 +1,56 @@
+"""What a config means for a mesh: the state's shapes and the step. It needs no data."""
+
+import functools
+from typing import Any
+
+import jax
+import numpy as np
+
+from croco_jax.tasks.task import Task
+from croco_jax.training import sharding
+from croco_jax.training.optimizer import make_optimizer, make_schedule
+from croco_jax.training.settings import TrainSettings
+from croco_jax.training.step import State, initial_state, make_step
+
+
+class Recipe:
+    """`mesh` may be abstract, for a step that is only lowered."""
+
+    def __init__(self, settings: TrainSettings, task: Task, mesh: Any, total_steps: int):
+        settings.check_batch(mesh.size)
+        self.settings, self.task, self.mesh = settings, task, mesh
+        self.schedule = make_schedule(settings.optimizer, settings.data.batch_size, total_steps)
+        self.optimizer = make_optimizer(settings.optimizer, self.schedule, settings.frozen)
+
+    def _initialize(self, key: jax.Array) -> State:
+        return initial_state(self.task.init(key), self.optimizer)
+
+    @functools.cached_property
+    def state_shapes(self) -> State:
+        """With their shardings."""
+        return sharding.with_layout(jax.eval_shape(self._initialize, jax.random.key(0)), self.mesh)
+
+    @property
+    def batch_shapes(self) -> dict[str, jax.ShapeDtypeStruct]:
+        size, split = self.settings.data.batch_size, sharding.by_example(self.mesh)
+        return {
+            name: jax.ShapeDtypeStruct((size, *array.shape), array.dtype, sharding=split)
+            for name, array in self.task.blank_example().items()
+        }
+
+    @property
+    def parameters(self) -> int:
+        return sum(array.size for array in jax.tree.leaves(self.state_shapes.variables["params"]))
+
+    def new_state(self) -> State:
+        initialize = jax.jit(self._initialize, out_shardings=sharding.layout_of(self.state_shapes))
+        return initialize(jax.random.key(self.settings.seed))
+
+    def state_at(self, step: int, variables: Any, optimizer: Any) -> State:
+        state = State(np.asarray(step, np.int32), variables, optimizer)  # type: ignore[arg-type]
+        return sharding.place(state, sharding.layout_of(self.state_shapes))
+
+    def make_step(self) -> Any:
+        settings, layout = self.settings, sharding.layout_of(self.state_shapes)
+        options = settings.seed, settings.optimizer.accumulate, settings.frozen
+        return make_step(self.task, self.optimizer, self.mesh, *options, layout=layout)

@@ -1,0 +1,121 @@
+"""Laying arrays out on the devices of all hosts.
+
+Every device takes its own examples. With FSDP, each group of devices along the mesh's second axis
+also shares one copy of the kernels and their moments, and gathers a kernel when it needs it.
+"""
+
+import collections
+import concurrent.futures
+import contextlib
+import math
+from collections.abc import Callable, Generator
+from typing import Any
+
+import flax.linen as nn
+import jax
+import numpy as np
+from jax.experimental import mesh_utils
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+
+from croco_jax.errors import InputError
+from croco_jax.tasks.task import Batch
+
+AXES = ("replica", "fsdp")
+
+
+def mesh_shape(devices: int, fsdp: int) -> tuple[int, int]:
+    """Groups get smaller where they must, so that a config runs on any number of devices."""
+    group = math.gcd(devices, fsdp)
+    return devices // group, group
+
+
+def make_mesh(fsdp: int = 1) -> Mesh:
+    if jax.process_count() > 1 and not jax.distributed.is_initialized():
+        raise InputError(
+            f"this is one of {jax.process_count()} hosts; start the command on each, with "
+            "JAX_COORDINATOR_ADDRESS=<the first host>:<a port>, or use launch/tpu.sh"
+        )
+    shape = mesh_shape(jax.device_count(), fsdp)
+    return Mesh(mesh_utils.create_device_mesh(shape, allow_split_physical_axes=True), AXES)
+
+
+def replicated(mesh: Any) -> NamedSharding:
+    return NamedSharding(mesh, PartitionSpec())
+
+
+def by_example(mesh: Any) -> NamedSharding:
+    return NamedSharding(mesh, PartitionSpec(AXES))
+
+
+def with_layout(shapes: Any, mesh: Any) -> Any:
+    """Gives shardings to the shapes of a model's variables, or of a whole training state."""
+    group = mesh.shape["fsdp"]
+
+    def place(path: tuple, array: Any) -> jax.ShapeDtypeStruct:
+        axes = [axis for axis, size in enumerate(array.shape) if size % group == 0]
+        layout = replicated(mesh)
+        if group > 1 and axes and getattr(path[-1], "key", None) == "kernel":
+            longest = max(axes, key=array.shape.__getitem__)
+            layout = NamedSharding(mesh, PartitionSpec(*[None] * longest, "fsdp"))
+        return jax.ShapeDtypeStruct(array.shape, array.dtype, sharding=layout)
+
+    return jax.tree.map_with_path(place, shapes)
+
+
+def layout_of(tree: Any) -> Any:
+    return jax.tree.map(lambda array: array.sharding, tree)
+
+
+def examples_stay(mesh: Any) -> contextlib.AbstractContextManager:
+    """Trace a model under this, or XLA may send activations to the kernels' shards instead."""
+
+    def constrain(call: Callable, arguments: tuple, keywords: dict, context: Any) -> Any:
+        def stay(x: jax.Array) -> jax.Array:
+            split = x.ndim > 1 and len(x) % mesh.size == 0
+            return jax.lax.with_sharding_constraint(x, by_example(mesh)) if split else x
+
+        if isinstance(context.module, nn.Dense | nn.Conv) and context.method_name == "__call__":
+            return stay(call(*map(stay, arguments), **keywords))
+        return call(*arguments, **keywords)
+
+    return nn.intercept_methods(constrain) if mesh.shape["fsdp"] > 1 else contextlib.nullcontext()
+
+
+def place(tree: Any, layout: Any) -> Any:
+    """Lays out arrays that every host has whole. Those that are in place already stay."""
+
+    def put(array: Any, target: NamedSharding) -> jax.Array:
+        if getattr(array, "sharding", None) == target:
+            return array
+        return jax.make_array_from_callback(array.shape, target, np.asarray(array).__getitem__)
+
+    return jax.tree.map(put, tree, jax.tree.broadcast(layout, tree))
+
+
+def own_rows(mesh: Mesh, batch_size: int) -> np.ndarray:
+    """The examples of a batch that this host's devices take, in order."""
+    ours = [device.process_index == jax.process_index() for device in mesh.devices.flat]
+    return np.arange(batch_size).reshape(mesh.size, -1)[ours].ravel()
+
+
+def to_devices(share: Any, mesh: Mesh) -> Any:
+    """A global batch, from each host's `own_rows` of it."""
+    return jax.make_array_from_process_local_data(by_example(mesh), share)
+
+
+def send_ahead(shares: Generator[Any, None, None], mesh: Mesh) -> Generator[Batch, None, None]:
+    """Puts batches on the devices before they are asked for. Closing it closes `shares`."""
+
+    def send() -> Batch | None:
+        if (share := next(shares, None)) is None:
+            return None
+        # The loader reuses its memory, which a CPU's array would keep as its own.
+        if jax.default_backend() == "cpu":
+            share = jax.tree.map(np.array, share)
+        return jax.block_until_ready(to_devices(share, mesh))
+
+    with contextlib.closing(shares), concurrent.futures.ThreadPoolExecutor(1) as thread:
+        pending = collections.deque(thread.submit(send) for _ in range(2))
+        while batch := pending.popleft().result():
+            pending.append(thread.submit(send))
+            yield batch
