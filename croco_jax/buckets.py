@@ -40,6 +40,14 @@ def path(url: str) -> Path:
     return cast(Path, epath.Path(url))
 
 
+def region(url: str) -> str | None:
+    """Such as "us-west4". None for a bucket in several, or if this account may not ask."""
+    import fsspec
+
+    about = fsspec.filesystem("gcs").info(_bucket_and_name(url)[0])
+    return about["location"].lower() if about.get("locationType") == "region" else None
+
+
 @functools.cache
 def _check_access(bucket: str) -> None:
     """Also keeps `mkdir` from creating a bucket whose name was mistyped."""

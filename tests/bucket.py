@@ -160,7 +160,9 @@ class Bucket:
         if not route:
             return error(404)
         if not route[2]:
-            return web.json_response({"kind": "storage#bucket", "name": NAME})
+            return web.json_response(
+                {"name": NAME, "location": "US-WEST4", "locationType": "region"}
+            )
         if route[1] == "/upload":
             return self.upload(request, body)
         if not (name := urllib.parse.unquote(route[3])):

@@ -142,11 +142,17 @@ def copy_folder(source, url):
     return target
 
 
-def wait_until(condition, seconds=300):
+def write_program(path, script):
+    path.parent.mkdir(exist_ok=True)
+    path.write_text(f"#!/usr/bin/env bash\n{script}\n")
+    path.chmod(0o755)
+
+
+def wait_until(condition, seconds=300, every=0.005):
     deadline = time.monotonic() + seconds
     while not condition():
         assert time.monotonic() < deadline
-        time.sleep(0.005)
+        time.sleep(every)
 
 
 def read_metrics(run):

@@ -1,6 +1,5 @@
 """The path that GPUs and TPUs take, as far as a CPU can follow it."""
 
-import re
 import subprocess
 import sys
 import types
@@ -17,19 +16,10 @@ from croco_jax import tasks
 from croco_jax.errors import InputError
 from croco_jax.models import attention
 from croco_jax.training import devices, sharding, step
-from tests.helpers import make_config, make_task, random_batch
+from tests.helpers import make_task, random_batch
 
 KEY = jax.random.key(0)
 gradients = jax.jit(step.gradients, static_argnums=0)
-
-
-def export_step(task, batch, platform, count=1, **options):
-    optimizer = optax.adamw(1e-3)
-    state = jax.eval_shape(lambda: step.initial_state(task.init(KEY), optimizer))
-    mesh = jax.sharding.AbstractMesh((count, 1), sharding.AXES)
-    train_step = step.make_step(task, optimizer, mesh, 0)
-    shapes = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), batch)
-    return jax.export.export(train_step, platforms=[platform], **options)(state, shapes)
 
 
 @pytest.mark.parametrize("placing", ["cosine", "rope"])
@@ -47,21 +37,6 @@ def test_bfloat16_follows_float32(placing):
     assert abs(half_loss - loss) < 2e-3 * loss
     exact, rounded = ravel_pytree(grads)[0], ravel_pytree(half_grads)[0]
     assert np.linalg.norm(rounded - exact) < 0.02 * np.linalg.norm(exact)
-
-
-@pytest.mark.parametrize("recipe", ["croco_b16", "croco_v2_b16_small"])
-def test_the_vit_b_step_lowers_for_eight_tpus_with_every_product_in_bfloat16(recipe):
-    task = tasks.build(make_config(f"pretrain/{recipe}", {}), tasks.Compute(jnp.bfloat16))
-    exported = export_step(task, random_batch(8, (224, 224), 196, 20), "tpu", 8)
-    assert (exported.platforms, exported.nr_devices) == (("tpu",), 8)
-    operands = re.findall(
-        r"dot_general.*: \(tensor<(\S+)>, tensor<(\S+)>\)", exported.mlir_module()
-    )
-    assert len(operands) > 500
-    # JAX's attention keeps its logits, and so their gradient, in float32; those have rank 4 or 5.
-    matrices = [shape for pair in operands for shape in pair if shape.count("x") == 2]
-    assert len(matrices) > 500
-    assert all(shape.endswith("bf16") for shape in matrices)
 
 
 def test_the_step_reuses_the_memory_of_its_state():

@@ -9,7 +9,7 @@ from typing import Any
 
 import croco_jax
 from croco_jax import host
-from croco_jax.cli import evaluate, export, pairs, predict, train
+from croco_jax.cli import evaluate, export, pairs, plan, predict, train
 from croco_jax.errors import DivergedError, InputError, RunError, StoppedError
 
 # A verb's module imports its work inside `run`, so that --help answers at once.
@@ -19,10 +19,11 @@ _VERBS = {
     "evaluate": evaluate,
     "predict": predict,
     "export": export,
+    "plan": plan,
 }
 
 
-def _parse(arguments: Sequence[str] | None) -> argparse.Namespace:
+def parse(arguments: Sequence[str] | None) -> argparse.Namespace:
     parser = argparse.ArgumentParser("croco-jax", description=croco_jax.__doc__, allow_abbrev=False)
     parser.add_argument("--version", action="version", version=croco_jax.__version__)
     verbs = parser.add_subparsers(dest="verb", required=True, metavar="VERB")
@@ -66,5 +67,5 @@ def report(name: str, command: Callable[[], dict[str, Any]]) -> None:
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
-    flags = _parse(arguments)
+    flags = parse(arguments)
     report(f"croco-jax {flags.verb}", lambda: _VERBS[flags.verb].run(flags))

@@ -27,8 +27,7 @@ def run(flags: argparse.Namespace) -> dict[str, Any]:
     from croco_jax.training.settings import TrainSettings
 
     values = config.resolve(flags.config, flags.overrides)
-    rooms = values.pop("rooms", None)
-    settings = TrainSettings.checked(values, "")
+    rooms, settings = values.get("rooms"), TrainSettings.of(values)
     default = Path(
         "runs", flags.config if flags.config in config.names() else Path(flags.config).stem
     )
@@ -39,7 +38,7 @@ def run(flags: argparse.Namespace) -> dict[str, Any]:
         cluster.wait_for_all("rooms")
         values["data"]["path"] = str(rendered.training)
         values["data"]["validation_path"] = settings.data.validation_path or str(rendered.unseen)
-        settings = TrainSettings.checked(values, "")
+        settings = TrainSettings.of(values)
     result = Trainer(settings, workdir).run()
     _log.info(f"Open {result['picture']} to see what the model predicts")
     return result

@@ -2,6 +2,7 @@
 
 import logging
 import os
+import signal
 from typing import Any
 
 import jax
@@ -44,6 +45,8 @@ def join() -> None:
             f"JAX_COORDINATOR_ADDRESS is set, and JAX_NUM_PROCESSES and JAX_PROCESS_ID must go "
             f"with it ({error})"
         ) from error
+    # JAX has put in a handler that would swallow it. The trainer has its own once it can save.
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)
     if index:
         logging.getLogger("croco_jax").setLevel(logging.WARNING)
 

@@ -1,5 +1,6 @@
 """The keys that every training config has. `docs/training.md` gives their meanings."""
 
+from collections.abc import Mapping
 from typing import Annotated, Any, Literal, Self
 
 import pydantic
@@ -62,6 +63,11 @@ class TrainSettings(Settings):
         if self.steps is None and self.epochs is None:
             raise ValueError("either steps or epochs must be set")
         return self
+
+    @classmethod
+    def of(cls, config: Mapping[str, Any]) -> Self:
+        """The section "rooms" is not the trainer's: it says how to make data."""
+        return cls.checked({key: value for key, value in config.items() if key != "rooms"}, "")
 
     @property
     def frozen(self) -> list[str]:

@@ -35,10 +35,10 @@ def _reading(folder: Path) -> Iterator[None]:
         ) from error
 
 
-def check_folder(run: Path) -> None:
+def check_folder(run: Path | str) -> None:
     # Orbax reads the path as a glob pattern, and then saves unreadable checkpoints without a word.
     # It also reads a bucket's path as a URL, and drops what follows a # or a ?.
-    names = [run] if buckets.holds(run) else [run.absolute(), run.resolve()]
+    names = [run] if buckets.holds(run) else [Path(run).absolute(), Path(run).resolve()]
     for sign in "[#?*" if buckets.holds(run) else "[":
         if any(sign in str(name) for name in names):
             raise InputError(

@@ -1,0 +1,20 @@
+"""CroCo ViT-B/16 for a pod: the paper's recipe, with sixteen times its batch.
+
+The rate scales with the batch, to 2.4e-3: what MAE (arXiv:2111.06377) uses at this batch, with the
+same base rate, betas, decay and warm-up. No published CroCo run has a batch this large.
+
+launch/tpu.sh run --name=b16 --zone=us-west4-a --accelerator=v5litepod-256 --spot -- \\
+    --config=pretrain/pod_b16 --workdir=gs://BUCKET/runs/b16 --config.data.path=gs://BUCKET/pairs
+"""
+
+from ml_collections import ConfigDict
+
+from croco_jax.config import load
+
+
+def get_config() -> ConfigDict:
+    config = load("pretrain/croco_b16")
+    config.data.batch_size = 4096
+    config.checkpoint_every = 2500
+    config.keep.every = 25_000
+    return config

@@ -1,0 +1,21 @@
+"""CroCo v2 ViT-L/16 for a pod: a batch of 4,096, FSDP and rematerialisation.
+
+The rate scales with the batch, as in `pretrain/pod_b16`.
+
+launch/tpu.sh run --name=l16 --zone=us-west4-a --accelerator=v5litepod-256 --spot -- \\
+    --config=pretrain/pod_l16 --workdir=gs://BUCKET/runs/l16 --config.data.path=gs://BUCKET/pairs
+"""
+
+from ml_collections import ConfigDict
+
+from croco_jax.config import load
+
+
+def get_config() -> ConfigDict:
+    config = load("pretrain/croco_v2_l16_base")
+    config.data.batch_size = 4096
+    config.fsdp = 16
+    config.remat = True
+    config.checkpoint_every = 1000
+    config.keep.every = 25_000
+    return config

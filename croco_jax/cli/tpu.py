@@ -1,0 +1,173 @@
+"""Train on a Cloud TPU slice, and outlive losing it. docs/pods.md is the run book.
+
+  launch/tpu.sh run --name=b16 --zone=us-west4-a --accelerator=v5litepod-256 --spot -- \\
+      --config=pretrain/pod_b16 --workdir=gs://BUCKET/runs/b16 --config.data.path=gs://BUCKET/pairs
+  launch/tpu.sh status|logs|stop --name=b16 --zone=us-west4-a
+
+What follows -- goes to `croco-jax train` on every worker.
+"""
+
+import argparse
+import json
+import logging
+import sys
+from typing import Any
+
+from croco_jax import files
+from croco_jax.cli import main as commands
+from croco_jax.errors import InputError, RunError
+from croco_jax.pods import gcloud, reports
+from croco_jax.pods.job import Job, JobFolder, Place, Request
+from croco_jax.training.accelerators import Accelerator
+
+_log = logging.getLogger("croco_jax.cli.tpu")
+
+
+def _add_run_flags(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--accelerator", required=True, help="v4-N, v5litepod-N, v5p-N or v6e-N")
+    capacity = parser.add_mutually_exclusive_group().add_argument
+    capacity("--spot", action="store_true", help="cheap, and may be taken away (default on demand)")
+    capacity("--reserved", action="store_true", help="from the project's reservation")
+    add("--dry_run", action="store_true", help="print the gcloud commands, and run none")
+    add("--detach", action="store_true", help="return once the watcher has started")
+    add("--ignore", action="append", default=[], choices=("memory", "region"), help="that check")
+    add("--runtime_version", help="of the TPU's software (by the accelerator)")
+    add("--libtpu_flags", help="replaces our LIBTPU_INIT_ARGS")
+    add("--service_account", help="of the slice (Compute Engine's default)")
+    add("--network", help="of the slice")
+    add("--subnetwork", help="of the slice")
+    add("--internal_ips", action="store_true", help="no public addresses; launch from the network")
+    add("--poll_seconds", type=int, default=20, metavar="S", help="between looks at the run (20)")
+    add(
+        "--idle_seconds", type=int, default=1200, metavar="S", help="until it deletes itself (1200)"
+    )
+
+
+def _parse(arguments: list[str]) -> argparse.Namespace:
+    options: dict[str, Any] = {"allow_abbrev": False}
+    parser = argparse.ArgumentParser(
+        "launch/tpu.sh", None, __doc__, formatter_class=argparse.RawTextHelpFormatter, **options
+    )
+    verbs = parser.add_subparsers(dest="verb", required=True, metavar="VERB")
+    for name, function in _VERBS.items():
+        shown: dict[str, Any] = {"help": function.__doc__} if function.__doc__ else {}
+        verb = verbs.add_parser(name, description=function.__doc__, **shown, **options)
+        verb.add_argument("--name", required=True, help="of the TPU, new or existing")
+        verb.add_argument("--zone", required=True)
+        verb.add_argument("--project", help="default: gcloud's")
+        if name == "run":
+            _add_run_flags(verb)
+        if name == "logs":
+            verb.add_argument("--worker", type=int, help="default: the one that failed, or 0")
+    split = arguments.index("--") if "--" in arguments else len(arguments)
+    flags = parser.parse_args(arguments[:split])
+    flags.train_flags = arguments[split + 1 :]
+    return flags
+
+
+def _summary(job: Job) -> dict[str, Any]:
+    state = job.outcome or job.phase
+    return {"name": job.request.name, "state": state, "workdir": job.workdir} | job.model_dump(
+        include={"restarts", "message"}
+    )
+
+
+def _progress(job: Job) -> dict[str, Any]:
+    metrics = files.any_path(job.workdir) / "metrics.jsonl"
+    lines = metrics.read_text().rpartition("\n")[0].splitlines() if metrics.exists() else []
+    return json.loads(lines[-1]) if lines else {}
+
+
+def _run(flags: argparse.Namespace, folder: JobFolder) -> dict[str, Any]:
+    """Check a run, get a slice, train and watch; or reattach to the run of that name."""
+    from croco_jax.pods import launching
+
+    if not flags.train_flags:
+        raise InputError("give the flags of `croco-jax train` after --")
+    train = commands.parse(["train", *flags.train_flags])
+    flags.accelerator = Accelerator.named(flags.accelerator).name
+    request = Request.checked({name: getattr(flags, name) for name in Request.model_fields}, "--")
+    if not flags.dry_run and folder.exists() and not (job := folder.read()).ended:
+        old, new = job.request.model_dump(), request.model_dump()
+        new["project"] = new["project"] or old["project"]
+        if changed := [f"{key} was {old[key]}" for key in old if old[key] != new[key]]:
+            raise InputError(
+                f"{request.name}: is running with other flags ({'; '.join(changed)}); stop it "
+                "first, or choose another --name"
+            )
+        _log.info(f"Reattaching to {request.name}, which keeps the code that it was launched with.")
+        launching.ensure_watcher(folder)
+    else:
+        draft = launching.Draft.of(request, train.config, train.workdir, train.overrides)
+        if flags.dry_run:
+            return launching.rehearse(draft, flags.ignore)
+        job = launching.launch(draft, folder, flags.ignore)
+    if not (flags.detach or job.ended):
+        _log.info("Ctrl-C leaves the run going; `launch/tpu.sh stop` ends it.")
+        try:
+            job = launching.follow(folder)
+        except KeyboardInterrupt:
+            _log.info(f"\n{request.name} goes on, and its slice still costs money.")
+            sys.exit(130)
+    if job.outcome in ("failed", "stopped"):
+        raise RunError(job.message)
+    return _summary(job) | _progress(job)
+
+
+def _status(flags: argparse.Namespace, folder: JobFolder) -> dict[str, Any]:
+    """Show the state of the run, of its slice and of its watcher."""
+    job, watched = folder.read(), folder.watched()
+    if not (watched or job.ended):
+        _log.warning("Its watcher is not running, so a lost slice is not replaced; `run` it again.")
+    found = gcloud.look(job.request)
+    return _summary(job) | {"slice": found and found.state, "watched": watched} | _progress(job)
+
+
+def _logs(flags: argparse.Namespace, folder: JobFolder) -> dict[str, Any]:
+    """Show the watcher's log and a worker's, also after the slice is gone."""
+    job = folder.read()
+    worker = (job.failed_worker or 0) if flags.worker is None else flags.worker
+    if job.attempt and not 0 <= worker < job.hosts:
+        raise InputError(f"--worker={worker}: the workers are 0 to {job.hosts - 1}")
+    print(f"==> watcher <==\n{folder.log.read_text(errors='replace')}")
+    if job.attempt:
+        print(f"==> worker {worker} <==\n{reports.read_log(job, worker)}")
+    return {"watcher": str(folder.log), "workers": job.attempt and str(reports.folder(job))}
+
+
+def _stop(flags: argparse.Namespace, folder: JobFolder) -> dict[str, Any]:
+    """Save, end the run, and delete the slice if it was created for it."""
+    from croco_jax.pods import launching
+
+    if not (job := folder.read()).ended:
+        folder.stop_request.touch()
+        launching.ensure_watcher(folder)
+        job = launching.follow(folder)
+    return _summary(job)
+
+
+def _watch(flags: argparse.Namespace, folder: JobFolder) -> dict[str, Any]:
+    from croco_jax.pods.watcher import Watcher
+
+    Watcher(folder).run()
+    sys.exit()
+
+
+_VERBS = {"run": _run, "status": _status, "logs": _logs, "stop": _stop, "watch": _watch}
+
+
+def main(arguments: list[str]) -> None:
+    flags = _parse(arguments)
+
+    def command() -> dict[str, Any]:
+        folder = JobFolder(Place.checked({"name": flags.name, "zone": flags.zone}, "--"))
+        if flags.verb != "run" and flags.project not in (None, folder.read().request.project):
+            raise InputError(f"{flags.name}: was launched in {folder.read().request.project}")
+        return _VERBS[flags.verb](flags, folder)
+
+    commands.report(f"launch/tpu.sh {flags.verb}", command)
+
+
+if __name__ == "__main__":
+    main(sys.argv[1:])

@@ -1,0 +1,28 @@
+#!/usr/bin/env bash
+# The startup script of a slice that launch/tpu.sh creates. It deletes the slice once nothing trains
+# on it, which needs no laptop. worker.sh moves the deadline, the date of a file, while it works.
+# The launcher puts name, zone, project, token, idle_seconds and poll_seconds below this line.
+# shellcheck disable=SC2154
+
+files=${TMPDIR:-/tmp}/croco-jax-$token
+
+slice() {
+  local words=(compute tpus queued-resources "$@" "$name" "--zone=$zone" "--project=$project" --quiet)
+  # Older images have these commands only as alpha.
+  timeout 300 gcloud "${words[@]}" || timeout 300 gcloud alpha "${words[@]}"
+}
+
+guard() {
+  until [[ $(slice describe --format='value(state.state)') == ACTIVE ]]; do sleep "$poll_seconds"; done
+  # worker.sh starts only under a guard that is alive and can reach the slice.
+  ln -sfT "/proc/$BASHPID" "$files.guard"
+  local first_deadline=$(($(date +%s) + idle_seconds)) deadline
+  while sleep "$poll_seconds"; do
+    deadline=$(stat -c %Y "$files.deadline" 2>/dev/null || echo "$first_deadline")
+    if (($(date +%s) > deadline)); then
+      slice delete --force --async
+    fi
+  done
+}
+
+guard </dev/null &>"$(mktemp "$files.guard-log.XXXX")" &

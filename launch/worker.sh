@@ -1,0 +1,98 @@
+#!/usr/bin/env bash
+# One host's part in launch/tpu.sh: `start ATTEMPT ADDRESS...` or `stop`, called over SSH.
+# It reports through the run's folder, which outlives the slice: N.log all the time, N.exit last.
+# shellcheck disable=SC2154  # job.sh sets them.
+set -u
+
+cd "$(dirname "$0")/.." || exit
+# shellcheck source=/dev/null
+source job.sh
+files=${TMPDIR:-/tmp}/croco-jax-$token
+
+fail() {
+  echo "$1" >&2
+  exit 1
+}
+
+signal_trainer() {
+  local pid
+  pid=$(cat trainer.pid 2>/dev/null) || return 0
+  # After a reboot, the number may be another program's.
+  if grep -qsF "$PWD/" "/proc/$pid/cmdline"; then kill "-$1" "$pid"; fi
+}
+
+upload() {
+  tail -c 300000 "$attempt/$1" >"$attempt/upload"
+  timeout 120 gcloud storage cp "$attempt/upload" "$reports/$attempt/$index.$1" --quiet
+}
+
+start() {
+  attempt=$1
+  shift
+  local addresses=("$@") own
+  read -r _ _ own _ <<<"$SSH_CONNECTION"
+  for index in "${!addresses[@]}" none; do
+    [[ $index == none || ${addresses[index]} == "$own" ]] && break
+  done
+  [[ $index != none ]] || fail "This worker's address, $own, is not among the slice's: $*"
+  until [[ -z $guarded || -e $files.guard ]]; do
+    ((SECONDS < poll_seconds + 15)) ||
+      fail "The slice could not delete itself: its service account needs roles/tpu.admin."
+    sleep 1
+  done
+  mkdir -p "$attempt" && touch "$attempt/log"
+  upload log || fail "The slice's service account cannot write to $reports."
+  mkdir "$attempt/started" 2>/dev/null || return 0 # gcloud repeats a command whose connection broke.
+
+  signal_trainer KILL
+  # Or systemd deletes this user's semaphores when the SSH session ends.
+  sudo -n loginctl enable-linger "$(id -un)" || true
+  setsid -f bash "$PWD/launch/worker.sh" supervise "$attempt" "$index" "$#" "$1:8476" \
+    </dev/null &>"$attempt/supervisor.log"
+}
+
+install() {
+  local uv=(timeout 900 tools/bin/uv)
+  [[ -x tools/bin/uv ]] || timeout 300 python3 -m pip install --quiet --target=tools uv==0.14.0 || return
+  "${uv[@]}" venv --quiet --clear --no-project --python=3.11 venv &&
+    "${uv[@]}" pip install --quiet --python=venv --requirements=launch/requirements.txt &&
+    "${uv[@]}" pip install --quiet --python=venv --no-deps . &&
+    touch installed
+}
+
+train() {
+  echo "$BASHPID" >trainer.pid
+  [[ -f installed ]] || { echo "Installing" && install; } || exit
+  exec "$PWD/venv/bin/croco-jax" train "${arguments[@]}"
+}
+
+supervise() {
+  attempt=$1 index=$2
+  if (($3 > 1)); then
+    export JAX_PROCESS_ID=$index JAX_NUM_PROCESSES=$3
+    export JAX_COORDINATOR_ADDRESS=$4 JAX_COORDINATOR_BIND_ADDRESS=$4
+  fi
+  # Unless told, JAX falls back on the CPU when the TPU fails to start.
+  export JAX_PLATFORMS=${JAX_PLATFORMS:-tpu,cpu} LIBTPU_INIT_ARGS=$libtpu_flags
+  export JAX_COMPILATION_CACHE_DIR=$reports/xla
+  # A machine that shuts down signals every process. The trainer saves, and this one reports that.
+  trap : TERM
+  {
+    trap : TERM
+    (train) &>>"$attempt/log"
+    echo "$? $(date +%s.%N)" >"$attempt/exit"
+  } &
+  until [[ -s $attempt/exit ]]; do
+    touch -d "+$idle_seconds seconds" "$files.deadline"
+    upload log
+    for ((waited = 0; waited < poll_seconds; waited++)); do [[ -s $attempt/exit ]] || sleep 1; done
+  done
+  touch -d "+$((idle_seconds / 4)) seconds" "$files.deadline"
+  for _ in 1 2 3; do upload log && upload exit && break; done
+}
+
+case ${1:-} in
+  start | supervise) "$@" ;;
+  stop) signal_trainer TERM ;;
+  *) fail "launch/tpu.sh calls this script on each worker." ;;
+esac
