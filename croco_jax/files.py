@@ -122,8 +122,13 @@ def digest(value: Any) -> str:
     return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:16]
 
 
-def check_output_folder(folder: Path, marker: str, outputs: Iterable[str]) -> None:
-    """Where `marker` is missing, files with the names `outputs` are somebody else's."""
+@contextlib.contextmanager
+def output_folder(folder: Path, marker: str, outputs: Iterable[str]) -> Iterator[None]:
+    """Holds `folder` for one command.
+
+    The caller must write `marker` before any of `outputs`: where it is missing, files of those
+    names are somebody else's, and the folder is refused.
+    """
     if folder.exists() and not folder.is_dir():
         raise InputError(f"{folder}: is a file, and the output must be a folder")
     if not (folder / marker).exists():
@@ -133,12 +138,6 @@ def check_output_folder(folder: Path, marker: str, outputs: Iterable[str]) -> No
                     f"{folder}: holds a '{name}' that this command did not write; "
                     "choose another folder"
                 )
-
-
-@contextlib.contextmanager
-def output_folder(folder: Path, marker: str, outputs: Iterable[str]) -> Iterator[None]:
-    """Holds `folder` for one command, which must write `marker` before any of `outputs`."""
-    check_output_folder(folder, marker, outputs)
     folder.mkdir(parents=True, exist_ok=True)
     lock = folder / ".lock"
     with contextlib.ExitStack() as stack:

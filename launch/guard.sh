@@ -6,21 +6,27 @@
 
 files=${TMPDIR:-/tmp}/croco-jax-$token
 
-slice() {
-  local words=(compute tpus queued-resources "$@" "$name" "--zone=$zone" "--project=$project" --quiet)
+resource() {
+  local words=(compute tpus queued-resources "$@" "--zone=$zone" "--project=$project" --quiet)
   # Older images have these commands only as alpha.
   timeout 300 gcloud "${words[@]}" || timeout 300 gcloud alpha "${words[@]}"
 }
 
+# The second call names nothing that exists, and fails in another way if deleting is allowed.
+can_delete() {
+  [[ $(resource describe "$name" --format='value(state.state)') == ACTIVE &&
+    $(resource delete "absent-$token" --force 2>&1) != *PERMISSION_DENIED* ]]
+}
+
 guard() {
-  until [[ $(slice describe --format='value(state.state)') == ACTIVE ]]; do sleep "$poll_seconds"; done
-  # worker.sh starts only under a guard that is alive and can reach the slice.
+  until can_delete; do sleep "$poll_seconds"; done
+  # worker.sh starts only under a guard that is alive and able.
   ln -sfT "/proc/$BASHPID" "$files.guard"
   local first_deadline=$(($(date +%s) + idle_seconds)) deadline
   while sleep "$poll_seconds"; do
     deadline=$(stat -c %Y "$files.deadline" 2>/dev/null || echo "$first_deadline")
     if (($(date +%s) > deadline)); then
-      slice delete --force --async
+      resource delete "$name" --force --async
     fi
   done
 }

@@ -45,11 +45,15 @@ export JAX_PLATFORMS=${JAX_PLATFORMS:-cuda,cpu}
 # on scancel, which is final, and on preemption, after which Slurm does the requeueing.
 ended_by_slurm=
 trap 'ended_by_slurm=1' TERM
+said=$(mktemp)
+trap 'rm -f "$said"' EXIT
 code=0
 # shellcheck disable=SC2016  # Each node expands its own number.
 srun --ntasks="$SLURM_JOB_NUM_NODES" --cpu-bind=none \
-  bash -c 'JAX_PROCESS_ID=$SLURM_PROCID exec croco-jax train "$@"' bash "$@" || code=$?
-if ((code == 143)) && [[ -z $ended_by_slurm ]]; then
+  bash -c 'JAX_PROCESS_ID=$SLURM_PROCID exec croco-jax train "$@"' bash "$@" 2>&1 |
+  (trap '' TERM && exec tee "$said") || code=$?
+# A trainer that is stopped while it starts exits with 143 too, and would be requeued for ever.
+if [[ $code == 143 && -z $ended_by_slurm ]] && grep -q "stopped by SIGTERM, and saved" "$said"; then
   echo "The run has saved and stopped, so job $SLURM_JOB_ID goes back in the queue." >&2
   scontrol requeue "$SLURM_JOB_ID"
 fi

@@ -75,7 +75,9 @@ supervise() {
   # Unless told, JAX falls back on the CPU when the TPU fails to start.
   export JAX_PLATFORMS=${JAX_PLATFORMS:-tpu,cpu} LIBTPU_INIT_ARGS=$libtpu_flags
   export JAX_COMPILATION_CACHE_DIR=$reports/xla
-  # A machine that shuts down signals every process. The trainer saves, and this one reports that.
+  # A machine that shuts down sends every process SIGTERM, then SIGHUP. The trainer saves, and this
+  # script reports that.
+  trap '' HUP
   trap : TERM
   {
     trap : TERM

@@ -28,7 +28,9 @@ def test_pairs_are_built_in_a_bucket_as_on_disk(pairs, gs, cli):
     (part / "part.json").unlink()
     with pytest.raises(InputError, match=r"has no part\.json"):
         PairDataset.open(gs)
-    assert cli("pairs", wall, f"--out={gs}")["pairs"] == 21
+    (part.parents[1] / "unfinished").touch()
+    cli("pairs", "rooms:1", f"--out={gs}", "--max_pairs=2", "--size=32")
+    assert len(PairDataset.open(gs)) == 2
 
 
 def test_a_run_in_a_bucket_equals_one_on_disk(finished_run, gs, gs_pairs, train, cli, tmp_path):

@@ -103,7 +103,9 @@ def test_sigterm_to_one_host_saves_a_step_that_other_hosts_resume(twenty, alone,
 
 def test_sigterm_to_a_lone_host_saves_at_once(twenty, tmp_path):
     before = functools.partial(at_step, 4, terminate_with_loaders)
-    assert "saved step 4;" in hosts.finish(twenty(tmp_path), code=143, before=before)
+    assert "stopped by SIGTERM, and saved step 4;" in hosts.finish(
+        twenty(tmp_path), code=143, before=before
+    )
     assert checkpoints.saved_steps(tmp_path) == [4]
 
 

@@ -21,7 +21,7 @@ class Cloud:
     def __init__(self):
         self.resource, self.node, self.verbs, self.failing = {}, {}, [], set()
 
-    def run(self, command, folder=None):
+    def run(self, command, folder=None, seconds=None):
         kind, verb = command[3:5]
         if verb in self.failing:
             raise gcloud.GcloudError(f"{verb} was refused")
@@ -53,6 +53,8 @@ class Cloud:
 def cloud(monkeypatch, tmp_path):
     cloud = Cloud()
     monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path))
+    monkeypatch.setenv("HOME", str(tmp_path))
+    monkeypatch.delenv("SSH_AUTH_SOCK", raising=False)
     monkeypatch.setattr(gcloud, "run", cloud.run)
     # These need a process of their own; test_tpu_launcher.py runs them.
     monkeypatch.setattr(planning, "simulate", lambda accelerator: None)
@@ -262,3 +264,33 @@ def test_stop_lets_the_workers_save_and_then_deletes(training, cloud, obeyed):
     advance(training, 2 if obeyed else 12)
     assert (training.job.outcome, training.job.ended) == ("stopped", True)
     assert cloud.verbs[-1] == "delete"
+
+
+def test_a_worker_that_is_stopped_alone_brings_a_restart(training, cloud):
+    exits(training, 143)
+    advance(training, 4)
+    assert cloud.verbs == ["scp", "ssh"]
+
+
+def test_stop_does_not_claim_to_have_stopped_an_existing_tpu_that_is_silent(launch, cloud):
+    cloud.become(None, "READY")
+    watching = launch()
+    advance(watching)
+    JobFolder(PLACE).stop_request.touch()
+    advance(watching, 12)
+    assert "may still be training" in watching.job.message
+
+
+def test_two_jobs_cannot_share_a_folder(launch, capfd):
+    launch()
+    with pytest.raises(SystemExit, match="2"):
+        launch("--name=other")
+    assert "is the folder of pod in us-west4-a" in capfd.readouterr().err
+
+
+@pytest.mark.skipif(not shutil.which("ssh-keygen"), reason="needs OpenSSH")
+def test_a_locked_ssh_key_is_found_before_a_slice_is_paid_for(launch, tmp_path):
+    key = tmp_path / ".ssh" / "google_compute_engine"
+    key.parent.mkdir()
+    subprocess.run(["ssh-keygen", "-q", "-t", "ed25519", "-N", "a phrase", "-f", key], check=True)
+    assert "has a passphrase" in launch(refused=True)

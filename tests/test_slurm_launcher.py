@@ -16,20 +16,29 @@ PROGRAMS = {
     "srun": """shift 2; [[ -z $CANCELLED ]] || kill -TERM $PPID
         SLURM_PROCID=0 "$@"; SLURM_PROCID=1 "$@" """,
     "croco-jax": """printf '%s\\0' "$JAX_COORDINATOR_ADDRESS" "$JAX_NUM_PROCESSES" "$@" \\
-        >"node-$JAX_PROCESS_ID"; exit "$CODE" """,
+        >"node-$JAX_PROCESS_ID"; echo "$SAYS" >&2; exit "$CODE" """,
 }
 
 
+SAVED = "croco-jax train: stopped by SIGTERM, and saved step 9; run it again to continue"
+
+
 @pytest.mark.parametrize(
-    ("code", "cancelled", "requeued"),
-    [(0, "", False), (1, "", False), (143, "", True), (143, "y", False)],
+    ("code", "says", "cancelled", "requeued"),
+    [
+        (0, "", "", False),
+        (1, "", "", False),
+        (143, SAVED, "", True),
+        (143, "", "", False),
+        (143, SAVED, "y", False),
+    ],
 )
 def test_only_a_run_that_saved_before_its_time_limit_is_requeued(
-    tmp_path, code, cancelled, requeued
+    tmp_path, code, says, cancelled, requeued
 ):
     for name, text in PROGRAMS.items():
         write_program(tmp_path / name, text)
-    environment = {"PATH": f"{tmp_path}:{os.environ['PATH']}", "CODE": str(code)}
+    environment = {"PATH": f"{tmp_path}:{os.environ['PATH']}", "CODE": str(code), "SAYS": says}
     train = ["--config=pretrain/tiny", """--workdir=a "b" 'c' (d) $HOME *"""]
     done = subprocess.run(
         [SCRIPT, "--nodes=2", "--", *train],

@@ -12,7 +12,7 @@ import psutil
 import pytest
 from packaging.requirements import Requirement
 
-from croco_jax import files
+from croco_jax import config, files
 from croco_jax.weights import checkpoints
 from tests import hosts
 from tests.helpers import SMALL, assert_trees_equal, flags, losses, wait_until, write_program
@@ -32,6 +32,7 @@ class Laptop:
         path = [folder / "bin", Path(sys.executable).parent, os.environ["PATH"]]
         self.environment = os.environ | {
             "PATH": os.pathsep.join(map(str, path)),
+            "HOME": str(folder),
             "PYTHON": sys.executable,
             "STAND_IN": str(folder),
             "XDG_STATE_HOME": str(folder / "state"),
@@ -60,7 +61,7 @@ class Laptop:
         """Who made each call of a kind."""
         path = self.folder / "calls"
         calls = map(json.loads, path.read_text().splitlines()) if path.exists() else []
-        return [call[0] for call in calls if verb in call[1:5]]
+        return [call[0] for call in calls if call[4:6] == [verb, "pod"]]
 
     @property
     def job(self):
@@ -131,14 +132,19 @@ def test_with_the_laptop_gone_a_failed_run_deletes_its_slice_and_keeps_its_log(
 ):
     write_program(laptop.folder / "bin" / "python3", "echo 'No module named pip'; exit 7")
     (laptop.folder / "mine.py").write_text(
-        "from croco_jax.config import load\ndef get_config():\n    return load('pretrain/tiny')\n"
+        "import numpy\n"
+        "from croco_jax.config import load\n"
+        "def get_config():\n"
+        "    config = load('pretrain/tiny')\n"
+        "    config.optimizer.b1 = numpy.sqrt(0.25)\n"
+        "    return config\n"
     )
     words = run_flags(gs, gs_pairs, config="mine.py", idle=32)
     laptop("run", "--detach", *words)
     wait_until(lambda: laptop.job["phase"] == "training")
     laptop.go_away()
     [shipped] = laptop.folder.glob("worker-1/*/config.py")
-    assert "'batch_size': 8" in shipped.read_text()
+    assert config.load(str(shipped)).optimizer.b1 == 0.5
     wait_until(lambda: not laptop.has_slice, 60)
     assert set(laptop.calls("delete")) == {"worker"}
 

@@ -9,7 +9,7 @@ from typing import Any
 
 import croco_jax
 from croco_jax import host
-from croco_jax.cli import evaluate, export, pairs, plan, predict, train
+from croco_jax.cli import benchmark, evaluate, export, pairs, plan, predict, train
 from croco_jax.errors import DivergedError, InputError, RunError, StoppedError
 
 # A verb's module imports its work inside `run`, so that --help answers at once.
@@ -19,6 +19,7 @@ _VERBS = {
     "evaluate": evaluate,
     "predict": predict,
     "export": export,
+    "benchmark": benchmark,
     "plan": plan,
 }
 

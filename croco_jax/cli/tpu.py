@@ -93,8 +93,7 @@ def _run(flags: argparse.Namespace, folder: JobFolder) -> dict[str, Any]:
         new["project"] = new["project"] or old["project"]
         if changed := [f"{key} was {old[key]}" for key in old if old[key] != new[key]]:
             raise InputError(
-                f"{request.name}: is running with other flags ({'; '.join(changed)}); stop it "
-                "first, or choose another --name"
+                f"{request.name}: is running with other flags ({'; '.join(changed)}); stop it first"
             )
         _log.info(f"Reattaching to {request.name}, which keeps the code that it was launched with.")
         launching.ensure_watcher(folder)
@@ -144,6 +143,8 @@ def _stop(flags: argparse.Namespace, folder: JobFolder) -> dict[str, Any]:
         folder.stop_request.touch()
         launching.ensure_watcher(folder)
         job = launching.follow(folder)
+        if job.outcome == "failed":
+            raise RunError(job.message)
     return _summary(job)
 
 

@@ -22,8 +22,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(flags: argparse.Namespace) -> dict[str, Any]:
     from croco_jax import config, files
     from croco_jax.data.pairs.rendered import render_rooms
-    from croco_jax.training import cluster, devices
-    from croco_jax.training.loop import Trainer
+    from croco_jax.training import cluster, devices, loop
     from croco_jax.training.settings import TrainSettings
 
     values = config.resolve(flags.config, flags.overrides)
@@ -39,6 +38,6 @@ def run(flags: argparse.Namespace) -> dict[str, Any]:
         values["data"]["path"] = str(rendered.training)
         values["data"]["validation_path"] = settings.data.validation_path or str(rendered.unseen)
         settings = TrainSettings.of(values)
-    result = Trainer(settings, workdir).run()
+    result = loop.train(settings, workdir)
     _log.info(f"Open {result['picture']} to see what the model predicts")
     return result

@@ -1,12 +1,16 @@
 """What travels to a slice: the checkout as it is now, the job's settings, and the guard."""
 
+import ast
 import io
 import shlex
 import tarfile
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from croco_jax import config
+from croco_jax.errors import InputError
 from croco_jax.pods.job import Job, JobFolder
 from croco_jax.training.accelerators import Accelerator
 
@@ -60,11 +64,21 @@ def _source_only(member: tarfile.TarInfo) -> tarfile.TarInfo | None:
     return None if name == "__pycache__" or name.startswith(".") else member
 
 
+def _literal(values: dict[str, Any]) -> str:
+    with np.printoptions(legacy="1.25"):  # NumPy's numbers as plain ones.
+        text = repr(values)
+    try:
+        ast.literal_eval(text)
+    except (ValueError, SyntaxError):
+        raise InputError("--config: may hold only numbers, text, tuples and sections") from None
+    return text
+
+
 def write(folder: JobFolder, job: Job, config_name: str, values: dict[str, Any]) -> None:
     """A config file of the user's may read others, so its `values` travel in its place."""
     arguments, extras = list(job.request.train_flags), {}
     if config_name not in config.names():
-        extras["config.py"] = f"def get_config():\n    return {values!r}\n"
+        extras["config.py"] = f"def get_config():\n    return {_literal(values)}\n"
         arguments.append("--config=config.py")
     extras["job.sh"] = _shared(job) + _assignments(
         reports=job.reports,

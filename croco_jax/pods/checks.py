@@ -68,11 +68,11 @@ def check_region(settings: TrainSettings, zone: str) -> None:
 def check_data(settings: TrainSettings, workdir: str) -> tuple[inputs.Inputs, int]:
     """Opens all that the trainer will. Also returns the step that the run has saved."""
     given = inputs.Inputs(settings, files.any_path(workdir), tasks.Compute())
-    files.check_output_folder(given.workdir, inputs.MARKER, inputs.OUTPUTS)
+    with files.output_folder(given.workdir, inputs.MARKER, inputs.OUTPUTS):
+        step = given.stored()["step"]
     for mixture in filter(None, (given.data, given.validation)):
         for dataset in mixture.datasets:
             given.task.training_example(dataset[0], np.random.default_rng(0))
-    step = given.stored()["step"]
     if not step:
         shapes = jax.eval_shape(given.task.init, jax.random.key(0))
         starting.start_from(given.origin, shapes, given.config, settings.frozen)

@@ -2,6 +2,7 @@
 
 import enum
 import json
+import os
 import subprocess
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -11,7 +12,6 @@ from croco_jax.pods.job import Job, JobFolder, Request
 from croco_jax.training.accelerators import Accelerator
 
 LABEL = "croco-jax"
-_SECONDS = 900
 
 
 class GcloudError(RunError):
@@ -66,21 +66,43 @@ def read_slice(resource: dict[str, Any], node: dict[str, Any]) -> Slice | None:
     )
 
 
-def run(command: list[str], folder: Path | None = None) -> str:
+def _ssh_key() -> Path:
+    return Path.home() / ".ssh" / "google_compute_engine"
+
+
+def _succeeds(*command: str | Path) -> bool:
+    return not subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True).returncode
+
+
+def _needs_agent() -> bool:
+    """Whether gcloud's key has a passphrase. The one that it makes for us has none."""
+    return _ssh_key().exists() and not _succeeds("ssh-keygen", "-y", "-P", "", "-f", _ssh_key())
+
+
+def check_ssh() -> None:
+    if _needs_agent() and not _succeeds("ssh-add", "-T", f"{_ssh_key()}.pub"):
+        raise InputError(f"{_ssh_key()}: has a passphrase; run `ssh-add {_ssh_key()}` first")
+
+
+def run(command: list[str], folder: Path | None = None, seconds: int = 900) -> str:
+    environment = dict(os.environ)
+    if "--worker=all" in command and not _needs_agent():  # It refuses an agent with other keys.
+        environment.pop("SSH_AUTH_SOCK", None)
     try:
         done = subprocess.run(
             command,
             cwd=folder,
+            env=environment,
             stdin=subprocess.DEVNULL,
             capture_output=True,
             encoding="utf-8",
             errors="replace",
-            timeout=_SECONDS,
+            timeout=seconds,
         )
     except FileNotFoundError:
         raise InputError("gcloud is not on the PATH; install the Google Cloud CLI") from None
     except subprocess.TimeoutExpired:
-        raise GcloudError(f"{' '.join(command[:5])}: no answer in {_SECONDS} s") from None
+        raise GcloudError(f"{' '.join(command[:5])}: no answer in {seconds} s") from None
     if done.returncode:
         said = list(dict.fromkeys(done.stderr.strip().splitlines()))  # Once, not once a worker.
         raise GcloudError("\n  ".join([f"{' '.join(command[:5])} failed:", *said[-20:]]))

@@ -103,6 +103,11 @@ class JobFolder:
         files.check_format(self._job, stored, FORMAT)
         return Job.model_validate(stored)
 
+    def all_jobs(self) -> list[Job]:
+        """Of every name and zone."""
+        found = self.path.parents[1].glob(f"*/*/{self._job.name}")
+        return [JobFolder(Place(name=f.parent.name, zone=f.parents[1].name)).read() for f in found]
+
     def write(self, job: Job) -> None:
         files.write_json(self._job, {"format": FORMAT, **job.model_dump()})
 

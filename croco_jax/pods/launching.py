@@ -84,6 +84,16 @@ def _use_existing(job: Job) -> None:
     _log.info(f"{what} exists. It is used as it is, and will not be deleted.")
 
 
+def _refuse_shared_folder(job: Job, folder: JobFolder) -> None:
+    """A job that waits for a slice does not hold its folder's lock."""
+    for other in folder.all_jobs():
+        if other.workdir == job.workdir and not other.ended:
+            raise InputError(
+                f"{job.workdir}: is the folder of {other.request.name} in {other.request.zone}, "
+                "which has not ended; stop that first"
+            )
+
+
 def launch(draft: Draft, folder: JobFolder, ignored: Collection[str]) -> Job:
     """Returns a job that is watched, or that has ended because its run had finished before."""
     job = draft.job
@@ -95,6 +105,8 @@ def launch(draft: Draft, folder: JobFolder, ignored: Collection[str]) -> Job:
         checks.check_region(draft.settings, job.request.zone)
     if not job.request.project:
         job.request = job.request.model_copy(update={"project": gcloud.default_project()})
+    _refuse_shared_folder(job, folder)
+    gcloud.check_ssh()
     _use_existing(job)
     checks.check_memory(draft.settings, draft.accelerator, given.data.size, ignored)
 

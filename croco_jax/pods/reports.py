@@ -80,7 +80,9 @@ class Reports:
         if not self.exits:
             return Verdict.RUNNING
         if self.exits[0].code == STOPPED:
-            return Verdict.RUNNING if self._quiet else Verdict.INTERRUPTED
+            # One that was stopped before it had joined the others leaves them waiting.
+            saving = self._quiet and self._polls_since_exit < _DOUBTFUL_POLLS
+            return Verdict.RUNNING if saving else Verdict.INTERRUPTED
         # The peers of a lost machine fail too, so each machine must have been heard from since.
         certain = self._polls_since_exit - quietest >= _DOUBTFUL_POLLS
         return Verdict.CRASHED if certain else Verdict.RUNNING

@@ -16,7 +16,7 @@ _log = logging.getLogger(__name__)
 
 MOST_SETBACKS = 10  # Restarts in a row that brought no new checkpoint.
 MOST_REFUSALS = 10  # Failed tries in a row to start the workers, or to create a slice again.
-_STOP_POLLS = 10
+_STOP_POLLS = 8
 _LOG_LINES = 60
 
 
@@ -140,12 +140,14 @@ class Watcher:
         """Gives the workers some time to save, but no failure may keep the slice."""
         self._stop_polls += 1
         if health is not Health.READY or self._stop_polls > _STOP_POLLS:
-            return self._end("stopped", "Stopped on request, at the last checkpoint.")
+            if self.job.creates or health in (Health.LOST, Health.REMOVED):
+                return self._end("stopped", "Stopped on request, at the last checkpoint.")
+            return self._end("failed", "The workers did not answer, and may still be training.")
         self._reports.poll()
         if len(self._reports.exits) == self.job.hosts:
             return self._end("stopped", "Stopped on request.")
         self._say("event", "Asking the workers to save and stop")
-        gcloud.run(gcloud.stopping(self.job))
+        gcloud.run(gcloud.stopping(self.job), seconds=45)
 
     def _crashed(self) -> None:
         _, worker, code = self._reports.exits[0]

@@ -52,22 +52,20 @@ class StopRequest:
 
 
 class Watchdog:
-    """Ends the process, with every thread's stack, if it is not fed for `seconds`.
-
-    Without `seconds`, it leaves a lone CPU alone, where one step of a large model can take hours.
-    """
+    """Ends the process, with every thread's stack, if it is not fed for `seconds`."""
 
     def __init__(self, seconds: int | None):
-        slow = jax.default_backend() == "cpu" and jax.process_count() == 1
-        self._seconds = seconds or (None if slow else _HANG_SECONDS)
-        self._waited, self._finished = 0, threading.Event()
+        self._seconds, self._waited = seconds or _HANG_SECONDS, 0
+        self._finished = threading.Event()
 
     def __enter__(self) -> Self:
-        if self._seconds:
-            threading.Thread(target=self._watch, daemon=True).start()
+        threading.Thread(target=self._watch, daemon=True).start()
         return self
 
     def __exit__(self, *_: object) -> None:
+        self.stop()
+
+    def stop(self) -> None:
         self._finished.set()
 
     def feed(self) -> None:

@@ -3,7 +3,6 @@
 import contextlib
 import logging
 import time
-from collections.abc import Generator
 from pathlib import Path
 from typing import Any
 
@@ -11,9 +10,8 @@ import jax
 import numpy as np
 
 from croco_jax import files, host
-from croco_jax.data import pipeline
 from croco_jax.errors import DivergedError, StoppedError
-from croco_jax.tasks.task import Batch, Variables
+from croco_jax.tasks.task import Variables
 from croco_jax.training import cluster, devices, inputs, logs, sharding, starting
 from croco_jax.training.evaluation import Evaluator, Sampler
 from croco_jax.training.interruptions import STEPS_AHEAD, StopRequest, Watchdog
@@ -25,15 +23,24 @@ from croco_jax.weights import checkpoints
 _log = logging.getLogger(__name__)
 
 
-class Trainer:
+def train(settings: TrainSettings, workdir: Path) -> dict[str, Any]:
+    """Trains, or continues to, and returns the last line of the metrics."""
+    cluster.join()  # It has a time limit of its own.
+    with Watchdog(settings.hang_timeout) as watchdog:  # Starting a device can hang too.
+        return _Trainer(settings, workdir, watchdog).run()
+
+
+class _Trainer:
     """Building one checks the config and the data; nothing is written before `run`."""
 
     _saver: checkpoints.Checkpoints
     _logs: logs.Logs | None = None  # Only the leading host has them.
 
-    def __init__(self, settings: TrainSettings, workdir: Path):
+    def __init__(self, settings: TrainSettings, workdir: Path, watchdog: Watchdog):
         self.settings, self.workdir, data = settings, workdir, settings.data
         self.compute = devices.configure(settings.dtype, settings.deterministic)
+        if not (settings.hang_timeout or host.in_cluster()) and jax.default_backend() == "cpu":
+            watchdog.stop()  # There, one step of a large model can take hours.
         self.mesh = mesh = sharding.make_mesh(settings.fsdp)
         self.inputs = given = inputs.Inputs(settings, workdir, self.compute)
         self.recipe = Recipe(settings, given.task, mesh, given.total_steps)
@@ -44,12 +51,11 @@ class Trainer:
                 given.task, given.validation.datasets, mesh, piece, data.validation_examples
             )
         self.sampler = Sampler(given.task, (given.validation or given.data).datasets, mesh)
-        self._stop, self._watchdog = StopRequest(mesh), Watchdog(settings.hang_timeout)
+        self._stop, self._watchdog = StopRequest(mesh), watchdog
 
     def run(self) -> dict[str, Any]:
-        """Trains, or continues to, and returns the last line of the metrics."""
         total = self.inputs.total_steps
-        with self._stop, self._watchdog, contextlib.ExitStack() as stack:
+        with self._stop, contextlib.ExitStack() as stack:
             if cluster.leads():
                 stack.enter_context(
                     files.output_folder(self.workdir, inputs.MARKER, inputs.OUTPUTS)
@@ -117,15 +123,6 @@ class Trainer:
             + f", weights split {group} ways" * (group > 1)
         )
 
-    def _batches(self, steps: range) -> Generator[Batch, None, None]:
-        data, task = self.settings.data, self.inputs.task
-        stream = pipeline.Stream(
-            self.inputs.data, task.training_example, data.batch_size, self.settings.seed, steps
-        )
-        rows = sharding.own_rows(self.mesh, data.batch_size)
-        workers = devices.loader_workers() if data.workers is None else data.workers
-        return sharding.send_ahead(stream.batches(task.blank_example(), rows, workers), self.mesh)
-
     def _loop(self, state: State, start: int) -> int:
         """Returns the step that it has reached and saved."""
         settings, total = self.settings, self.inputs.total_steps
@@ -134,7 +131,9 @@ class Trainer:
         unread: list[dict[str, jax.Array]] = []  # Left on the device until something is due.
         clock = time.perf_counter()
         with (
-            contextlib.closing(self._batches(range(start, total))) as batches,
+            contextlib.closing(
+                self.recipe.batches(self.inputs.data, range(start, total))
+            ) as batches,
             host.progress_bar("train", "step", total=total, initial=start) as bar,
         ):
             for step, batch in enumerate(batches, start + 1):

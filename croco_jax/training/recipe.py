@@ -1,13 +1,15 @@
-"""What a config means for a mesh: the state's shapes and the step. It needs no data."""
+"""What a config means for a mesh: the state, the batches and the step."""
 
 import functools
+from collections.abc import Generator
 from typing import Any
 
 import jax
 import numpy as np
 
-from croco_jax.tasks.task import Task
-from croco_jax.training import sharding
+from croco_jax.data import pipeline
+from croco_jax.tasks.task import Batch, Task
+from croco_jax.training import devices, sharding
 from croco_jax.training.optimizer import make_optimizer, make_schedule
 from croco_jax.training.settings import TrainSettings
 from croco_jax.training.step import State, initial_state, make_step
@@ -49,6 +51,14 @@ class Recipe:
     def state_at(self, step: int, variables: Any, optimizer: Any) -> State:
         state = State(np.asarray(step, np.int32), variables, optimizer)  # type: ignore[arg-type]
         return sharding.place(state, sharding.layout_of(self.state_shapes))
+
+    def batches(self, mixture: pipeline.Mixture, steps: range) -> Generator[Batch, None, None]:
+        """On the devices. Close it to stop its threads and workers."""
+        data, seed, task = self.settings.data, self.settings.seed, self.task
+        stream = pipeline.Stream(mixture, task.training_example, data.batch_size, seed, steps)
+        rows = sharding.own_rows(self.mesh, data.batch_size)
+        workers = devices.loader_workers() if data.workers is None else data.workers
+        return sharding.send_ahead(stream.batches(task.blank_example(), rows, workers), self.mesh)
 
     def make_step(self) -> Any:
         settings, layout = self.settings, sharding.layout_of(self.state_shapes)

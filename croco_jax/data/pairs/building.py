@@ -166,6 +166,9 @@ def build(sources: Sequence[Source], out: Path, settings: PairSettings) -> dict[
                 _discard(out, part.folder)
 
         found = dataset.read_parts(out)
+        if buckets.holds(out):  # What an earlier command has left half uploaded.
+            for torn in {*files.listing(out / dataset.PARTS)} - {part.folder for part in found}:
+                _discard(out, torn)
         summary.write_summary(out, found)
         (out / dataset.UNFINISHED).unlink(missing_ok=True)
         shutil.rmtree(_scratch(out), ignore_errors=True)

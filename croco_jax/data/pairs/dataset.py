@@ -96,4 +96,6 @@ class PairDataset:
         try:
             return self._parse(self._source[index])
         except (RuntimeError, IndexError) as error:
-            raise InputError(f"{self._folder}: record {index} is damaged ({error})") from error
+            raise InputError(
+                f"{self._folder}: record {index} is damaged or out of reach ({error})"
+            ) from error
