@@ -10,7 +10,7 @@ ARGUMENTS = {"cosine": {}, "rope": {"pos_embed": "RoPE100"}}
 
 
 class OfficialStep:
-    """As its pretrain.py runs it: on a GPU in float16, and reading the loss after each forward pass."""
+    """As its pretrain.py runs it: on a GPU in float16, and reading each loss at once."""
 
     def __init__(self, checkout, batch_size, positions="cosine", compiled=False):
         sys.path.insert(0, str(checkout))
@@ -44,6 +44,16 @@ class OfficialStep:
             self.step()
             times.append(time.perf_counter() - start)
         return times
+
+    def product_flops_per_second(self):
+        """As `croco-jax benchmark` measures its ceiling."""
+        side, dtype = (8192, torch.float16) if self.gpu else (2048, torch.float32)
+        matrix, best = torch.randn(side, side, dtype=dtype, device=self.device), float("inf")
+        for _ in range(6):
+            start = time.perf_counter()
+            [matrix @ matrix for _ in range(4)][-1][0, 0].item()
+            best = min(best, (time.perf_counter() - start) / 4)
+        return 2 * side**3 / best
 
     def peak_memory(self):
         if self.gpu:

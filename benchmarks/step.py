@@ -6,6 +6,7 @@ python benchmarks/step.py OFFICIAL_CHECKOUT [--batch_size=8] [--contenders ours 
 import argparse
 import concurrent.futures
 import contextlib
+import functools
 import multiprocessing
 import os
 import statistics
@@ -33,11 +34,18 @@ def _build(name, checkout, batch_size):
         settings = TrainSettings.of(config.resolve("pretrain/croco_b16", overrides))
         _contender = benchmarking.Bench(settings)
         _contender.peak_memory = benchmarking.peak_memory
+        _contender.product_flops_per_second = functools.partial(
+            benchmarking.product_flops_per_second, _contender.compute.dtype
+        )
     _contender.seconds(2)
 
 
 def _measure(steps):
     return _contender.seconds(steps), _contender.peak_memory()
+
+
+def _ceiling():
+    return _contender.product_flops_per_second()
 
 
 def compare(checkout, batch_sizes, rounds, steps):
@@ -54,16 +62,20 @@ def compare(checkout, batch_sizes, rounds, steps):
             for name, process in processes.items():
                 times, memory[name] = process.submit(_measure, steps).result()
                 seconds.setdefault(name, []).extend(times)
+        ceilings = {name: process.submit(_ceiling).result() for name, process in processes.items()}
 
     rates = {name: batch_sizes[name] / statistics.median(seconds[name]) for name in seconds}
     first = next(iter(rates))
-    print(f"| Step | Batch | Pairs/s, median | 10% to 90% | Peak memory | {first} / this |")
-    print("|---" * 6 + "|")
+    print(
+        f"| Step | Batch | Pairs/s, median | 10% to 90% | Peak memory | Ceiling | {first} / this |"
+    )
+    print("|---" * 7 + "|")
     for name, times in seconds.items():
         fast, *_, slow = (batch_sizes[name] / t for t in statistics.quantiles(times, n=10))
         print(
             f"| {name} | {batch_sizes[name]} | {rates[name]:,.2f} | {slow:,.2f} to {fast:,.2f} | "
-            f"{memory[name] / 1e9:.2f} GB | {rates[first] / rates[name]:.2f} |",
+            f"{memory[name] / 1e9:.2f} GB | {ceilings[name] / 1e12:.3g} TFLOP/s | "
+            f"{rates[first] / rates[name]:.2f} |",
             flush=True,
         )
     return rates

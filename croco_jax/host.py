@@ -1,9 +1,11 @@
 """The machine that this process runs on."""
 
 import contextlib
+import ctypes
 import logging
 import multiprocessing
 import os
+import platform
 import resource
 import sys
 import threading
@@ -28,13 +30,20 @@ def peak_memory() -> int:
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit
 
 
+def release_memory() -> None:
+    """Gives back to the system what has been freed, which glibc would keep."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)
+
+
 def show_messages() -> None:
     """Sends this package's log to stderr."""
     logger = logging.getLogger("croco_jax")
     logger.handlers = [logging.StreamHandler(sys.stderr)]
     logger.setLevel(logging.INFO)
     logger.propagate = False
-    logging.getLogger("absl").setLevel(logging.ERROR)  # Orbax warns of what is routine.
+    # Orbax warns of what is routine, and logs the tracebacks of errors that it then raises.
+    logging.getLogger("absl").setLevel(logging.CRITICAL)
     sys.unraisablehook = _show_unraisable
 
 

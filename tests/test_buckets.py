@@ -11,6 +11,7 @@ from croco_jax.data.pairs.dataset import PairDataset
 from croco_jax.errors import InputError
 from croco_jax.training import logs
 from croco_jax.weights import checkpoints
+from tests import bucket
 from tests.helpers import assert_trees_equal, copy_folder, losses, read_metrics
 
 
@@ -61,6 +62,14 @@ def test_a_copied_run_resumes_in_a_bucket_past_a_torn_checkpoint(finished_run, g
     assert checkpoints.read_run(run).step == 8
     assert [line["step"] for line in read_metrics(run)] == [2, 3, 4, 6, 8]
     assert not (run / "samples" / "step-00000100.png").exists()
+
+
+def test_a_block_of_records_is_one_request(pairs, gs, storage):
+    remote = PairDataset.open(copy_folder(pairs, gs))
+    remote[0]
+    before = sum(bucket.downloads(storage).values())
+    assert remote[1:9] == PairDataset.open(pairs)[1:9]
+    assert sum(bucket.downloads(storage).values()) == before + 1
 
 
 def test_a_folder_in_use_is_refused_and_an_abandoned_one_is_taken(gs, monkeypatch):

@@ -66,10 +66,10 @@ def test_other_layouts_give_the_losses_of_one_device(
 
 def at_step(number, action):
     """Runs in a host: makes the last host call `action` before the step `number`."""
-    make_step = recipe.make_step
+    compile_step = recipe.Recipe.compile_step
 
     def patched(*arguments, **options):
-        train_step = make_step(*arguments, **options)
+        train_step = compile_step(*arguments, **options)
 
         def step(state, batch):
             if state.step == number - 1 and jax.process_index() == jax.process_count() - 1:
@@ -78,7 +78,7 @@ def at_step(number, action):
 
         return step
 
-    recipe.make_step, cluster._HEARTBEAT_SECONDS = patched, 10
+    recipe.Recipe.compile_step, cluster._HEARTBEAT_SECONDS = patched, 10
 
 
 def terminate_with_loaders():

@@ -1,11 +1,15 @@
+import functools
+
 import cv2
+import flax.linen as nn
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 import scipy.stats
 
 from croco_jax import config, tasks
-from croco_jax.models import attention, patches, positions
+from croco_jax.models import attention, layers, patches, positions
 from croco_jax.models.blocks import Block
 from croco_jax.models.decoder import Decoder
 from tests.helpers import make_config, make_task, random_batch
@@ -76,6 +80,26 @@ def test_attention_in_pieces_equals_attention_at_once(monkeypatch):
     monkeypatch.setattr(attention, "_QUERIES_AT_ONCE", 4)
     expected = jax.nn.dot_product_attention(query, key, value)
     np.testing.assert_allclose(attention.attend(query, key, value), expected, atol=1e-6)
+
+
+@pytest.mark.parametrize("name", ["gelu", "norm", "attention"])
+def test_our_forms_of_basic_layers_equal_the_librarys_in_value_and_both_derivatives(name):
+    x, tangent = np.random.default_rng(0).normal(1, 3, (2, 3, 2, 5, 2, 8)).astype(np.float32)
+    variables = {"params": {"scale": x[0, 0, 0, 0], "bias": x[1, 0, 0, 0]}}
+    functions = {
+        "gelu": (layers.gelu, lambda x: jax.nn.gelu(x, approximate=False)),
+        "norm": [functools.partial(n().apply, variables) for n in (layers.LayerNorm, nn.LayerNorm)],
+        "attention": (lambda x: attention.attend(*x), lambda x: jax.nn.dot_product_attention(*x)),
+    }
+
+    def derivatives(function):
+        value, forward = jax.jvp(function, (x,), (tangent,))
+        return value, forward, jax.vjp(function, x)[1](jnp.sin(value))[0]
+
+    for ours, theirs in zip(
+        *(jax.jit(derivatives, static_argnums=0)(f) for f in functions[name]), strict=True
+    ):
+        np.testing.assert_allclose(ours, theirs, atol=2e-5 * np.abs(theirs).max())
 
 
 def test_rope_on_a_wide_grid_is_a_complex_product():

@@ -1,25 +1,28 @@
 import collections
 import copy
+import io
+import itertools
 
+import jax
 import numpy as np
 import PIL.Image
 import PIL.ImageEnhance
 import pytest
 import scipy.stats
 
-from croco_jax.data import augmentation, pipeline
+from croco_jax.data import color_jitter, pipeline
 from croco_jax.data.pairs.records import Record
 from croco_jax.formats import images
 from croco_jax.tasks.completion import unrelated_view
-from tests.helpers import assert_trees_equal, make_task, wall_image
+from tests.helpers import assert_trees_equal, make_task, random_batch, wall_image
 
 
 def number(record, rng):
     return {"record": np.array(record), "draw": np.array(rng.random())}
 
 
-def read(mixture, batch_size, steps, seed=0, prepare=number, workers=0, rows=None):
-    stream = pipeline.Stream(mixture, prepare, batch_size, seed, steps)
+def read(mixture, batch_size, steps, seed=0, prepare=number, workers=0, rows=None, block=1):
+    stream = pipeline.Stream(mixture, prepare, batch_size, seed, steps, block)
     blank = prepare(mixture.datasets[0][0], np.random.default_rng(0))
     rows = np.arange(batch_size) if rows is None else np.array(rows)
     batches = [copy.deepcopy(batch) for batch in stream.batches(blank, rows, workers)]
@@ -70,8 +73,9 @@ def test_worker_processes_give_the_same_batches(pairs):
 def test_a_host_reads_only_its_rows():
     class Watched(list):
         def __getitem__(self, index):
-            seen.append(index)
-            return index
+            found = super().__getitem__(index)
+            seen.extend(found if isinstance(index, slice) else ())
+            return found
 
     seen, mixture = [], pipeline.Mixture([Watched(range(40))], None)
     whole = read(mixture, 8, range(5))
@@ -80,7 +84,29 @@ def test_a_host_reads_only_its_rows():
     assert_trees_equal(
         share, {k: v.reshape(5, 8)[:, [2, 3, 6, 7]].ravel() for k, v in whole.items()}
     )
-    assert seen[1:] == share["record"].tolist()
+    assert seen == share["record"].tolist()
+
+
+def test_blocks_keep_epochs_whole_and_batches_mixed():
+    mixture = pipeline.Mixture([list(range(4096))], None)
+    stream = read(mixture, 32, range(256), block=8)
+    batches = stream["record"].reshape(256, 32)
+    assert (np.sort(batches.reshape(2, -1)) == np.arange(4096)).all()
+    assert all(len(set(batch // 8)) == 32 for batch in batches)
+    # With scenes of 128 records, a batch has about as many as 32 independent draws.
+    scenes = np.mean([len(set(batch // 128)) for batch in batches])
+    assert scenes == pytest.approx(32 * (1 - (31 / 32) ** 32), rel=0.05)
+
+    later = read(mixture, 32, range(13, 21), rows=[5, 6], block=8)
+    assert_trees_equal(
+        later, {k: v.reshape(256, 32)[13:21, 5:7].ravel() for k, v in stream.items()}
+    )
+
+
+@pytest.mark.parametrize("count", [3, 21])
+def test_blocks_reach_every_record_of_a_dataset_that_they_do_not_divide(count):
+    stream = read(pipeline.Mixture([list(range(count))], None), 3, range(8), block=8)
+    assert set(stream["record"]) == set(range(count))
 
 
 def test_a_limit_spreads_evaluation_over_all_datasets():
@@ -89,28 +115,50 @@ def test_a_limit_spreads_evaluation_over_all_datasets():
     assert batch["n"][batch["real"]].tolist() == [0, 2, 4, 6, 8]
 
 
-@pytest.mark.parametrize("factor", [0.6, 0.83, 1.0, 1.4])
-@pytest.mark.parametrize(
-    ("ours", "theirs"),
-    [
-        (augmentation.adjust_brightness, PIL.ImageEnhance.Brightness),
-        (augmentation.adjust_contrast, PIL.ImageEnhance.Contrast),
-        (augmentation.adjust_saturation, PIL.ImageEnhance.Color),
-    ],
-)
-def test_colour_changes_equal_pillows_which_the_official_code_uses(ours, theirs, factor):
-    image = wall_image(0)
-    expected = np.asarray(theirs(PIL.Image.fromarray(image)).enhance(factor))
-    difference = np.abs(ours(image, factor).astype(int) - expected)
-    assert difference.max() <= 1
-    assert difference.mean() < 0.05
+@pytest.mark.parametrize("kinds", list(itertools.permutations(range(3))))
+def test_colour_jitter_equals_pillows_which_the_official_code_uses(photo, kinds):
+    enhancers = PIL.ImageEnhance.Brightness, PIL.ImageEnhance.Contrast, PIL.ImageEnhance.Color
+    factors = np.random.default_rng(kinds).uniform(0.6, 1.4, 3)
+    expected = PIL.Image.fromarray(photo)
+    for kind, factor in zip(kinds, factors, strict=True):
+        expected = enhancers[kind](expected).enhance(factor)
+    jitter = np.float32([list(map(color_jitter.weights, kinds, factors))])
+    difference = np.abs(color_jitter.apply(photo[None], jitter)[0] - np.int16(expected))
+    assert difference.max() <= 2
+    assert difference.mean() < 0.01
 
 
-def record_of(first, second):
-    return Record(images.encode_png(first), images.encode_png(second), "s", "a", "b", 0, 1, 1.0)
+def test_the_loss_sees_each_view_with_its_own_jitter():
+    task, batch, key = make_task(), random_batch(), jax.random.key(0)
+    rng, variables = np.random.default_rng(0), jax.jit(task.init)(key)
+    drawn = {
+        n: np.stack([color_jitter.draw(0.4, rng) for _ in range(8)]) for n in ("first", "second")
+    }
+    applied = {name: color_jitter.apply(batch[name], drawn[name]) for name in drawn}
+    late, early, never = (
+        float(jax.jit(task.loss)(variables, batch | more, key)[0])
+        for more in ({f"{name}_jitter": drawn[name] for name in drawn}, applied, {})
+    )
+    assert late == pytest.approx(early, rel=1e-6)
+    assert late != pytest.approx(never, rel=1e-4)
 
 
-def test_crops_colours_and_masks_are_drawn_anew_for_each_view():
+@pytest.mark.parametrize("at_least", [(224, 200), (112, 100), (100, 50), (20, 20)])
+def test_stored_images_decode_as_with_pillow(photo, at_least):
+    stored = images.encode_jpeg(photo[:, :203])
+    expected = PIL.Image.open(io.BytesIO(stored))
+    expected.draft("RGB", at_least[::-1])
+    np.testing.assert_array_equal(images.decode_jpeg(stored, at_least), expected)
+
+
+@pytest.fixture
+def record_of(monkeypatch):
+    """Keeps the pixels, as JPEG would not."""
+    monkeypatch.setattr(images, "decode_jpeg", lambda image, _: image)
+    return lambda first, second: Record(first, second, "s", "a", "b", 0, 1, 1.0)
+
+
+def test_crops_colours_and_masks_are_drawn_anew_for_each_view(record_of):
     official = {"task.flip": False, "task.recolor": False, "task.crop_ratio": 0.8}
     ramp = np.stack([*np.indices((40, 40)), np.zeros((40, 40))], -1).astype(np.uint8)
     task, rng = make_task(official | {"task.color_jitter": 0}), np.random.default_rng(0)
@@ -124,13 +172,15 @@ def test_crops_colours_and_masks_are_drawn_anew_for_each_view():
 
     grey, task = np.full((40, 40, 3), 100, np.uint8), make_task(official)
     examples = [task.training_example(record_of(grey, grey), rng) for _ in range(400)]
-    levels = np.array([[e["first"].mean(), e["second"].mean()] for e in examples])
+    batch = {name: np.stack([example[name] for example in examples]) for name in examples[0]}
+    views = (color_jitter.apply(batch[n], batch[f"{n}_jitter"]) for n in ("first", "second"))
+    levels = np.stack([view.mean(axis=(1, 2, 3)) for view in views], axis=1)
     assert scipy.stats.kstest(levels.ravel() + 0.5, "uniform", (60, 80)).pvalue > 1e-3
     assert abs(np.corrcoef(levels.T)[0, 1]) < 0.2
 
 
 @pytest.mark.parametrize("size", [(32, 32), (16, 48)])
-def test_windows_flips_and_recolouring_are_shared_by_both_views(size):
+def test_windows_flips_and_recolouring_are_shared_by_both_views(size, record_of):
     task = make_task({"task.crop_ratio": 1, "task.color_jitter": 0, "task.image_size": size})
     record, rng = record_of(wall_image(0), wall_image(0)), np.random.default_rng(0)
     examples = [task.training_example(record, rng) for _ in range(30)]

@@ -70,6 +70,7 @@ def test_a_run_can_be_lengthened_with_moved_data_after_a_torn_line(
         ({"seed": 1}, "seed: was 0, now 1"),
         ({"data.batch_size": 16}, "data.batch_size: was 8, now 16"),
         ({"optimizer.learning_rate": 0.5}, "optimizer.learning_rate: was 0.002, now 0.5"),
+        ({"data.block_size": 2}, "data.block_size: was 1, now 2"),
         ({"steps": 4}, "steps: was 6, now 4"),
     ],
 )
@@ -86,10 +87,10 @@ def test_other_pairs_under_the_same_path_are_refused(run, pairs, train, cli, tmp
 
 
 def test_a_loss_that_is_not_finite_between_logged_steps_stops_the_run(run, train, cli, monkeypatch):
-    make_step = recipe.make_step
+    compile_step = recipe.Recipe.compile_step
 
     def spoiled(*arguments, **options):
-        train_step = make_step(*arguments, **options)
+        train_step = compile_step(*arguments, **options)
 
         def step(state, batch):
             state, scalars = train_step(state, batch)
@@ -97,7 +98,7 @@ def test_a_loss_that_is_not_finite_between_logged_steps_stops_the_run(run, train
 
         return step
 
-    monkeypatch.setattr(recipe, "make_step", spoiled)
+    monkeypatch.setattr(recipe.Recipe, "compile_step", spoiled)
     before = snapshot(run / "checkpoints")
     assert "non-finite loss at step 7" in cli.refuses(*train(run, {"steps": 12}), code=1)
     assert snapshot(run / "checkpoints") == before
@@ -121,10 +122,10 @@ def test_the_last_the_best_and_periodic_checkpoints_are_kept(tmp_path):
 
 
 def test_nothing_is_read_from_the_device_between_logged_steps(tmp_path, train, cli, monkeypatch):
-    make_step, device_get, events = recipe.make_step, jax.device_get, []
+    compile_step, device_get, events = recipe.Recipe.compile_step, jax.device_get, []
 
     def recorded(*arguments, **options):
-        train_step = make_step(*arguments, **options)
+        train_step = compile_step(*arguments, **options)
 
         def step(state, batch):
             assert isinstance(batch["first"], jax.Array)
@@ -133,7 +134,7 @@ def test_nothing_is_read_from_the_device_between_logged_steps(tmp_path, train, c
 
         return step
 
-    monkeypatch.setattr(recipe, "make_step", recorded)
+    monkeypatch.setattr(recipe.Recipe, "compile_step", recorded)
     monkeypatch.setattr(jax, "device_get", lambda x: events.append("read") or device_get(x))
     cli(*train(tmp_path, {"log_every": 3, "eval_every": 6, "checkpoint_every": 6}))
     assert events[events.index("uint8") :][:8] == (["uint8"] * 3 + ["read"]) * 2

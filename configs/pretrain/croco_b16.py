@@ -29,6 +29,7 @@ def get_config() -> ConfigDict:
         batch_size=256,  # Global, whatever the number of devices.
         validation_examples=4096,
         workers=placeholder(int),
+        block_size=1,
     )
     config.task = dict(
         name="completion",

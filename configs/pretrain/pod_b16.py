@@ -15,6 +15,7 @@ from croco_jax.config import load
 def get_config() -> ConfigDict:
     config = load("pretrain/croco_b16")
     config.data.batch_size = 4096
+    config.data.block_size = 32  # A new bucket serves about 5,000 requests a second.
     config.checkpoint_every = 2500
     config.keep.every = 25_000
     return config

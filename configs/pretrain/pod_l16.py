@@ -14,6 +14,7 @@ from croco_jax.config import load
 def get_config() -> ConfigDict:
     config = load("pretrain/croco_v2_l16_base")
     config.data.batch_size = 4096
+    config.data.block_size = 32  # A new bucket serves about 5,000 requests a second.
     config.fsdp = 16
     config.remat = True
     config.checkpoint_every = 1000

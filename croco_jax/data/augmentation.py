@@ -1,40 +1,9 @@
 """Random changes to uint8 images, on the host."""
 
-import cv2
 import numpy as np
 
 from croco_jax.formats import images
 from croco_jax.formats.images import Image
-
-# These three give what torchvision gives for PIL images, truncation included.
-
-
-def _blend_with(image: Image, level: float, factor: float) -> Image:
-    table = np.float32(level) + np.float32(factor) * (np.arange(256, dtype=np.float32) - level)
-    return cv2.LUT(image, table.clip(0, 255).astype(np.uint8))
-
-
-def adjust_brightness(image: Image, factor: float) -> Image:
-    return _blend_with(image, 0, factor)
-
-
-def adjust_contrast(image: Image, factor: float) -> Image:
-    mean = cv2.mean(cv2.cvtColor(image, cv2.COLOR_RGB2GRAY))[0]
-    return _blend_with(image, int(mean + 0.5), factor)
-
-
-def adjust_saturation(image: Image, factor: float) -> Image:
-    grey = cv2.cvtColor(cv2.cvtColor(image, cv2.COLOR_RGB2GRAY), cv2.COLOR_GRAY2RGB)
-    return cv2.addWeighted(image, factor, grey, 1 - factor, -0.499)
-
-
-def jitter_colors(image: Image, strength: float, rng: np.random.Generator) -> Image:
-    """Brightness, contrast and saturation in random order, each by 1 +- `strength`."""
-    if strength:
-        adjustments = (adjust_brightness, adjust_contrast, adjust_saturation)
-        for index in rng.permutation(3):
-            image = adjustments[index](image, rng.uniform(1 - strength, 1 + strength))
-    return image
 
 
 def flip(views: list[Image], rng: np.random.Generator) -> list[Image]:
@@ -65,6 +34,8 @@ def window(image: Image, size: tuple[int, int], along: float = 0.5) -> Image:
 
 def crop(image: Image, size: tuple[int, int], rng: np.random.Generator | None = None) -> Image:
     """At a random place or, without `rng`, in the centre."""
-    spare = np.subtract(image.shape[:2], size)
-    top, left = spare // 2 if rng is None else rng.integers(spare + 1)
+    rows, columns = image.shape[0] - size[0], image.shape[1] - size[1]
+    top, left = rows // 2, columns // 2
+    if rng is not None:
+        top, left = int(rng.integers(rows + 1)), int(rng.integers(columns + 1))
     return image[top : top + size[0], left : left + size[1]]

@@ -6,6 +6,7 @@ run resumes by seeking, and the number of threads, workers or hosts changes noth
 
 import bisect
 import contextlib
+import dataclasses
 import itertools
 import math
 from collections.abc import Callable, Generator, Sequence
@@ -21,6 +22,7 @@ Example = workers.Example
 Prepare = Callable[[Any, np.random.Generator], Example]
 
 _ORDER, _AUGMENTATION = 0, 1  # Keep the random streams of one seed apart.
+_RECORDS_UNDER_WAY = 128  # From a bucket: what one core uses in a tenth of a second.
 
 
 class Dataset(Protocol):
@@ -28,7 +30,8 @@ class Dataset(Protocol):
 
     def __len__(self) -> int: ...
 
-    def __getitem__(self, index: int) -> Any: ...
+    def __getitem__(self, index: int | slice) -> Any:
+        """A record or, as from a list, several."""
 
 
 class Mixture(NamedTuple):
@@ -86,8 +89,23 @@ def _split_weight(entry: str, key: str) -> tuple[str, float | None]:
     return path, weight
 
 
-def _records(mixture: Mixture, seed: int) -> Any:
-    """A `grain.MapDataset` of the record at each position, without end."""
+@dataclasses.dataclass(frozen=True)
+class _Blocks:
+    """A dataset as lists of `size` neighbouring records. The last overlaps the one before."""
+
+    dataset: Dataset
+    size: int
+
+    def __len__(self) -> int:
+        return math.ceil(len(self.dataset) / self.size)
+
+    def __getitem__(self, index: int) -> list[Any]:
+        stop = min((index + 1) * self.size, len(self.dataset))
+        return self.dataset[max(0, stop - self.size) : stop]
+
+
+def _shuffled_blocks(mixture: Mixture, size: int, seed: int) -> Any:
+    """A `grain.MapDataset` without end."""
     import grain
 
     def endless(dataset: Any, number: int) -> Any:
@@ -95,7 +113,7 @@ def _records(mixture: Mixture, seed: int) -> Any:
         scrambled = np.random.SeedSequence([seed, _ORDER, number]).generate_state(1)[0]
         return dataset.shuffle(int(scrambled)).repeat()
 
-    sources = [grain.MapDataset.source(dataset) for dataset in mixture.datasets]
+    sources = [grain.MapDataset.source(_Blocks(dataset, size)) for dataset in mixture.datasets]
     if mixture.weights is None:
         return endless(grain.MapDataset.concatenate(sources), 0)
     streams = [endless(source, number) for number, source in enumerate(sources)]
@@ -103,32 +121,44 @@ def _records(mixture: Mixture, seed: int) -> Any:
 
 
 class Stream(NamedTuple):
-    """The training examples of `steps`. It can be sent to worker processes."""
+    """The training examples of `steps`. It can be sent to worker processes.
+
+    Each row of the batch draws a block of `block_size` records, and takes one of them a step. So a
+    block costs one request, and yet no batch has two examples from it.
+    """
 
     mixture: Mixture
     prepare: Prepare
     batch_size: int
     seed: int
     steps: range
+    block_size: int = 1
 
     def examples(self, rows: np.ndarray) -> Generator[Example, None, None]:
         """Reads only `rows` of each batch."""
         import grain
 
-        records, own = _records(self.mixture, self.seed), rows.tolist()
+        size, own = self.block_size, rows.tolist()
+        shuffled, first = _shuffled_blocks(self.mixture, size, self.seed), self.steps.start // size
 
-        def read(number: int) -> tuple[int, Any]:
-            step, row = divmod(number, len(own))
-            position = self.steps[step] * self.batch_size + own[row]
-            return position, records[position]
+        def read(number: int) -> list[Any]:
+            draw, row = divmod(number, len(own))
+            return shuffled[(first + draw) * self.batch_size + own[row]]
 
-        threads = buckets.REQUESTS_AT_ONCE if self.mixture.in_bucket else 0
-        wanted = grain.MapDataset.range(len(self.steps) * len(own)).map(read)
-        ahead = wanted.to_iter_dataset(grain.ReadOptions(threads, 4 * threads))
-        with contextlib.closing(iter(ahead)) as found:
-            for position, record in found:
-                rng = np.random.default_rng([self.seed, _AUGMENTATION, position])
-                yield self.prepare(record, rng)
+        numbers = range((math.ceil(self.steps.stop / size) - first) * len(own))
+        found: Any = (read(number) for number in numbers)
+        if self.mixture.in_bucket:
+            threads = max(8, _RECORDS_UNDER_WAY // size)
+            options = grain.ReadOptions(threads, prefetch_buffer_size=len(own) + threads)
+            found = iter(grain.MapDataset.range(len(numbers)).map(read).to_iter_dataset(options))
+        with contextlib.closing(found):
+            for step in self.steps:
+                if step == self.steps.start or step % size == 0:
+                    blocks = list(itertools.islice(found, len(own)))
+                for row, block in zip(own, blocks, strict=True):
+                    position = step * self.batch_size + row
+                    rng = np.random.default_rng([self.seed, _AUGMENTATION, position])
+                    yield self.prepare(block[(step + row) % len(block)], rng)
 
     def batches(
         self, blank: Example, rows: np.ndarray, processes: int = 0

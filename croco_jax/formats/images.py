@@ -36,18 +36,24 @@ def _opened(source: Path | bytes | PIL.Image.Image) -> Iterator[PIL.Image.Image]
         raise UnreadableImageError(f"{name}: cannot be read as an image ({error})") from error
 
 
-def read_image(source: Path | bytes, at_least: tuple[int, int] | None = None) -> Image:
-    """RGB pixels as stored, which is what a calibration refers to.
-
-    Args:
-        source: A file or its content.
-        at_least: A (height, width) that is enough. A JPEG that is twice as large or more is then
-            shrunk while it is decoded, which is quicker.
-    """
+def read_image(source: Path | bytes) -> Image:
+    """RGB pixels as stored, which is what a calibration refers to."""
     with _opened(source) as image:
-        if at_least:
-            image.draft("RGB", at_least[::-1])
         return _rgb(image)
+
+
+def decode_jpeg(content: bytes, at_least: tuple[int, int]) -> Image:
+    """Pillow's pixels in two thirds of its time, for files that are known to be whole.
+
+    An image of twice the (height, width) `at_least`, or more, is shrunk while it is decoded.
+    """
+    import simplejpeg
+
+    height, width, *_ = simplejpeg.decode_jpeg_header(content, strict=False)
+    spare = min(height // at_least[0], width // at_least[1])
+    factor = next((n for n in (8, 4, 2) if n <= spare), 1)  # Only these make decoding quicker.
+    smallest = {"min_height": -(-height // factor), "min_width": -(-width // factor)}
+    return simplejpeg.decode_jpeg(content, strict=False, **smallest)
 
 
 def _rgb(image: PIL.Image.Image) -> Image:

@@ -30,6 +30,18 @@ def cudnn_supports(query: Array, key: Array) -> bool:
     return True
 
 
+def _unfused(query: Array, key: Array, value: Array) -> Array:
+    """Unlike JAX's own, it scales the queries and divides the result, which are the small arrays.
+
+    The backward pass then keeps one array of scores, and makes half as many passes over it.
+    """
+    query, key, value = (x.swapaxes(1, 2) for x in (query * query.shape[-1] ** -0.5, key, value))
+    scores = jnp.matmul(query, key.mT, preferred_element_type=jnp.float32)
+    weights = jnp.exp(scores - jax.lax.stop_gradient(scores.max(axis=-1, keepdims=True)))
+    mixed = weights.astype(value.dtype) @ value / weights.sum(axis=-1, keepdims=True)
+    return mixed.astype(value.dtype).swapaxes(1, 2)
+
+
 def attend(
     query: Float[Array, "b n heads d"],
     key: Float[Array, "b m heads d"],
@@ -38,9 +50,7 @@ def attend(
 ) -> Float[Array, "b n heads d"]:
     if allow_cudnn and cudnn_supports(query, key):
         return jax.nn.dot_product_attention(query, key, value, implementation="cudnn")
-    plain = functools.partial(
-        jax.nn.dot_product_attention, key=key, value=value, implementation="xla"
-    )
+    plain = functools.partial(_unfused, key=key, value=value)
     count = query.shape[1]
     if count * key.shape[1] <= _MOST_SCORES:
         return plain(query)

@@ -8,22 +8,10 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, Float
 
 from croco_jax.models.attention import attend
+from croco_jax.models.layers import Dense, LayerNorm, gelu
 from croco_jax.models.positions import Rotation
 
-# The fast variance, E[x^2] - E[x]^2, loses digits on the large activations of trained ViTs.
-LayerNorm = functools.partial(nn.LayerNorm, use_fast_variance=False)
-
 Tokens = Float[Array, "b n d"]
-
-
-class Dense(nn.Dense):
-    kernel_init: nn.initializers.Initializer = nn.initializers.xavier_uniform()
-
-    @nn.compact
-    def __call__(self, inputs: Array) -> Array:
-        # As one matrix: with leading axes, XLA's CPU backend transposes copies for the gradient.
-        outputs = super().__call__(inputs.reshape(-1, inputs.shape[-1]))
-        return outputs.reshape(*inputs.shape[:-1], self.features)
 
 
 class Mlp(nn.Module):
@@ -34,7 +22,7 @@ class Mlp(nn.Module):
     def __call__(self, tokens: Tokens) -> Tokens:
         width = tokens.shape[-1]
         hidden = Dense(int(self.ratio * width), dtype=self.dtype, name="up")(tokens)
-        return Dense(width, dtype=self.dtype, name="down")(nn.gelu(hidden, approximate=False))
+        return Dense(width, dtype=self.dtype, name="down")(gelu(hidden))
 
 
 class Attention(nn.Module):

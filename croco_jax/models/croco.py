@@ -4,9 +4,9 @@ import flax.linen as nn
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
-from croco_jax.models.blocks import Dense
 from croco_jax.models.decoder import Decoder
 from croco_jax.models.encoder import Encoder
+from croco_jax.models.layers import Dense
 from croco_jax.models.patches import patch_grid
 
 

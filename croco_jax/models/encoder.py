@@ -5,7 +5,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
-from croco_jax.models.blocks import Dense
+from croco_jax.models.layers import Dense
 from croco_jax.models.patches import patch_grid, patchify
 from croco_jax.models.transformer import Transformer
 

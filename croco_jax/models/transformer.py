@@ -7,7 +7,8 @@ import jax.numpy as jnp
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int
 
-from croco_jax.models.blocks import Block, LayerNorm, Tokens
+from croco_jax.models.blocks import Block, Tokens
+from croco_jax.models.layers import LayerNorm
 from croco_jax.models.positions import Grid, Rotation, resize_table, sine_cosine_table
 
 

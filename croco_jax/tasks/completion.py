@@ -10,7 +10,7 @@ import pydantic
 from jaxtyping import Array, Float
 
 from croco_jax.config import Settings
-from croco_jax.data import augmentation
+from croco_jax.data import augmentation, color_jitter
 from croco_jax.data.pairs.dataset import PairDataset
 from croco_jax.data.pairs.records import Record
 from croco_jax.data.pipeline import Dataset, Example
@@ -23,6 +23,7 @@ from croco_jax.tasks.architecture import Architecture
 from croco_jax.tasks.compute import Compute
 from croco_jax.tasks.task import Batch, Predict, Variables
 
+_VIEWS = ("first", "second")
 _SEARCH = 1000  # Records to look through for an unrelated view.
 _Side = Annotated[int, pydantic.Field(gt=0, le=4096)]
 
@@ -62,7 +63,10 @@ def _checked_mask(hidden: np.ndarray, count: int) -> np.ndarray:
 
 
 class Completion:
-    """Examples hold uint8 images "first" and "second", and the indices "visible" in the first."""
+    """Examples hold uint8 images "first" and "second", and the indices "visible" in the first.
+
+    A training example may also hold "first_jitter" and "second_jitter", which `loss` applies.
+    """
 
     def __init__(self, task: Mapping[str, Any], model: Mapping[str, Any], compute: Compute):
         self.settings = CompletionSettings.checked(task, "task.")
@@ -87,11 +91,12 @@ class Completion:
         return PairDataset.open(path)
 
     def _view(self, encoded: bytes, along: float, rng: np.random.Generator | None) -> images.Image:
-        image = augmentation.window(images.read_image(encoded, self._window), self._window, along)
-        image = augmentation.crop(image, self.settings.image_size, rng)
-        if rng is None:
-            return image
-        return augmentation.jitter_colors(image, self.settings.color_jitter, rng)
+        image = augmentation.window(images.decode_jpeg(encoded, self._window), self._window, along)
+        return augmentation.crop(image, self.settings.image_size, rng)
+
+    def _jitter(self, name: str, rng: np.random.Generator) -> Example:
+        strength = self.settings.color_jitter
+        return {f"{name}_jitter": color_jitter.draw(strength, rng)} if strength else {}
 
     def _visible(self, rng: np.random.Generator, count: int | None = None) -> np.ndarray:
         """Random indices among `count` patches, by default those of a training image."""
@@ -103,17 +108,21 @@ class Completion:
         if self.settings.swap_views and rng.random() < 0.5:
             views.reverse()
         # Of wide images, both views take the same window, which keeps their overlap.
-        along = rng.random()
-        pair = [self._view(view, along, rng) for view in views]
+        along, pair = rng.random(), []
+        jitters: Example = {}
+        for name, view in zip(_VIEWS, views, strict=True):
+            pair.append(self._view(view, along, rng))
+            jitters |= self._jitter(name, rng)
         if self.settings.flip:
             pair = augmentation.flip(pair, rng)
         if self.settings.recolor:
             pair = augmentation.recolor(pair, rng)
-        return {"first": pair[0], "second": pair[1], "visible": self._visible(rng)}
+        return {"first": pair[0], "second": pair[1], "visible": self._visible(rng), **jitters}
 
     def blank_example(self) -> Example:
-        image = np.zeros((*self.settings.image_size, 3), np.uint8)
-        return {"first": image, "second": image, "visible": self._visible(np.random.default_rng(0))}
+        image, rng = np.zeros((*self.settings.image_size, 3), np.uint8), np.random.default_rng(0)
+        jitters = self._jitter("first", rng) | self._jitter("second", rng)
+        return {"first": image, "second": image, "visible": self._visible(rng), **jitters}
 
     def evaluation_example(self, dataset: Dataset, index: int) -> Example:
         record = dataset[index]
@@ -150,7 +159,12 @@ class Completion:
         return {"patches": predicted, "loss": loss, "image": image, "masked": shown(0.0)}
 
     def loss(self, variables: Variables, batch: Batch, key: Array) -> tuple[Array, Variables]:
-        return self._complete(variables, batch, "second")["loss"].mean(), {}
+        jittered = {
+            name: color_jitter.apply(batch[name], batch[f"{name}_jitter"])
+            for name in _VIEWS
+            if f"{name}_jitter" in batch
+        }
+        return self._complete(variables, {**batch, **jittered}, "second")["loss"].mean(), {}
 
     def metrics(
         self, variables: Variables, batch: Batch

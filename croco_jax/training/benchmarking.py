@@ -52,15 +52,14 @@ class Bench:
         else:
             self._batches = self._resident()
         start = time.perf_counter()
-        self._step = recipe.make_step().lower(recipe.state_shapes, recipe.batch_shapes).compile()
+        self._step = recipe.compile_step()
         self.compile_seconds = time.perf_counter() - start
         needed = sum(costs.memory(self._step).values()) * len(recipe.mesh.local_devices)
-        if (
-            jax.default_backend() == "cpu" and needed > host.memory()
-        ):  # Or the system would kill it.
+        # The system would kill it without a word.
+        if jax.default_backend() == "cpu" and needed > host.memory():
             raise InputError(
-                f"data.batch_size={settings.data.batch_size}: needs {needed / 1e9:.0f} GB, and this "
-                f"machine has {host.memory() / 1e9:.0f} GB; try --config.data.batch_size=8"
+                f"data.batch_size={settings.data.batch_size}: needs {needed / 1e9:.0f} GB, and "
+                f"this machine has {host.memory() / 1e9:.0f} GB; try --config.data.batch_size=8"
             )
         self._state = recipe.new_state()
 
@@ -75,14 +74,13 @@ class Bench:
 
     def seconds(self, steps: int) -> list[float]:
         """From the end of each step to the end of the next, which is dispatched meanwhile."""
-        ends, running = [time.perf_counter()], []
+        ends, running = [time.perf_counter()], None
         for batch in itertools.chain(itertools.islice(self._batches, steps), [None]):
-            waited_for, running = running, []
+            previous = running
             if batch:
-                self._state, scalars = self._step(self._state, batch)
-                running = [scalars]
-            if waited_for:
-                jax.block_until_ready(waited_for)
+                self._state, running = self._step(self._state, batch)
+            if previous:
+                jax.block_until_ready(previous)
                 ends.append(time.perf_counter())
         return np.diff(ends).tolist()
 
@@ -122,9 +120,9 @@ def benchmark(settings: TrainSettings, steps: int, with_input: bool, trace: str 
 def describe(result: dict[str, Any]) -> str:
     seconds = result["step_seconds"]
     return (
-        f"{result['examples_per_second']:,.2f} examples a second, at batch {result['batch_size']} in "
-        f"{result['dtype']} on {result['devices']}, {'with' if result['with_input'] else 'without'} "
-        "the input pipeline\n"
+        f"{result['examples_per_second']:,.2f} examples a second, at batch {result['batch_size']} "
+        f"in {result['dtype']} on {result['devices']}, "
+        f"{'with' if result['with_input'] else 'without'} the input pipeline\n"
         f"  step:      {seconds['median']:.4g} s; 80% took {seconds['p10']:.4g} to "
         f"{seconds['p90']:.4g} s\n"
         f"  products:  {result['tflops']:.3g} TFLOP/s, {result['share_of_ceiling']:.0%} of the "

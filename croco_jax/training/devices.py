@@ -28,4 +28,6 @@ def configure(dtype: str = "auto", deterministic: bool = False) -> Compute:
 
 def loader_workers() -> int:
     """No processes on a CPU, whose cores the step needs."""
-    return 0 if jax.default_backend() == "cpu" else max(0, min(32, host.cores() - 2))
+    if jax.default_backend() == "cpu":
+        return 0
+    return max(0, min(32, host.cores() - 2, 4 + 4 * jax.local_device_count()))

@@ -127,7 +127,7 @@ class _Trainer:
         """Returns the step that it has reached and saved."""
         settings, total = self.settings, self.inputs.total_steps
         intervals = settings.log_every, settings.eval_every, settings.checkpoint_every
-        train_step = self.recipe.make_step()
+        train_step = self.recipe.compile_step()
         unread: list[dict[str, jax.Array]] = []  # Left on the device until something is due.
         clock = time.perf_counter()
         with (

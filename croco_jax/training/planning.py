@@ -42,8 +42,7 @@ def plan(
     steps = settings.total_steps(examples)
     recipe = Recipe(settings, task, sharding.make_mesh(settings.fsdp), steps)
     _log.info(f"Compiling the step for {accelerator.chips} simulated chips")
-    lowered = recipe.make_step().lower(recipe.state_shapes, recipe.batch_shapes)
-    compiled = lowered.compile(_OPTIONS)
+    compiled = recipe.compile_step(_OPTIONS)
 
     chip, memory, flops = (
         accelerator.chip,

@@ -7,6 +7,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from croco_jax import host
 from croco_jax.data import pipeline
 from croco_jax.tasks.task import Batch, Task
 from croco_jax.training import devices, sharding
@@ -55,7 +56,9 @@ class Recipe:
     def batches(self, mixture: pipeline.Mixture, steps: range) -> Generator[Batch, None, None]:
         """On the devices. Close it to stop its threads and workers."""
         data, seed, task = self.settings.data, self.settings.seed, self.task
-        stream = pipeline.Stream(mixture, task.training_example, data.batch_size, seed, steps)
+        stream = pipeline.Stream(
+            mixture, task.training_example, data.batch_size, seed, steps, data.block_size
+        )
         rows = sharding.own_rows(self.mesh, data.batch_size)
         workers = devices.loader_workers() if data.workers is None else data.workers
         return sharding.send_ahead(stream.batches(task.blank_example(), rows, workers), self.mesh)
@@ -64,3 +67,8 @@ class Recipe:
         settings, layout = self.settings, sharding.layout_of(self.state_shapes)
         options = settings.seed, settings.optimizer.accumulate, settings.frozen
         return make_step(self.task, self.optimizer, self.mesh, *options, layout=layout)
+
+    def compile_step(self, options: dict[str, Any] | None = None) -> Any:
+        compiled = self.make_step().lower(self.state_shapes, self.batch_shapes).compile(options)
+        host.release_memory()  # For ViT-B, the compiler leaves most of a gigabyte.
+        return compiled

@@ -6,6 +6,7 @@ from typing import Any
 
 from croco_jax import config
 from croco_jax.errors import InputError
+from croco_jax.training.settings import TrainSettings
 
 # These change the parameters by rounding at most. Datasets are compared by content, so they may
 # move, and the run's length is compared in steps.
@@ -29,7 +30,8 @@ _FREE = {
 
 
 def _compared(about: dict[str, Any]) -> dict[str, Any]:
-    values = {k: v for k, v in config.flatten(about["config"]).items() if k not in _FREE}
+    whole = TrainSettings.of(about["config"]).model_dump()  # With keys that are newer than the run.
+    values = {k: v for k, v in config.flatten(whole).items() if k not in _FREE}
     return json.loads(json.dumps(values | about["data"]))  # Tuples become lists, as when stored.
 
 

@@ -19,6 +19,7 @@ class DataSettings(Settings):
     batch_size: PositiveInt
     validation_examples: PositiveInt | None
     workers: NonNegativeInt | None
+    block_size: Annotated[int, pydantic.Field(gt=0, le=256)] = 1
 
 
 class OptimizerSettings(Settings):

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from croco_jax import buckets, files, host
-from croco_jax.data.pairs import dataset, parts, summary
+from croco_jax.data.pairs import dataset, parts, records, summary
 from croco_jax.data.pairs.settings import PairSettings
 from croco_jax.data.pairs.sources import Capture, Source, Workshop
 from croco_jax.data.stage import Stage
@@ -87,6 +87,7 @@ def _make_part(
 
     stage = Stage(_scratch(out) / folder.name, signature)
     draft, shards = stage.folder / "part", []
+    records.features()  # While TFDS is being imported, the imports of other threads fail.
     with concurrent.futures.ThreadPoolExecutor(threads) as pool:
         for index, make in enumerate(plan.shards):
             path = parts.shard_path(draft, index, len(plan.shards))

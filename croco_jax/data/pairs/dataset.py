@@ -1,22 +1,14 @@
 """Reading a pair dataset: all the parts in its folder, as one sequence."""
 
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any
 
-from croco_jax import buckets, files, host
+from croco_jax import files
 from croco_jax.data.pairs import parts, records
+from croco_jax.data.shards import Shards
 from croco_jax.errors import InputError
 
 MARKER, PARTS, UNFINISHED = "dataset.json", "parts", "unfinished"
-
-
-class _File(NamedTuple):
-    """Tells ArrayRecord a file's length, which spares it opening thousands at the start."""
-
-    filename: str
-    skip: int
-    take: int
-    examples_in_shard: int
 
 
 def read_parts(folder: Path) -> list[parts.Part]:
@@ -51,8 +43,6 @@ class PairDataset:
     """
 
     def __init__(self, folder: Path, found: list[parts.Part]):
-        from array_record.python.array_record_data_source import ArrayRecordDataSource
-
         lengths = {
             parts.shard_path(part.folder, index, len(part.shards)): length
             for part in found
@@ -62,10 +52,8 @@ class PairDataset:
         if not lengths:
             raise InputError(f"{folder}: holds no pairs")
         files.for_each(_require, lengths)
-        shards = [_File(str(path), 0, length, length) for path, length in lengths.items()]
-        # A reader of a bucket holds about three descriptors, and more while it is busy.
-        host.allow_open_files(len(shards) * (8 if buckets.holds(folder) else 1))
-        self._folder, self._source = str(folder), ArrayRecordDataSource(shards)
+        self._folder = str(folder)
+        self._shards = Shards({str(path): length for path, length in lengths.items()})
         self._parse = records.Parser()
         self.fingerprint = files.digest([part.digest for part in found])
 
@@ -88,14 +76,16 @@ class PairDataset:
         return cls(folder, read_parts(folder))
 
     def __len__(self) -> int:
-        return len(self._source)
+        return len(self._shards)
 
-    def __getitem__(self, index: int) -> records.Record:
-        if not 0 <= index < len(self):
-            raise IndexError(index)
+    def __getitem__(self, index: int | slice) -> Any:
+        """A record, or a list of neighbours, which a bucket sends in one request."""
+        if not isinstance(index, slice):
+            return self[index : index + 1][0]
+        start, stop, _ = index.indices(len(self))
         try:
-            return self._parse(self._source[index])
+            return [self._parse(record) for record in self._shards.read(start, stop)]
         except (RuntimeError, IndexError) as error:
             raise InputError(
-                f"{self._folder}: record {index} is damaged or out of reach ({error})"
+                f"{self._folder}: record {start} is damaged or out of reach ({error})"
             ) from error

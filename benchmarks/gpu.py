@@ -1,0 +1,69 @@
+"""Everything that needs a GPU, for one card of 80 GB. `--small` goes through it on a CPU.
+
+python benchmarks/gpu.py OFFICIAL_CHECKOUT [--pairs=DIR] [--small]
+"""
+
+import argparse
+import json
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import start
+import step
+
+
+def croco_jax(*words):
+    command = [sys.executable, "-m", "croco_jax", *words]
+    return json.loads(subprocess.check_output(command, text=True).splitlines()[-1])
+
+
+def main(checkout, pairs, small):
+    began = time.perf_counter()
+    # Three contenders share the card at the first batch size; ours then tries the others alone.
+    shared, *larger = (1, 2) if small else (128, 256, 512)
+    timed, trained, log_every = (2, 4, 1) if small else (20, 300, 20)
+
+    def recipe(batch_size):
+        return ["--config=pretrain/croco_b16", f"--config.data.batch_size={batch_size}"]
+
+    def resident(batch_size, *more):
+        result = croco_jax("benchmark", *recipe(batch_size), f"--steps={timed}", *more)
+        return result["examples_per_second"]
+
+    subprocess.run([sys.executable, Path(__file__).with_name("attention.py")], check=True)
+    sizes = dict.fromkeys(("ours", "official", "official-compiled"), shared)
+    rates = step.compare(checkout, sizes, rounds=1 if small else 4, steps=timed)
+    ours = {shared: rates.pop("ours")} | {size: resident(size) for size in larger}
+    best = max(ours, key=ours.get)
+    rope = resident(best, "--config.model.positions=rope")
+
+    with tempfile.TemporaryDirectory() as folder:
+        if not pairs:
+            pairs, count = f"{folder}/pairs", 1 if small else 16
+            croco_jax("pairs", f"rooms:{count}", f"--max_pairs={4 * count}", f"--out={pairs}")
+        flags = [*recipe(best), f"--config.data.path={pairs}", f"--config.steps={trained}"]
+        croco_jax("train", *flags, f"--config.log_every={log_every}", f"--workdir={folder}/run")
+        lines = Path(folder, "run", "metrics.jsonl").read_text().splitlines()
+        metrics = [json.loads(line) for line in lines]
+        start.report(flags, warm=True)
+
+    real = statistics.median(line["examples_per_second"] for line in metrics[1:])
+    print("Ours, in pairs/s: " + ", ".join(f"{r:,.2f} at batch {n}" for n, r in ours.items()))
+    for name, rate in rates.items():
+        print(f"Ours at batch {best} is {ours[best] / rate:.2f}x {name} at batch {shared}")
+    print(f"RoPE: {rope:,.2f} pairs/s, {rope / ours[best]:.0%} of sine-cosine")
+    print(f"Training with real input: {real:,.2f} pairs/s, {real / ours[best]:.0%} of resident")
+    print(f"Its loss went from {metrics[0]['loss']:.3f} to {metrics[-1]['loss']:.3f}")
+    print(f"All this took {time.perf_counter() - began:.0f} s")
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("checkout")
+    parser.add_argument("--pairs", help="a pair dataset (default: it renders rooms)")
+    parser.add_argument("--small", action="store_true")
+    main(**vars(parser.parse_args()))

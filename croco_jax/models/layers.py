@@ -1,0 +1,59 @@
+"""Flax's basic layers, with their names and numbers, in forms that keep less for the gradient."""
+
+import functools
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+from jax.typing import DTypeLike
+from jaxtyping import Array
+
+
+class Dense(nn.Dense):
+    kernel_init: nn.initializers.Initializer = nn.initializers.xavier_uniform()
+
+    @nn.compact
+    def __call__(self, inputs: Array) -> Array:
+        # As one matrix: with leading axes, XLA's CPU backend transposes copies for the gradient.
+        outputs = super().__call__(inputs.reshape(-1, inputs.shape[-1]))
+        return outputs.reshape(*inputs.shape[:-1], self.features)
+
+
+@jax.checkpoint
+def gelu(x: Array) -> Array:
+    """The exact one. JAX's goes by erfc, which takes several passes and keeps them all."""
+    wide = x.astype(jnp.float32)
+    return (wide * (0.5 + 0.5 * jax.lax.erf(wide * 0.5**0.5))).astype(x.dtype)
+
+
+def _centred_and_scale(x: Array, epsilon: float) -> tuple[Array, Array]:
+    # Not E[x^2] - E[x]^2, which loses digits on the large activations of trained ViTs.
+    centred = x - x.mean(axis=-1, keepdims=True)
+    return centred, jax.lax.rsqrt(jnp.square(centred).mean(axis=-1, keepdims=True) + epsilon)
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(1,))
+def _standardize(x: Array, epsilon: float) -> Array:
+    return jnp.multiply(*_centred_and_scale(x, epsilon))
+
+
+@_standardize.defjvp
+def _standardize_jvp(epsilon: float, primals: tuple, tangents: tuple) -> tuple[Array, Array]:
+    """In terms of the result, which is then the only large array to keep."""
+    (centred, scale), (change,) = _centred_and_scale(primals[0], epsilon), tangents
+    result = centred * scale
+    along = result * (result * change).mean(axis=-1, keepdims=True)
+    return result, (change - change.mean(axis=-1, keepdims=True) - along) * scale
+
+
+class LayerNorm(nn.Module):
+    epsilon: float = 1e-6
+    dtype: DTypeLike = jnp.float32
+
+    @nn.compact
+    def __call__(self, x: Array) -> Array:
+        width = x.shape[-1]
+        scale = self.param("scale", nn.initializers.ones, (width,))
+        bias = self.param("bias", nn.initializers.zeros, (width,))
+        rows = _standardize(x.reshape(-1, width).astype(jnp.float32), self.epsilon)
+        return (rows * scale + bias).astype(self.dtype).reshape(x.shape)
