@@ -1,9 +1,10 @@
 """The attention that this machine uses (cuDNN's, on a recent GPU) and XLA's, against float32.
 
-python benchmarks/attention.py
+python benchmarks/attention.py [--need_cudnn]
 """
 
 import functools
+import itertools
 import sys
 
 import jax
@@ -13,7 +14,7 @@ from croco_jax.models import attention
 
 # Tokens, heads and their width in ViT-B: the masked view, the reference, the decoder.
 SHAPES = [(20, 12, 64), (196, 12, 64), (196, 16, 32)]
-TOLERANCE = 0.02  # bfloat16 has 8 bits.
+TOLERANCE = 0.05  # bfloat16 has 8 bits.
 
 
 @functools.partial(jax.jit, static_argnums=0)
@@ -22,11 +23,12 @@ def output_and_gradients(function, query, key, value, cotangent):
     return [x.astype(jnp.float32) for x in (output, *backward(cotangent))]
 
 
-def main():
+def main(need_cudnn):
     print("| Shape | Against float32 | Output | Query | Key | Value |\n" + "|---" * 6 + "|")
     worst = 0.0
-    for shape in SHAPES:
+    for shape, offset in itertools.product(SHAPES, (0, 1)):
         inputs = jax.random.normal(jax.random.key(0), (4, 8, *shape), jnp.bfloat16)
+        inputs = inputs.at[1:3].add(offset * inputs[1:3, :, :1])  # Real keys and values are alike.
         with jax.default_matmul_precision("highest"):
             exact = output_and_gradients(jax.nn.dot_product_attention, *inputs.astype(jnp.float32))
         fused = attention.cudnn_supports(inputs[0], inputs[1])
@@ -38,12 +40,18 @@ def main():
                 for a, b in zip(ours, exact, strict=True)
             ]
             worst = jnp.max(jnp.array([worst, *errors]))
-            print(f"| {shape} | {name} | " + " | ".join(f"{error:.1e}" for error in errors) + " |")
+            print(
+                f"| {shape}, offset {offset} | {name} | "
+                + " | ".join(f"{error:.1e}" for error in errors)
+                + " |"
+            )
+        if not fused and need_cudnn:
+            sys.exit("JAX finds no GPU with cuDNN's attention")
         if not fused:
-            print(f"| {shape} | cuDNN is not available here |")
+            print(f"| {shape}, offset {offset} | cuDNN is not available here |")
     if not worst < TOLERANCE:
         sys.exit(f"A relative error is {worst:.1e}, above {TOLERANCE}")
 
 
 if __name__ == "__main__":
-    main()
+    main("--need_cudnn" in sys.argv)

@@ -4,6 +4,7 @@ python benchmarks/gpu.py OFFICIAL_CHECKOUT [--pairs=DIR] [--small]
 """
 
 import argparse
+import functools
 import json
 import statistics
 import subprocess
@@ -23,7 +24,7 @@ def croco_jax(*words):
 
 def main(checkout, pairs, small):
     began = time.perf_counter()
-    # Three contenders share the card at the first batch size; ours then tries the others alone.
+    # Three contenders share the card at the first batch size; the others are tried alone.
     shared, *larger = (1, 2) if small else (128, 256, 512)
     timed, trained, log_every = (2, 4, 1) if small else (20, 300, 20)
 
@@ -34,12 +35,27 @@ def main(checkout, pairs, small):
         result = croco_jax("benchmark", *recipe(batch_size), f"--steps={timed}", *more)
         return result["examples_per_second"]
 
-    subprocess.run([sys.executable, Path(__file__).with_name("attention.py")], check=True)
-    sizes = dict.fromkeys(("ours", "official", "official-compiled"), shared)
-    rates = step.compare(checkout, sizes, rounds=1 if small else 4, steps=timed)
-    ours = {shared: rates.pop("ours")} | {size: resident(size) for size in larger}
-    best = max(ours, key=ours.get)
+    check = [sys.executable, Path(__file__).with_name("attention.py")]
+    subprocess.run(check if small else [*check, "--need_cudnn"], check=True)
+    compare = functools.partial(step.compare, checkout, steps=timed, need_gpu=not small)
+    rates = compare(
+        dict.fromkeys(("ours", "official", "official-compiled"), shared), 1 if small else 4
+    )
+    ours = {shared: rates["ours"]}
+    for size in larger:
+        try:
+            ours[size] = resident(size)
+            print(f"Ours at batch {size}: {ours[size]:,.2f} pairs/s")
+        except subprocess.CalledProcessError:
+            print(f"Ours at batch {size}: failed, as shown above")
+    best, official = max(ours, key=ours.get), rates["official"]
+    try:
+        official = max(official, compare({"official": larger[0]}, 1)["official"])
+    except RuntimeError as error:
+        print(f"The official code at batch {larger[0]}: {error}")
+    print(f"Each at its best batch, ours is {ours[best] / official:.2f}x the official code")
     rope = resident(best, "--config.model.positions=rope")
+    print(f"RoPE: {rope:,.2f} pairs/s, {rope / ours[best]:.0%} of sine-cosine")
 
     with tempfile.TemporaryDirectory() as folder:
         if not pairs:
@@ -52,10 +68,6 @@ def main(checkout, pairs, small):
         start.report(flags, warm=True)
 
     real = statistics.median(line["examples_per_second"] for line in metrics[1:])
-    print("Ours, in pairs/s: " + ", ".join(f"{r:,.2f} at batch {n}" for n, r in ours.items()))
-    for name, rate in rates.items():
-        print(f"Ours at batch {best} is {ours[best] / rate:.2f}x {name} at batch {shared}")
-    print(f"RoPE: {rope:,.2f} pairs/s, {rope / ours[best]:.0%} of sine-cosine")
     print(f"Training with real input: {real:,.2f} pairs/s, {real / ours[best]:.0%} of resident")
     print(f"Its loss went from {metrics[0]['loss']:.3f} to {metrics[-1]['loss']:.3f}")
     print(f"All this took {time.perf_counter() - began:.0f} s")

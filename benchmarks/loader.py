@@ -1,10 +1,13 @@
-"""Pairs a second that one core reads, decodes and augments: ours, from a bucket, and the official.
+"""Pairs a second that one core prepares for the step: ours, from a bucket, and the official.
 
 python benchmarks/loader.py FRAMES OFFICIAL_CHECKOUT [--quality=75]
 
 FRAMES is a folder of photos, such as a 7-Scenes sequence. They become 256-pixel pairs in the
 official layout, whose JPEG files `pairs` stores unchanged. The official data has quality 75, and
 mined pairs 95. The bucket is the tests' stand-in, on another core, and answers after 50 ms.
+
+Ours draws the colour jitter and leaves applying it and normalising to the device. The official
+loader does both; it is also timed without the jitter.
 """
 
 import argparse
@@ -54,7 +57,7 @@ def ours(path, block_size=1):
     return stream.batches(task.blank_example(), np.arange(BATCH))
 
 
-def official(checkout, folder):
+def official(checkout, folder, transforms):
     import torch
 
     torch.set_num_threads(1)
@@ -65,7 +68,7 @@ def official(checkout, folder):
     from datasets.pairs_dataset import PairsDataset
 
     with contextlib.redirect_stdout(sys.stderr):
-        dataset = PairsDataset("habitat_release", "crop224+acolor", data_dir=str(folder))
+        dataset = PairsDataset("habitat_release", transforms, data_dir=str(folder))
     while True:
         yield from torch.utils.data.DataLoader(dataset, BATCH, shuffle=True, drop_last=True)
 
@@ -89,10 +92,13 @@ def compare(frames, checkout, quality):
             main(["pairs", str(folder / "habitat_release"), f"--out={local}"])
         remote = copy_folder(local, f"gs://{bucket.NAME}/pairs")
         cv2.setNumThreads(0)
-        os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])  # Later threads inherit it.
+        core = min(os.sched_getaffinity(0))
+        for thread in Path("/proc/self/task").iterdir():  # Later threads inherit it.
+            os.sched_setaffinity(int(thread.name), [core])
         loaders = {
             "ours": (ours(local), BATCHES),
-            "official": (official(checkout, folder), BATCHES // 8),
+            "official": (official(checkout, folder, "crop224+acolor"), BATCHES // 8),
+            "official, no jitter": (official(checkout, folder, "crop224"), BATCHES // 8),
             "ours, bucket": (ours(remote), BATCHES),
             "ours, bucket, data.block_size=32": (ours(remote, 32), BATCHES),
         }

@@ -3,7 +3,6 @@
 python benchmarks/start.py --config=pretrain/croco_b16 --config.data.path=PAIRS [--config.KEY=VALUE]
 """
 
-import json
 import subprocess
 import sys
 import tempfile
@@ -16,21 +15,21 @@ def _once(flags):
         command = ["-m", "croco_jax", "train", *flags, f"--workdir={run}", "--config.log_every=1"]
         metrics, start = Path(run, "metrics.jsonl"), time.perf_counter()
         with subprocess.Popen([sys.executable, *command]) as trainer:
-            while not (metrics.exists() and "\n" in metrics.read_text()):
+            ends = []
+            while len(ends) < 2:
                 if trainer.poll() is not None:
-                    sys.exit("The trainer ended before its first step.")
-                time.sleep(0.02)
-            ended = time.perf_counter() - start
+                    sys.exit("The trainer ended before its second step.")
+                if metrics.exists() and metrics.read_text().count("\n") > len(ends):
+                    ends.append(time.perf_counter() - start)
+                time.sleep(0.01)
             trainer.kill()
-        batch_size = json.loads(Path(run, "config.json").read_text())["data"]["batch_size"]
-        rate = json.loads(metrics.read_text().split("\n")[0])["examples_per_second"]
-    return ended - batch_size / rate, ended
+    return ends[0], ends[1] - ends[0]
 
 
 def report(flags, warm=False):
     if not warm:
         _once(flags)
-    print("\nThe first step began after {:.1f} s and ended after {:.1f} s".format(*_once(flags)))
+    print("\nThe first step ended after {:.1f} s; the next took {:.1f} s".format(*_once(flags)))
 
 
 if __name__ == "__main__":

@@ -16,7 +16,7 @@ CONTENDERS = ("ours", "ours-rope", "official", "official-rope", "official-compil
 _contender = None
 
 
-def _build(name, checkout, batch_size):
+def _build(name, checkout, batch_size, need_gpu):
     global _contender
     sys.stdout = sys.stderr  # The official code prints its parameter groups.
     positions = "rope" if name.endswith("rope") else "cosine"
@@ -24,6 +24,8 @@ def _build(name, checkout, batch_size):
         from official_step import OfficialStep
 
         _contender = OfficialStep(checkout, batch_size, positions, name.endswith("compiled"))
+        if need_gpu and not _contender.gpu:
+            raise RuntimeError("PyTorch finds no GPU")
     else:
         os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"  # The others need the card too.
         from croco_jax import config
@@ -48,7 +50,7 @@ def _ceiling():
     return _contender.product_flops_per_second()
 
 
-def compare(checkout, batch_sizes, rounds, steps):
+def compare(checkout, batch_sizes, rounds, steps, need_gpu=False):
     """`batch_sizes` has each contender's. Prints a table, and returns the pairs a second."""
     context, seconds, memory = multiprocessing.get_context("spawn"), {}, {}
     with contextlib.ExitStack() as stack:
@@ -56,8 +58,8 @@ def compare(checkout, batch_sizes, rounds, steps):
             name: stack.enter_context(concurrent.futures.ProcessPoolExecutor(1, context))
             for name in batch_sizes
         }
-        for built in [p.submit(_build, n, checkout, batch_sizes[n]) for n, p in processes.items()]:
-            built.result()
+        for name, process in processes.items():  # One by one: compilers tune by timing.
+            process.submit(_build, name, checkout, batch_sizes[name], need_gpu).result()
         for _ in range(rounds):
             for name, process in processes.items():
                 times, memory[name] = process.submit(_measure, steps).result()

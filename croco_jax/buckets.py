@@ -76,10 +76,11 @@ class _Lease:
 
         bucket, self._name = _bucket_and_name(file)
         self._store = tensorstore.KvStore.open({"driver": "gcs", "bucket": bucket}).result()
-        self._generation = b""
+        self._file, self._generation = file, b""
 
     def take(self) -> bool:
-        found = self._store.read(self._name).result()
+        with self._failing_as_a_file():
+            found = self._store.read(self._name).result()
         self._generation = found.stamp.generation
         if found.state == "value":
             # An empty one was copied from a local folder.
@@ -93,15 +94,20 @@ class _Lease:
     def release(self) -> None:
         self._write(None)
 
-    def _write(self, content: Any) -> bool:
+    @contextlib.contextmanager
+    def _failing_as_a_file(self) -> Iterator[None]:
         try:
+            yield
+        except ValueError as error:  # What TensorStore raises for every failed request.
+            raise OSError(f"{self._file}: cannot be written ({error})") from error
+
+    def _write(self, content: Any) -> bool:
+        with self._failing_as_a_file():
             done = self._store.write(self._name, content, if_equal=self._generation).result()
             if not done.generation and content:
                 # A write that was sent again, after its answer got lost, fails its own condition.
                 found = self._store.read(self._name).result()
                 done = found.stamp if found.value == content.encode() else done
-        except ValueError as error:  # What TensorStore raises for every failed request.
-            raise OSError(f"{self._store.url}{self._name}: cannot be written ({error})") from error
         self._generation = done.generation or self._generation
         return bool(done.generation)
 

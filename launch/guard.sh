@@ -12,10 +12,10 @@ resource() {
   timeout 300 gcloud "${words[@]}" || timeout 300 gcloud alpha "${words[@]}"
 }
 
-# The second call names nothing that exists, and fails in another way if deleting is allowed.
+# The second call names nothing that exists, which is its only fault if deleting is allowed.
 can_delete() {
   [[ $(resource describe "$name" --format='value(state.state)') == ACTIVE &&
-    $(resource delete "absent-$token" --force 2>&1) != *PERMISSION_DENIED* ]]
+    $(resource delete "absent-$token" --force 2>&1) == *NOT_FOUND* ]]
 }
 
 guard() {

@@ -15,7 +15,7 @@ from tests.helpers import wait_until
 
 _context = multiprocessing.get_context("forkserver")
 _context.set_forkserver_preload(
-    ["croco_jax.training.loop", "grain", "tensorboardX", "tensorflow_datasets.public_api", "pytest"]
+    ["croco_jax.training.loop", "grain", "tensorflow_datasets.public_api", "pytest"]
 )
 
 

@@ -1,5 +1,6 @@
 """The path that GPUs and TPUs take, as far as a CPU can follow it."""
 
+import functools
 import subprocess
 import sys
 import types
@@ -37,6 +38,22 @@ def test_bfloat16_follows_float32(placing):
     assert abs(half_loss - loss) < 2e-3 * loss
     exact, rounded = ravel_pytree(grads)[0], ravel_pytree(half_grads)[0]
     assert np.linalg.norm(rounded - exact) < 0.02 * np.linalg.norm(exact)
+
+
+def test_bfloat16_attention_keeps_its_gradient_when_tokens_are_alike():
+    rng = np.random.default_rng(0)
+    inputs = rng.normal(size=(4, 1, 196, 2, 32))
+    inputs[1:3] += 3 * rng.normal(size=(2, 1, 1, 2, 32))  # As a bias or the mask token gives.
+    query, key, value, cotangent = jnp.asarray(inputs, jnp.bfloat16)
+
+    def of_query(function, dtype):
+        rest = key.astype(dtype), value.astype(dtype)
+        backward = jax.vjp(lambda q: function(q, *rest), query.astype(dtype))[1]
+        return np.float32(backward(cotangent.astype(dtype))[0])
+
+    exact = of_query(jax.nn.dot_product_attention, jnp.float32)
+    ours = of_query(functools.partial(attention.attend, allow_cudnn=False), jnp.bfloat16)
+    assert np.linalg.norm(ours - exact) < 0.02 * np.linalg.norm(exact)
 
 
 def test_the_step_reuses_the_memory_of_its_state():

@@ -106,6 +106,7 @@ def test_old_pictures_are_not_uploaded_again_with_each_new_event(gs, monkeypatch
     ("workdir", "data", "shown"),
     [
         ("gs://mistyped/run", None, "gs://mistyped: no such bucket"),
+        ("gs://test-bucket/two\nlines", None, "Invalid GCS object name"),
         ("gs://test-bucket/run#1", None, "with '#' in it"),
         ("gs://test-bucket/run", "gs://test-bucket/none", "gs://test-bucket/none: no such folder"),
     ],

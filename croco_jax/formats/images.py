@@ -43,17 +43,22 @@ def read_image(source: Path | bytes) -> Image:
 
 
 def decode_jpeg(content: bytes, at_least: tuple[int, int]) -> Image:
-    """Pillow's pixels in two thirds of its time, for files that are known to be whole.
+    """Pillow's pixels in three quarters of its time.
 
     An image of twice the (height, width) `at_least`, or more, is shrunk while it is decoded.
     """
     import simplejpeg
 
-    height, width, *_ = simplejpeg.decode_jpeg_header(content, strict=False)
-    spare = min(height // at_least[0], width // at_least[1])
-    factor = next((n for n in (8, 4, 2) if n <= spare), 1)  # Only these make decoding quicker.
-    smallest = {"min_height": -(-height // factor), "min_width": -(-width // factor)}
-    return simplejpeg.decode_jpeg(content, strict=False, **smallest)
+    try:
+        height, width, *_ = simplejpeg.decode_jpeg_header(content)
+        spare = min(height // at_least[0], width // at_least[1])
+        factor = next((n for n in (8, 4, 2) if n <= spare), 1)  # Only these make it quicker.
+        smallest = {"min_height": -(-height // factor), "min_width": -(-width // factor)}
+        return simplejpeg.decode_jpeg(content, **smallest)
+    except (ValueError, KeyError):  # `pairs` stores, unchanged, any odd file that Pillow reads.
+        with _opened(content) as image:
+            image.draft("RGB", at_least[::-1])
+            return _rgb(image)
 
 
 def _rgb(image: PIL.Image.Image) -> Image:

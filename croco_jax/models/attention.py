@@ -31,15 +31,14 @@ def cudnn_supports(query: Array, key: Array) -> bool:
 
 
 def _unfused(query: Array, key: Array, value: Array) -> Array:
-    """Unlike JAX's own, it scales the queries and divides the result, which are the small arrays.
-
-    The backward pass then keeps one array of scores, and makes half as many passes over it.
-    """
+    if value.dtype != jnp.float32:  # What follows would round away the gradient's cancellations.
+        return jax.nn.dot_product_attention(query, key, value, implementation="xla")
+    # Scaling the queries and dividing the result, the small arrays, leaves the backward pass one
+    # array of scores to keep, and half as many passes over it.
     query, key, value = (x.swapaxes(1, 2) for x in (query * query.shape[-1] ** -0.5, key, value))
-    scores = jnp.matmul(query, key.mT, preferred_element_type=jnp.float32)
+    scores = query @ key.mT
     weights = jnp.exp(scores - jax.lax.stop_gradient(scores.max(axis=-1, keepdims=True)))
-    mixed = weights.astype(value.dtype) @ value / weights.sum(axis=-1, keepdims=True)
-    return mixed.astype(value.dtype).swapaxes(1, 2)
+    return (weights @ value / weights.sum(axis=-1, keepdims=True)).swapaxes(1, 2)
 
 
 def attend(

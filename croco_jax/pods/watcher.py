@@ -50,10 +50,10 @@ class Watcher:
             self._say("slice", f"The slice is {found.state}")
         releasing = job.outcome or job.replacing
         try:
-            if job.phase == "training" and not job.outcome:
+            if self._folder.stop_request.exists() and not job.outcome:
+                self._stop(found.health if found else Health.REMOVED)
+            elif job.phase == "training" and not job.outcome:
                 self._supervise(found)
-            elif self._folder.stop_request.exists():
-                self._end("stopped", "Stopped on request.")
             elif not releasing:
                 self._bring_up(found)
         finally:
@@ -107,17 +107,15 @@ class Watcher:
         if job.phase == "waiting":
             now = datetime.datetime.now(datetime.UTC)
             job.attempt, job.hosts = f"{now:%Y%m%d-%H%M%S}-{job.restarts}", len(found.addresses)
-            job.phase, self._refusals = "starting", 0
+            job.phase, self._reports, self._refusals = "starting", Reports(job), 0
             self._folder.write(job)
             self._say("event", f"Starting {job.hosts} workers; logs go to {reports.folder(job)}")
         commands = gcloud.shipping(job), gcloud.starting(job, found.addresses)
         if all(self._try(command, MOST_REFUSALS) for command in commands):
-            job.phase, self._reports, self._refusals = "training", Reports(job), 0
+            job.phase, self._refusals = "training", 0
 
     def _supervise(self, found: Slice | None) -> None:
         job, health = self.job, found.health if found else Health.REMOVED
-        if self._folder.stop_request.exists():
-            return self._stop(health)
         verdict = self._reports.poll()
         self._say("log", reports.read_log(job, 0).rpartition("\n")[2])
         exits = self._reports.exits
@@ -138,16 +136,19 @@ class Watcher:
 
     def _stop(self, health: Health) -> None:
         """Gives the workers some time to save, but no failure may keep the slice."""
-        self._stop_polls += 1
-        if health is not Health.READY or self._stop_polls > _STOP_POLLS:
-            if self.job.creates or health in (Health.LOST, Health.REMOVED):
-                return self._end("stopped", "Stopped on request, at the last checkpoint.")
-            return self._end("failed", "The workers did not answer, and may still be training.")
-        self._reports.poll()
-        if len(self._reports.exits) == self.job.hosts:
-            return self._end("stopped", "Stopped on request.")
-        self._say("event", "Asking the workers to save and stop")
-        gcloud.run(gcloud.stopping(self.job), seconds=45)
+        job, self._stop_polls = self.job, self._stop_polls + 1
+        at_work = job.phase == "training" and health is Health.READY
+        if not job.creates:  # Nothing else will end its trainers.
+            at_work = bool(job.attempt) and health in (Health.READY, Health.WAITING)
+        if at_work and self._stop_polls <= _STOP_POLLS:
+            self._reports.poll()
+            if len(self._reports.exits) < job.hosts:
+                self._say("event", "Asking the workers to save and stop")
+                gcloud.run(gcloud.stopping(job), seconds=45)
+                return
+        elif at_work and not job.creates:
+            self._end("failed", "The workers did not answer, and may still be training.")
+        self._end("stopped", "Stopped on request.")
 
     def _crashed(self) -> None:
         _, worker, code = self._reports.exits[0]

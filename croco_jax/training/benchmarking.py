@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import math
 import time
 from collections.abc import Generator
 from typing import Any
@@ -61,7 +62,8 @@ class Bench:
                 f"data.batch_size={settings.data.batch_size}: needs {needed / 1e9:.0f} GB, and "
                 f"this machine has {host.memory() / 1e9:.0f} GB; try --config.data.batch_size=8"
             )
-        self._state = recipe.new_state()
+        self._state = jax.block_until_ready(recipe.new_state())
+        host.release_memory()
 
     def _resident(self) -> Generator[Batch, None, None]:
         mesh, rng = self.recipe.mesh, np.random.default_rng(0)
@@ -91,8 +93,10 @@ class Bench:
 def benchmark(settings: TrainSettings, steps: int, with_input: bool, trace: str | None) -> dict:
     with contextlib.closing(Bench(settings, with_input)) as bench:
         # With input, until the batches that were loaded during the first step are used up.
-        bench.seconds(8 if with_input else 2)
-        seconds = bench.seconds(steps)
+        # Records come a block at a time, so only whole blocks show the wait for them.
+        block = settings.data.block_size if with_input else 1
+        bench.seconds(math.ceil((8 if with_input else 2) / block) * block)
+        seconds = bench.seconds(math.ceil(steps / block) * block)
         memory = peak_memory()
         if trace:
             with jax.profiler.trace(trace, create_perfetto_trace=True):

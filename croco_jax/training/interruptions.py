@@ -68,8 +68,8 @@ class Watchdog:
     def stop(self) -> None:
         self._finished.set()
 
-    def feed(self) -> None:
-        self._waited = 0
+    def feed(self, extra_seconds: int = 0) -> None:
+        self._waited = -extra_seconds
 
     def _watch(self) -> None:
         # It counts instead of reading a clock, so that a suspended process has not hung.

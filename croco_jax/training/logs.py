@@ -4,6 +4,7 @@ import concurrent.futures
 import json
 import re
 import shutil
+import sys
 import tempfile
 import time
 from pathlib import Path
@@ -26,6 +27,17 @@ def _is_up_to(line: bytes, step: int) -> bool:
         return json.loads(line)["step"] <= step
     except ValueError:  # The line that was being written when the run was killed.
         return False
+
+
+def _summary_writer() -> Any:
+    """tensorboardX would import PyTorch, for a type hint, which takes seconds."""
+    sys.modules.setdefault("torch", None)  # type: ignore[arg-type]
+    try:
+        import tensorboardX
+    finally:
+        if sys.modules["torch"] is None:
+            del sys.modules["torch"]
+    return tensorboardX.SummaryWriter
 
 
 class _Mirror:
@@ -76,10 +88,8 @@ class Logs:
         self._start_events(step)
 
     def _start_events(self, step: int) -> None:
-        import tensorboardX
-
         self._picture_bytes = 0
-        self._events = tensorboardX.SummaryWriter(
+        self._events = _summary_writer()(
             str((self._folder / EVENTS).absolute()),
             purge_step=step + 1,
             filename_suffix=f".{step:08d}",

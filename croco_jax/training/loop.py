@@ -42,7 +42,9 @@ class _Trainer:
         if not (settings.hang_timeout or host.in_cluster()) and jax.default_backend() == "cpu":
             watchdog.stop()  # There, one step of a large model can take hours.
         self.mesh = mesh = sharding.make_mesh(settings.fsdp)
+        watchdog.feed(extra_seconds=3600 if settings.init_from else 0)  # It may be downloaded.
         self.inputs = given = inputs.Inputs(settings, workdir, self.compute)
+        watchdog.feed()
         self.recipe = Recipe(settings, given.task, mesh, given.total_steps)
         self.evaluator = None
         if given.validation:
@@ -127,7 +129,9 @@ class _Trainer:
         """Returns the step that it has reached and saved."""
         settings, total = self.settings, self.inputs.total_steps
         intervals = settings.log_every, settings.eval_every, settings.checkpoint_every
+        self._watchdog.feed()
         train_step = self.recipe.compile_step()
+        self._watchdog.feed()
         unread: list[dict[str, jax.Array]] = []  # Left on the device until something is due.
         clock = time.perf_counter()
         with (

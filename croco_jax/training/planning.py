@@ -69,6 +69,7 @@ def plan(
         "utilization": utilization,
         "examples_per_second": round(rate),
         "examples_per_second_per_host": round(rate / accelerator.hosts),
+        "requests_per_second": round(rate / settings.data.block_size),
         "examples": examples,
         "steps": steps,
         "hours": float(f"{steps * step_seconds / 3600:.3g}"),
@@ -95,6 +96,8 @@ def describe(result: dict[str, Any]) -> str:
         f"  collectives:   {traffic or 'none'}\n"
         f"  input:         {result['examples_per_second_per_host']:,} examples a second on each "
         f"host, {result['examples_per_second']:,} in all\n"
+        f"  from a bucket: {result['requests_per_second']:,} requests a second; a new one serves "
+        "about 5,000, and a larger data.block_size needs fewer\n"
         f"  time:          {result['hours']} hours for {result['steps']:,} steps (epochs of "
         f"{result['examples']:,}), if the chips reach {result['utilization']:.0%} of their peak; a "
         f"checkpoint every {result['minutes_between_checkpoints']} minutes\n"
