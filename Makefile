@@ -19,7 +19,7 @@ demo: install
 	$(BIN)/croco-jax train --config=demo --workdir=runs/demo
 
 test: $(VENV)/.dev-installed
-	$(BIN)/pytest --numprocesses=2 --dist=loadfile
+	$(BIN)/pytest --numprocesses=2 --dist=loadfile --no-loadscope-reorder
 
 lint: $(VENV)/.dev-installed
 	$(BIN)/ruff check .

@@ -16,6 +16,12 @@ jax.config.update("jax_default_matmul_precision", "highest")
 jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
 
 
+def pytest_collection_modifyitems(items):
+    """The slowest files go first, so that no core is idle at the end."""
+    slow = ("test_tpu_launcher", "test_crashes", "test_hosts", "test_parity", "test_training")
+    items.sort(key=lambda item: item.path.stem not in slow)
+
+
 @pytest.fixture(scope="session", autouse=True)
 def _private_cache(tmp_path_factory):
     # Hugging Face's cache follows the same variable, and should stay where it is.

@@ -3,6 +3,7 @@
 import functools
 import os
 import random
+import re
 import shutil
 import signal
 import subprocess
@@ -83,8 +84,8 @@ def test_a_full_disk_leaves_the_previous_checkpoint_usable(tmp_path, train, cli)
     environment = os.environ | {"JAX_PLATFORMS": "cpu"}
     done = subprocess.run([*private, *script], capture_output=True, text=True, env=environment)
     assert done.returncode in (1, 2), done.stderr
-    assert "No space left" in done.stderr.splitlines()[-1], done.stderr
-    assert done.stderr.splitlines()[-1].startswith("croco-jax train: ")
+    # Orbax's threads may print their own tracebacks around it.
+    assert re.search("croco-jax train: .*No space left", done.stderr), done.stderr
 
     assert_trees_equal(*(checkpoints.read_run(r).variables for r in (run, after)))
     assert cli(*train(after, longer | {"checkpoint_every": 100}))["step"] == 100

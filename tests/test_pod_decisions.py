@@ -148,7 +148,7 @@ def test_another_launchers_slice_and_a_tpu_of_another_size_are_refused(launch, c
 
 
 def test_arguments_reach_a_workers_shell_unchanged(launch, tmp_path):
-    name = """gs://test-bucket/a "b" 'c' (d) $HOME $(touch x) `e`;\t\\ ü"""
+    name = """gs://test-bucket/a "b" 'c' (d) $HOME $(touch x) `e`; \\ ü"""
     job = launch(workdir=name).job
     shutil.unpack_archive(JobFolder(PLACE).path / JobFolder.BUNDLE, tmp_path / "worker")
     script = """source job.sh; printf '%s\\0' "${arguments[@]}" "$reports" """

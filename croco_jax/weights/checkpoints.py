@@ -156,6 +156,6 @@ class Checkpoints:
             yield
         except Exception as error:
             raise RunError(
-                f"{self._folder}: a checkpoint could not be saved ({str(error)[:500]}). The "
+                f"{self._folder}: a checkpoint could not be saved ({str(error)[:1000]}). The "
                 "earlier ones are intact; when the cause is gone, run the same command again."
             ) from error
