@@ -50,10 +50,10 @@ def saved_steps(run: Path) -> list[int]:
     """Only finished ones. Orbax renames a finished local step, and marks one in a bucket."""
     entries = files.listing(run / FOLDER) if (run / FOLDER).is_dir() else []
     steps = [entry for entry in entries if entry.name.isdecimal()]
-    done = files.for_each(
-        lambda step: not buckets.holds(step) or (step / _COMMITTED).exists(), steps
-    )
-    return [int(step.name) for step in itertools.compress(steps, done)]
+    if buckets.holds(run):
+        done = files.for_each(lambda step: (step / _COMMITTED).exists(), steps)
+        steps = list(itertools.compress(steps, done))
+    return [int(step.name) for step in steps]
 
 
 def latest(run: Path) -> Path | None:
