@@ -93,8 +93,12 @@ def override(config: ml_collections.ConfigDict, key: str, text: str) -> None:
 
 
 def resolve(name: str, overrides: Iterable[str]) -> dict[str, Any]:
+    return overridden(load(name), overrides)
+
+
+def overridden(values: Any, overrides: Iterable[str]) -> dict[str, Any]:
     """The values of a config, after the command line's `--config.key=text` words."""
-    config = load(name)
+    config = ml_collections.ConfigDict(values)
     for word in overrides:
         key, equals, text = word.removeprefix("--config.").partition("=")
         if not equals:

@@ -1,11 +1,13 @@
 """Score a model on a dataset.
 
   croco-jax evaluate runs/tiny --data=pairs/unseen
+  croco-jax evaluate runs/flow --data=MPI-Sintel --split=validation
 
-For completion: the loss with the true reference, and with an unrelated one.
+It follows the task's published protocol. --config.task.KEY=VALUE overrides a setting of the task.
 """
 
 import argparse
+import functools
 from typing import Any
 
 from croco_jax.cli import model_flags
@@ -16,7 +18,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     model_flags.add_arguments(parser)
     add = parser.add_argument
     add("--data", required=True, metavar="DIR", help="a dataset, or several with commas")
-    add("--split", metavar="S", help="which split of the dataset")
+    add("--split", metavar="S", help="such as test, all or 800-995 (the held-out one)")
     add("--batch_size", type=int, default=32, metavar="N", help="changes only memory and speed")
     add("--dtype", choices=("auto", "float32", "bfloat16"), default="auto", help="of activations")
 
@@ -25,19 +27,20 @@ def run(flags: argparse.Namespace) -> dict[str, Any]:
     from croco_jax.data.pipeline import Mixture
     from croco_jax.inference.opening import open_model
     from croco_jax.training import devices, sharding
-    from croco_jax.training.evaluation import Evaluator
+    from croco_jax.training.evaluation import Evaluator, predictor
 
     if flags.batch_size < 1:
         raise InputError(f"--batch_size={flags.batch_size}: must be positive")
     if not flags.data.strip(", "):
         raise InputError("--data: is empty")
     saved, _, task = open_model(
-        flags.model, model_flags.settings(flags), devices.configure(flags.dtype)
+        flags.model, model_flags.settings(flags), devices.configure(flags.dtype), flags.overrides
     )
     if task is None:
         raise InputError(f"{flags.model}: is an encoder alone, which has no task to be scored on")
-    data = Mixture.open(flags.data, lambda path: task.open(path, flags.split), "--data")
-    mesh = sharding.make_mesh()
-    evaluator = Evaluator(task, data.datasets, mesh, min(flags.batch_size, data.size))
-    scores = evaluator(sharding.place(saved.variables, sharding.replicated(mesh)))
-    return {**scores, "examples": data.size, "step": saved.step}
+    data = Mixture.open(flags.data, lambda path: task.open(path, flags.split, "test"), "--data")
+    mesh, batch_size = sharding.make_mesh(), flags.batch_size
+    variables = sharding.place(saved.variables, sharding.replicated(mesh))
+    score = functools.partial(Evaluator(task, mesh, min(batch_size, data.size)), variables)
+    predict = predictor(task, variables, mesh, batch_size)
+    return task.evaluate(data.datasets, score, predict) | {"step": saved.step}

@@ -9,12 +9,13 @@ from typing import Any
 
 import croco_jax
 from croco_jax import host
-from croco_jax.cli import benchmark, evaluate, export, pairs, plan, predict, train
+from croco_jax.cli import benchmark, evaluate, export, pack, pairs, plan, predict, train
 from croco_jax.errors import DivergedError, InputError, RunError, StoppedError
 
 # A verb's module imports its work inside `run`, so that --help answers at once.
 _VERBS = {
     "pairs": pairs,
+    "pack": pack,
     "train": train,
     "evaluate": evaluate,
     "predict": predict,
@@ -38,9 +39,8 @@ def parse(arguments: Sequence[str] | None) -> argparse.Namespace:
         )
         module.add_arguments(verb)
     flags, rest = parser.parse_known_args(arguments)
-    if unknown := [
-        word for word in rest if not (word.startswith("--config.") and "config" in flags)
-    ]:
+    overridable = "config" in flags or flags.verb in ("evaluate", "predict")
+    if unknown := [word for word in rest if not (word.startswith("--config.") and overridable)]:
         parser.error(f"unrecognised arguments: {' '.join(unknown)} (flags are --name=value)")
     flags.overrides = rest
     return flags

@@ -2,7 +2,8 @@
 
   croco-jax predict runs/tiny left.jpg right.jpg --out=results
 
-For completion: hides most of the first image, and completes it from the second.
+Results have the image's size, and come with a picture. --config.task.KEY=VALUE overrides a
+setting of the task.
 """
 
 import argparse
@@ -31,13 +32,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("first", metavar="IMAGE")
     add("second", metavar="IMAGE", nargs="?", help="the second view, for a two-view model")
     add("--out", required=True, metavar="DIR", help="a folder for the results and their picture")
-    add("--intrinsics", type=_intrinsics, metavar="fx,fy,cx,cy", help="completion needs none")
+    add("--intrinsics", type=_intrinsics, metavar="fx,fy,cx,cy", help="pose: of both images")
     add("--seed", type=int, metavar="N", help="completion: of the choice of hidden patches (0)")
 
 
 def run(flags: argparse.Namespace) -> dict[str, Any]:
     from croco_jax import files
     from croco_jax.inference import model, results
+    from croco_jax.inference.opening import open_model
     from croco_jax.training import devices
 
     if (flags.seed or 0) < 0:
@@ -45,12 +47,17 @@ def run(flags: argparse.Namespace) -> dict[str, Any]:
     out = files.local_path(flags.out)
     paths = [files.local_path(path) for path in (flags.first, flags.second) if path is not None]
     views, _ = model.read_views(*paths)
-    loaded = model.load(
-        flags.model, dtype=devices.configure("float32").dtype, **model_flags.settings(flags)
-    )
-    outputs = loaded.predict(*views, **({} if flags.seed is None else {"seed": flags.seed}))
+    compute = devices.configure("float32")
+    opened = open_model(flags.model, model_flags.settings(flags), compute, flags.overrides)
+    loaded = model.Model(opened, compute)
+    given = {
+        name: value
+        for name in ("intrinsics", "seed")
+        if (value := getattr(flags, name)) is not None
+    }
+    outputs = loaded.predict(*views, **{k: v for k, v in given.items() if k in loaded.options})
     assert loaded.task is not None
-    if flags.intrinsics:
-        _log.info(f"--intrinsics is not used by {loaded.config['task']['name']}")
+    for name in given.keys() - set(loaded.options):
+        _log.info(f"--{name} is not used by {loaded.config['task']['name']}")
     picture = loaded.task.picture({"first": views[0], "second": views[-1]}, outputs)
     return results.write(out, {k: v[0] for k, v in outputs.items()} | {"picture": picture}, paths)

@@ -4,6 +4,8 @@ Each of the three mixes a pixel with its grey value and the image's mean grey, s
 order, a jitter is three rows of three weights.
 """
 
+from collections.abc import Mapping
+
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, UInt8
@@ -36,3 +38,8 @@ def apply(
         mixed = own * images + of_mean * mean + of_grey * grey + 1e-4
         images = jnp.clip(mixed, 0, 255).astype(jnp.uint8)
     return images
+
+
+def of_view(batch: Mapping[str, Array], name: str) -> Array:
+    """The images `name`, under the jitter `<name>_jitter` if the batch has one."""
+    return apply(batch[name], batch[f"{name}_jitter"]) if f"{name}_jitter" in batch else batch[name]

@@ -82,7 +82,7 @@ def _split_weight(entry: str, key: str) -> tuple[str, float | None]:
         weight = float(tail)
     except ValueError:
         return entry, None
-    if not path or _is_local_folder(entry):
+    if not path or _is_local_folder(entry) or (path == "rooms" and not _is_local_folder(path)):
         return entry, None
     if not 0 < weight < math.inf:
         raise InputError(f"{key}: the weight of {path} must be a positive number, not {tail}")

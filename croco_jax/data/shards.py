@@ -1,20 +1,76 @@
-"""ArrayRecord files, on disk or in a bucket, as one sequence of serialised records."""
+"""ArrayRecord files of a TFDS dataset: writing them, and reading them as one sequence."""
 
 import bisect
 import itertools
+import os
 import threading
+from collections.abc import Iterable
+from pathlib import Path
 from typing import Any
 
-from croco_jax import buckets, host
+from croco_jax import buckets, files, host
+from croco_jax.errors import InputError
 
 _LOCAL = "readahead_buffer_size:0,max_parallelism:0"
 # Neighbouring records come in one request, of up to this size. ArrayRecord's own data source
 # cannot be told so.
 _IN_BUCKET = "readahead_buffer_size:8M,max_parallelism:0,footer_prefetch_bytes:128k"
+_SPLIT = "train"
+
+
+def path(folder: Path, dataset: str, index: int, count: int) -> Path:
+    return folder / f"{dataset}-{_SPLIT}.array_record-{index:05d}-of-{count:05d}"
+
+
+def require(shard: Path) -> None:
+    if not shard.exists():
+        raise InputError(f"{shard}: is missing from the dataset")
+
+
+def scratch(out: Path, name: str) -> Path:
+    """Where to write the shards of `out` first. ArrayRecord cannot write to a bucket."""
+    if buckets.holds(out):
+        return host.cache_folder() / "uploads" / files.digest(str(out))
+    return out / name
+
+
+def write(shard: Path, records: Iterable[bytes]) -> None:
+    from array_record.python.array_record_module import ArrayRecordWriter
+
+    shard.parent.mkdir(exist_ok=True)
+    # A record a group allows random access. What is stored does not compress further.
+    writer = ArrayRecordWriter(str(shard), "group_size:1,uncompressed")
+    try:
+        for record in records:
+            writer.write(record)
+    finally:
+        writer.close()
+    with shard.open("rb") as file:
+        os.fsync(file.fileno())
+
+
+def describe(
+    folder: Path, dataset: str, version: int, features: Any, description: str, lengths: list[int]
+) -> None:
+    """Writes what makes a folder of shards a TFDS dataset."""
+    import tensorflow_datasets as tfds
+
+    identity = tfds.core.DatasetIdentity(
+        dataset, tfds.core.Version(f"{version}.0.0"), str(folder), module_name=""
+    )
+    info = tfds.core.DatasetInfo(builder=identity, features=features, description=description)
+    info.set_file_format("array_record")
+    template = tfds.core.ShardedFileTemplate(
+        data_dir=folder, dataset_name=dataset, split=_SPLIT, filetype_suffix="array_record"
+    )
+    size = sum(path(folder, dataset, n, len(lengths)).stat().st_size for n in range(len(lengths)))
+    split = tfds.core.SplitInfo(_SPLIT, lengths, size, filename_template=template)
+    info.set_splits(tfds.core.SplitDict([split]))
+    info.write_to_directory(folder)
 
 
 class Shards:
-    """For any number of threads. Files are opened when they are first read, also in a copy."""
+    """On disk or in a bucket, for any number of threads. Files are opened when they are first read, also in a copy."""
 
     def __init__(self, lengths: dict[str, int]):
         from array_record.python.array_record_module import ArrayRecordReader

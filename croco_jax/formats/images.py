@@ -92,12 +92,33 @@ def read_size(path: Path) -> tuple[int, int]:
         return image.height, image.width
 
 
+def read_values(path: Path) -> np.ndarray:
+    """The numbers as they are stored: 8 or 16 bits, or a palette's indices."""
+    with _opened(path) as image:
+        return np.asarray(image)
+
+
+def _require_16_bit(path: Path, image: PIL.Image.Image) -> None:
+    if not image.mode.startswith("I"):
+        raise InputError(f"{path}: must be a 16-bit grey image, and this one is '{image.mode}'")
+
+
+def read_depth_size(path: Path) -> tuple[int, int]:
+    """(height, width), from the header alone, which must be that of a depth map."""
+    with _opened(path) as image:
+        _require_16_bit(path, image)
+        return image.height, image.width
+
+
+def read_16_bit(path: Path) -> np.ndarray:
+    with _opened(path) as image:
+        _require_16_bit(path, image)
+        return np.asarray(image).astype(np.uint16, copy=False)
+
+
 def read_depth(path: Path, units_per_metre: float) -> Float[np.ndarray, "h w"]:
     """Metres from a 16-bit image, with 0 for holes, which sensors mark by 0 or 65535."""
-    with _opened(path) as image:
-        mode, values = image.mode, np.asarray(image)
-    if not mode.startswith("I"):
-        raise InputError(f"{path}: depth must be a 16-bit grey image, and this one is '{mode}'")
+    values = read_16_bit(path)
     return np.where(values == 65535, 0, values).astype(np.float32) / np.float32(units_per_metre)
 
 

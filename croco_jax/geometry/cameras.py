@@ -21,6 +21,20 @@ class Camera(NamedTuple):
         focal = size / 2 / math.tan(math.radians(degrees) / 2)
         return cls(focal, focal, (size - 1) / 2, (size - 1) / 2)
 
+    @property
+    def matrix(self) -> Float[np.ndarray, "3 3"]:
+        return np.array([[self.fx, 0, self.cx], [0, self.fy, self.cy], [0, 0, 1.0]])
+
+    def after(self, homography: Float[np.ndarray, "3 3"]) -> "Camera":
+        """The camera of an image whose pixels were scaled and shifted so."""
+        return Camera(*(homography @ self.matrix)[[0, 1, 0, 1], [0, 1, 2, 2]].tolist())
+
+    def project(self, points: Float[np.ndarray, "*b 3"]) -> Float[np.ndarray, "*b 2"]:
+        """(x, y) of points in the camera's frame; NaN for those that are not in front of it."""
+        z = np.where(points[..., 2] > 1e-3, points[..., 2], np.nan)
+        x, y = points[..., 0] / z, points[..., 1] / z
+        return np.stack([x * self.fx + self.cx, y * self.fy + self.cy], axis=-1)
+
     def strided(self, stride: int) -> "Camera":
         """The camera of `image[::stride, ::stride]`."""
         return Camera(*(value / stride for value in self))

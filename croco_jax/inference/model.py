@@ -1,6 +1,7 @@
 """`croco_jax.load` and the model that it returns."""
 
 import functools
+import inspect
 import math
 import numbers
 import os
@@ -17,11 +18,12 @@ from jax.typing import DTypeLike
 from croco_jax.errors import InputError
 from croco_jax.formats import images
 from croco_jax.inference.opening import Opened, open_model
+from croco_jax.metrics import pooling
 from croco_jax.models import patches
 from croco_jax.tasks.compute import Compute
+from croco_jax.tasks.task import PIXELS_AT_ONCE
 
 MOST_PATCHES = 65_536  # Of one image: 4096x4096 pixels at patch 16.
-_PIXELS_AT_ONCE = 32 * 224 * 224  # Larger batches run in pieces.
 
 
 def _read(source: Any) -> np.ndarray:
@@ -73,7 +75,7 @@ class Model:
             raise InputError(
                 f"an image has {count:,} patches, more than {MOST_PATCHES:,}; shrink it"
             )
-        size = max(1, _PIXELS_AT_ONCE // pixels)
+        size = max(1, PIXELS_AT_ONCE // pixels)
         with jax.default_matmul_precision(self._precision):
             pieces = [
                 jax.device_get(
@@ -81,7 +83,12 @@ class Model:
                 )
                 for at in range(0, len(batch["first"]), size)
             ]
-        return jax.tree.map(lambda *arrays: np.concatenate(arrays), *pieces)
+        return pooling.joined(pieces)
+
+    @property
+    def options(self) -> list[str]:
+        """The keywords that `predict` takes."""
+        return list(inspect.signature(self.task.infer).parameters)[2:] if self.task else []
 
     def predict(self, first: Any, second: Any = None, **options: Any) -> dict[str, np.ndarray]:
         """Results at the size of `first`. `docs/python.md` lists them, and the `options`."""
@@ -89,6 +96,9 @@ class Model:
             raise InputError(
                 "this model is an encoder alone: it has features, but predicts nothing"
             )
+        if unknown := options.keys() - set(self.options):
+            takes = ", ".join(self.options) or "none"
+            raise InputError(f"{min(unknown)}: is no option of this model, which takes {takes}")
         views, batched = read_views(first, second)
         outputs = self.task.infer(functools.partial(self._run, self._predict), views, **options)
         return (

@@ -1,6 +1,6 @@
 """Reading a MODEL for use, which needs every one of its weights to be in place."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from flax import traverse_util
 
-from croco_jax import tasks
+from croco_jax import config, tasks
 from croco_jax.errors import InputError
 from croco_jax.models.encoder import Encoder
 from croco_jax.tasks.architecture import Architecture
@@ -50,7 +50,18 @@ def _build(saved: Saved, compute: Compute) -> tuple[Opened, Any]:
     return Opened(saved, module, None), jax.eval_shape(module.init, key, patch)
 
 
-def open_model(model: str | Path, given: Mapping[str, Any], compute: Compute) -> Opened:
+def _overridden(saved: Saved, overrides: Sequence[str]) -> Saved:
+    if "name" not in saved.config["task"]:
+        raise InputError("is an encoder alone, which has no task to override")
+    settings = tasks.build(saved.config, Compute()).settings.model_dump()
+    task = config.overridden({"task": settings}, overrides)["task"]
+    return saved._replace(config=saved.config | {"task": saved.config["task"] | task})
+
+
+def open_model(
+    model: str | Path, given: Mapping[str, Any], compute: Compute, overrides: Sequence[str] = ()
+) -> Opened:
+    """`overrides` are words like `--config.task.KEY=VALUE`."""
     saved = reading.read_model(model, given)
     if saved.unplaced:
         raise InputError(
@@ -58,7 +69,7 @@ def open_model(model: str | Path, given: Mapping[str, Any], compute: Compute) ->
             "--config.init_from can still train from the parts that fit"
         )
     try:
-        opened, shapes = _build(saved, compute)
+        opened, shapes = _build(_overridden(saved, overrides) if overrides else saved, compute)
     except InputError as error:
         raise InputError(f"{model}: {error}") from error
     wanted, found = (

@@ -9,7 +9,7 @@ import numpy as np
 
 from croco_jax import files
 from croco_jax.errors import InputError
-from croco_jax.formats import images
+from croco_jax.formats import displacements, images
 
 _MARKER = ".croco-jax-predict"
 
@@ -25,6 +25,8 @@ def _as_file(name: str, array: np.ndarray) -> tuple[str, bytes]:
 def write(out: Path, outputs: dict[str, np.ndarray], inputs: Sequence[Path]) -> dict[str, Any]:
     """Images become PNG files and other arrays `.npy`. Returns "files", and any single numbers."""
     contents = dict(_as_file(name, array) for name, array in outputs.items() if array.ndim)
+    if "flow" in outputs:
+        contents["flow.flo"] = displacements.encode_flo(outputs["flow"])
     for path in inputs:
         if path.resolve() in {(out / name).resolve() for name in contents}:
             raise InputError(f"{path}: a result would replace it; choose another --out")

@@ -65,6 +65,7 @@ class Block(nn.Module):
     normalize_reference: bool = True
     dtype: DTypeLike = jnp.float32
     allow_cudnn: bool = True
+    drop_path: float = 0.0
 
     @nn.compact
     def __call__(
@@ -77,21 +78,21 @@ class Block(nn.Module):
         def norm(name: str, x: Tokens) -> Tokens:
             return LayerNorm(self.norm_epsilon, self.dtype, name=f"{name}_norm")(x)
 
-        def gain(name: str, x: Tokens) -> Tokens:
-            if not self.layer_scale:
-                return x
-            return x * self.param(f"{name}_gain", nn.initializers.ones, x.shape[-1:]).astype(
-                x.dtype
-            )
+        def branch(name: str, x: Tokens) -> Tokens:
+            if self.layer_scale:
+                x *= self.param(f"{name}_gain", nn.initializers.ones, x.shape[-1:]).astype(x.dtype)
+            training = self.has_rng("dropout")
+            return nn.Dropout(self.drop_path, (1, 2), not training, name=f"{name}_drop")(x)
 
         attention = functools.partial(Attention, self.heads, self.dtype, self.allow_cudnn)
-        tokens += gain(
+        tokens += branch(
             "attention", attention(name="attention")(norm("attention", tokens), rotation)
         )
         if reference is not None:
             reference = norm("reference", reference) if self.normalize_reference else reference
             cross = attention(name="cross")
-            tokens += cross(norm("cross", tokens), rotation, reference, reference_rotation)
-        return tokens + gain(
+            read = cross(norm("cross", tokens), rotation, reference, reference_rotation)
+            tokens += branch("cross", read)
+        return tokens + branch(
             "mlp", Mlp(self.mlp_ratio, self.dtype, name="mlp")(norm("mlp", tokens))
         )

@@ -18,10 +18,12 @@ class Decoder(Transformer):
     Attributes:
         kind: How the reference is read: by cross-attention ("cross"), by self-attention over both
             views' tokens ("cat"), or not at all ("single").
+        masked: Whether it can fill in hidden patches, for which it has a token.
     """
 
     kind: Literal["cross", "cat", "single"] = "cross"
     normalize_reference: bool = True
+    masked: bool = True
 
     def __call__(self, *arguments: Any) -> Float[Array, "b n d"]:
         """The last of `layers`."""
@@ -42,8 +44,9 @@ class Decoder(Transformer):
         count, table = grid[0] * grid[1], self.table()
         embed = Dense(self.width, dtype=self.dtype, name="embed")
         tokens = embed(tokens)
-        # Rank 3, as in the official code, where its rank is what subjects it to weight decay.
-        mask_token = self.param("mask_token", nn.initializers.normal(0.02), (1, 1, self.width))
+        if self.masked:
+            # Rank 3, as in the official code, where its rank is what subjects it to weight decay.
+            mask_token = self.param("mask_token", nn.initializers.normal(0.02), (1, 1, self.width))
         if visible is not None:
             blank = jnp.broadcast_to(mask_token[0].astype(self.dtype), (count, self.width))
             tokens = jax.vmap(lambda at, seen: blank.at[at].set(seen, unique_indices=True))(

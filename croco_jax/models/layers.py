@@ -1,12 +1,15 @@
 """Flax's basic layers, with their names and numbers, in forms that keep less for the gradient."""
 
 import functools
+from collections.abc import Sequence
 
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 from jaxtyping import Array
+
+TORCH_KERNEL = nn.initializers.variance_scaling(1 / 3, "fan_in", "uniform")  # PyTorch's default.
 
 
 class Dense(nn.Dense):
@@ -17,6 +20,23 @@ class Dense(nn.Dense):
         # As one matrix: with leading axes, XLA's CPU backend transposes copies for the gradient.
         outputs = super().__call__(inputs.reshape(-1, inputs.shape[-1]))
         return outputs.reshape(*inputs.shape[:-1], self.features)
+
+
+def output_layer(
+    features: int, kernel_init: nn.initializers.Initializer, name: str = "out"
+) -> Dense:
+    """In float32 whatever the model's type: bfloat16 would round 300 pixels to the nearest 2."""
+    return Dense(
+        features, kernel_init=kernel_init, dtype=jnp.float32, precision="highest", name=name
+    )
+
+
+class Conv(nn.Conv):
+    """3x3 unless told, and padded alike on both sides, as "SAME" is not with a stride."""
+
+    kernel_size: int | Sequence[int] = (3, 3)
+    padding: nn.linear.PaddingLike = 1
+    kernel_init: nn.initializers.Initializer = TORCH_KERNEL
 
 
 @jax.checkpoint

@@ -9,6 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
 
+from croco_jax.models.resampling import cubic_weights
+
 Grid = tuple[int, int]
 
 
@@ -19,18 +21,6 @@ def sine_cosine_table(width: int, grid: Grid) -> Float[np.ndarray, "rows columns
     frequencies = 10000.0 ** -np.linspace(0, 1, width // 4, endpoint=False)
     y, x = np.indices(grid)[..., None] * frequencies
     return np.concatenate([np.sin(x), np.cos(x), np.sin(y), np.cos(y)], -1).astype(np.float32)
-
-
-def cubic_weights(old: int, new: int) -> Float[np.ndarray, "new old"]:
-    """The matrix that resamples an axis bicubically, with half-pixel centres."""
-    # jax.image.resize has a = -0.5; the released weights are used with PyTorch's -0.75.
-    a = -0.75
-    centres = (np.arange(new)[:, None] + 0.5) * old / new - 0.5
-    taps = np.floor(centres) + np.arange(-1, 3)
-    t = np.abs(centres - taps)
-    kernel = np.where(t <= 1, ((a + 2) * t - a - 3) * t**2 + 1, a * (((t - 5) * t + 8) * t - 4))
-    sources = np.eye(old)[taps.clip(0, old - 1).astype(int)]
-    return np.einsum("nt,nto->no", kernel, sources).astype(np.float32)
 
 
 def resize_table(table: Float[Array, "r c d"], grid: Grid) -> Float[Array, "R C d"]:

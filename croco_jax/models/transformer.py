@@ -19,6 +19,8 @@ class Transformer(nn.Module):
         positions: A sine-cosine table, kept in the collection "fixed"; a table that is trained;
             or RoPE.
         grid: Rows and columns of the table, which is resized for inputs of another grid.
+        drop_path: The chance that an example skips a branch of the last block; that of earlier
+            blocks falls to 0. It acts only when there is a "dropout" key.
         dtype: Of activations. Parameters are float32.
         remat: Keeps only each block's input for the backward pass, which computes the rest again.
     """
@@ -32,6 +34,7 @@ class Transformer(nn.Module):
     grid: Grid = (14, 14)
     norm_epsilon: float = 1e-6
     layer_scale: bool = False
+    drop_path: float = 0.0
     dtype: DTypeLike = jnp.float32
     allow_cudnn: bool = True
     remat: bool = False
@@ -46,6 +49,7 @@ class Transformer(nn.Module):
             normalize_reference,
             self.dtype,
             self.allow_cudnn,
+            self.drop_path * index / max(1, self.depth - 1),
             name=f"block_{index}",
         )
 

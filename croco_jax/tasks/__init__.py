@@ -6,10 +6,24 @@ from typing import Any
 from croco_jax.errors import InputError
 from croco_jax.tasks.completion import Completion
 from croco_jax.tasks.compute import Compute
+from croco_jax.tasks.depth import Depth
+from croco_jax.tasks.flow import Flow
+from croco_jax.tasks.pose import Pose
+from croco_jax.tasks.probe import Probe
+from croco_jax.tasks.segmentation import Segmentation
+from croco_jax.tasks.stereo import Stereo
 from croco_jax.tasks.task import Task
+from croco_jax.tasks.taskonomy import Taskonomy
 
 TASKS: dict[str, Callable[[Mapping[str, Any], Mapping[str, Any], Compute], Task]] = {
     "completion": Completion,
+    "flow": Flow,
+    "stereo": Stereo,
+    "pose": Pose,
+    "depth": Depth,
+    "segmentation": Segmentation,
+    "taskonomy": Taskonomy,
+    "probe": Probe,
 }
 
 

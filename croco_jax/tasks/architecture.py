@@ -1,6 +1,6 @@
 """The `model` section of a config, and the modules that it describes."""
 
-from typing import Any, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 import pydantic
 
@@ -8,8 +8,19 @@ from croco_jax.config import Settings
 from croco_jax.errors import InputError
 from croco_jax.models.decoder import Decoder
 from croco_jax.models.encoder import Encoder
+from croco_jax.models.patches import patch_grid
 from croco_jax.models.positions import Grid
 from croco_jax.tasks.compute import Compute
+from croco_jax.tasks.heads import HeadSettings
+
+Side = Annotated[int, pydantic.Field(gt=0, le=4096)]
+
+
+def grid_of(image_size: tuple[int, int], patch_size: int) -> Grid:
+    try:
+        return patch_grid(image_size, patch_size)
+    except ValueError as error:
+        raise InputError(f"task.image_size: {error}") from error
 
 
 class StackSettings(Settings):
@@ -47,6 +58,8 @@ class Architecture(Settings):
     mlp_ratio: pydantic.PositiveFloat
     encoder: EncoderSettings
     decoder: DecoderSettings | None
+    head: HeadSettings | None = None
+    drop_path: Annotated[float, pydantic.Field(ge=0, lt=1)] = 0.0
 
     @pydantic.model_validator(mode="after")
     def _positions_fit(self) -> Self:
@@ -58,7 +71,7 @@ class Architecture(Settings):
         return self
 
     def _shared(self, grid: Grid, compute: Compute) -> dict[str, Any]:
-        shared = self.model_dump(include={"positions", "rope_base", "mlp_ratio"})
+        shared = self.model_dump(include={"positions", "rope_base", "mlp_ratio", "drop_path"})
         return shared | {"grid": grid, **compute._asdict()}
 
     def make_encoder(self, grid: Grid, compute: Compute) -> Encoder:
@@ -67,7 +80,7 @@ class Architecture(Settings):
             **self.encoder.model_dump(exclude={"family"}), **fields, patch_size=self.patch_size
         )
 
-    def make_decoder(self, grid: Grid, compute: Compute) -> Decoder:
+    def make_decoder(self, grid: Grid, compute: Compute, masked: bool = True) -> Decoder:
         if self.decoder is None:
             raise InputError("model.decoder: this task needs a decoder")
-        return Decoder(**self.decoder.model_dump(), **self._shared(grid, compute))
+        return Decoder(**self.decoder.model_dump(), **self._shared(grid, compute), masked=masked)

@@ -17,19 +17,19 @@ from croco_jax.data.pipeline import Dataset, Example
 from croco_jax.errors import InputError
 from croco_jax.formats import images, sheets
 from croco_jax.losses.completion import completion_loss, patch_statistics
+from croco_jax.metrics import pooling
 from croco_jax.models import patches
 from croco_jax.models.croco import CroCo
-from croco_jax.tasks.architecture import Architecture
+from croco_jax.tasks.architecture import Architecture, Side, grid_of
 from croco_jax.tasks.compute import Compute
-from croco_jax.tasks.task import Batch, Predict, Variables
+from croco_jax.tasks.task import Batch, Predict, Score, Variables
 
 _VIEWS = ("first", "second")
 _SEARCH = 1000  # Records to look through for an unrelated view.
-_Side = Annotated[int, pydantic.Field(gt=0, le=4096)]
 
 
 class CompletionSettings(Settings):
-    image_size: tuple[_Side, _Side]
+    image_size: tuple[Side, Side]
     mask_ratio: Annotated[float, pydantic.Field(gt=0, lt=1)]
     target: Literal["standardized", "pixels"]
     crop_ratio: Annotated[float, pydantic.Field(ge=0.1, le=1)]
@@ -68,14 +68,13 @@ class Completion:
     A training example may also hold "first_jitter" and "second_jitter", which `loss` applies.
     """
 
+    additive = True
+
     def __init__(self, task: Mapping[str, Any], model: Mapping[str, Any], compute: Compute):
         self.settings = CompletionSettings.checked(task, "task.")
         architecture = Architecture.checked(model, "model.")
         self._patch_size, size = architecture.patch_size, self.settings.image_size
-        try:
-            grid = patches.patch_grid(size, self._patch_size)
-        except ValueError as error:
-            raise InputError(f"task.image_size: {error}") from error
+        grid = grid_of(size, self._patch_size)
         self._patches = grid[0] * grid[1]
         if self.settings.mask_ratio * self._patches < 1:
             raise InputError(f"task.mask_ratio hides none of the image's {self._patches} patches")
@@ -85,10 +84,13 @@ class Completion:
             architecture.make_encoder(grid, compute), architecture.make_decoder(grid, compute)
         )
 
-    def open(self, path: str, split: str | None = None) -> Dataset:
+    def open(self, path: str, split: str | None = None, use: str = "train") -> Dataset:
         if split not in (None, "train"):
             raise InputError(f"{path}: has no split '{split}'; a pair dataset has only 'train'")
         return PairDataset.open(path)
+
+    def settings_from(self, datasets: Sequence[Dataset]) -> dict[str, Any]:
+        return {}
 
     def _view(self, encoded: bytes, along: float, rng: np.random.Generator | None) -> images.Image:
         image = augmentation.window(images.decode_jpeg(encoded, self._window), self._window, along)
@@ -159,11 +161,7 @@ class Completion:
         return {"patches": predicted, "loss": loss, "image": image, "masked": shown(0.0)}
 
     def loss(self, variables: Variables, batch: Batch, key: Array) -> tuple[Array, Variables]:
-        jittered = {
-            name: color_jitter.apply(batch[name], batch[f"{name}_jitter"])
-            for name in _VIEWS
-            if f"{name}_jitter" in batch
-        }
+        jittered = {name: color_jitter.of_view(batch, name) for name in _VIEWS}
         return self._complete(variables, {**batch, **jittered}, "second")["loss"].mean(), {}
 
     def metrics(
@@ -177,6 +175,14 @@ class Completion:
             "loss": (true, jnp.ones_like(true)),
             "loss_unrelated_reference": (unrelated * counted, counted),
         }
+
+    def summarize(self, rows: dict[str, Any]) -> dict[str, float]:
+        return pooling.pooled(rows)
+
+    def evaluate(
+        self, datasets: Sequence[Dataset], score: Score, predict: Predict
+    ) -> dict[str, Any]:
+        return score(datasets) | {"examples": sum(map(len, datasets))}
 
     def predict(self, variables: Variables, batch: Batch) -> dict[str, Array]:
         return self._complete(variables, batch, "second")

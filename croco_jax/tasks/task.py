@@ -5,14 +5,18 @@ from typing import Any, Protocol
 
 import flax.linen as nn
 import numpy as np
-from jaxtyping import Array, Float
+from jaxtyping import Array
 
+from croco_jax.config import Settings
 from croco_jax.data.pipeline import Dataset, Example
 from croco_jax.formats.images import Image
 
 Batch = Mapping[str, Array]
 Variables = dict[str, Any]  # Flax collections. "params" is trained; any others are state.
 Predict = Callable[[Example], Example]  # A task's `predict`, compiled, with its variables.
+Score = Callable[[Sequence[Dataset]], dict[str, Any]]  # Its `summarize` of all their examples.
+
+PIXELS_AT_ONCE = 32 * 224 * 224  # Of the images in one call of a `Predict`.
 
 
 class Task(Protocol):
@@ -20,12 +24,24 @@ class Task(Protocol):
 
     The methods that make examples run on the host, maybe in another process. Those that take
     variables are pure and run under `jax.jit`.
+
+    Attributes:
+        additive: Whether a batch's loss is the mean of its pieces' losses.
     """
+
+    additive: bool
+
+    @property
+    def settings(self) -> Settings: ...
 
     @property
     def module(self) -> nn.Module: ...
 
-    def open(self, path: str, split: str | None = None) -> Dataset: ...
+    def open(self, path: str, split: str | None = None, use: str = "train") -> Dataset:
+        """`use` is "train", "validation" or "test", and decides the split unless one is named."""
+
+    def settings_from(self, datasets: Sequence[Any]) -> dict[str, Any]:
+        """The keys of `task` that the training data decides, such as its classes."""
 
     def training_example(self, record: Any, rng: np.random.Generator) -> Example:
         """A record of a dataset, augmented. All examples have the same shapes."""
@@ -41,10 +57,14 @@ class Task(Protocol):
     def loss(self, variables: Variables, batch: Batch, key: Array) -> tuple[Array, Variables]:
         """The scalar to minimise on a global batch, and the collections that it updates."""
 
-    def metrics(
-        self, variables: Variables, batch: Batch
-    ) -> dict[str, tuple[Float[Array, " b"], Float[Array, " b"]]]:
-        """For each example a sum and a count. "loss" chooses the best checkpoint."""
+    def metrics(self, variables: Variables, batch: Batch) -> dict[str, Any]:
+        """A tree of arrays with a row for each example: mostly, a sum and a count."""
+
+    def summarize(self, rows: dict[str, Any]) -> dict[str, float]:
+        """From the `metrics` of all examples, on the host. "loss" chooses the best checkpoint."""
+
+    def evaluate(self, datasets: Sequence[Any], score: Score, predict: Predict) -> dict[str, Any]:
+        """The result of the task's published protocol."""
 
     def predict(self, variables: Variables, batch: Batch) -> dict[str, Array]: ...
 

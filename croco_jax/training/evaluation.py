@@ -1,6 +1,5 @@
 """Scoring and picturing a model on fixed examples."""
 
-import collections
 import contextlib
 import functools
 import math
@@ -8,14 +7,14 @@ from collections.abc import Callable, Generator, Sequence
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh
 
 from croco_jax import host
 from croco_jax.data import pipeline
 from croco_jax.formats.images import Image
-from croco_jax.tasks.task import Batch, Task, Variables
+from croco_jax.metrics import pooling
+from croco_jax.tasks.task import Batch, Predict, Task, Variables
 from croco_jax.training import sharding
 
 _PICTURED = 8
@@ -49,41 +48,48 @@ class _Shares:
 class Evaluator:
     """Counts every example once, whatever the batch size and the number of devices and hosts."""
 
-    def __init__(
-        self,
-        task: Task,
-        datasets: Sequence[pipeline.Dataset],
-        mesh: Mesh,
-        batch_size: int,
-        limit: int | None = None,
-    ):
-        def totals(variables: Variables, batch: Batch) -> dict[str, jax.Array]:
+    def __init__(self, task: Task, mesh: Mesh, batch_size: int, limit: int | None = None):
+        def rows(variables: Variables, batch: Batch) -> tuple[Any, jax.Array]:
             with sharding.examples_stay(mesh):
-                metrics = task.metrics(variables, batch)
-            return {
-                name: jnp.stack(sum_and_count).sum(axis=1, where=batch["real"])
-                for name, sum_and_count in metrics.items()
-            }
+                return task.metrics(variables, batch), batch["real"]
 
-        self._mesh, self._totals = mesh, jax.jit(totals, out_shardings=sharding.replicated(mesh))
-        self._shares = _Shares(task, datasets, mesh, batch_size, limit)
+        self._task, self._mesh, self._sizes = task, mesh, (batch_size, limit)
+        self._rows = jax.jit(rows, out_shardings=sharding.replicated(mesh))
 
     def __call__(
-        self, variables: Variables, on_batch: Callable[[], None] = lambda: None
+        self,
+        variables: Variables,
+        datasets: Sequence[pipeline.Dataset],
+        on_batch: Callable[[], None] = lambda: None,
     ) -> dict[str, float]:
-        """Each metric's mean. One that counted nothing is left out."""
-        results = []
-        with contextlib.closing(sharding.send_ahead(iter(self._shares), self._mesh)) as batches:
+        shares, results = _Shares(self._task, datasets, self._mesh, *self._sizes), []
+        with contextlib.closing(sharding.send_ahead(iter(shares), self._mesh)) as batches:
             for batch in host.progress_bar(
-                "evaluate", "batch", iterable=batches, total=len(self._shares), leave=False, delay=3
+                "evaluate", "batch", iterable=batches, total=len(shares), leave=False, delay=3
             ):
-                results.append(self._totals(variables, batch))
+                results.append(self._rows(variables, batch))
+                results[-2:-1] = jax.device_get(results[-2:-1])  # While the last one runs.
                 on_batch()
-        totals: dict[str, np.ndarray] = collections.defaultdict(lambda: np.zeros(2))
-        for result in jax.device_get(results):
-            for name, sum_and_count in result.items():
-                totals[name] += sum_and_count
-        return {name: float(total / count) for name, (total, count) in totals.items() if count}
+        rows, real = pooling.joined(jax.device_get(results))
+        return self._task.summarize(jax.tree.map(lambda array: array[real], rows))
+
+
+def predictor(task: Task, variables: Variables, mesh: Mesh, batch_size: int) -> Predict:
+    """Spreads a batch that every host has over all devices, `batch_size` at a time."""
+    predict = jax.jit(task.predict, out_shardings=sharding.replicated(mesh))
+
+    def run(batch: pipeline.Example) -> pipeline.Example:
+        count, results = len(batch["first"]), []
+        size = math.ceil(min(count, batch_size) / mesh.size) * mesh.size
+        for start in range(0, count, size):
+            rows = np.minimum(start + sharding.own_rows(mesh, size), count - 1)
+            share = {name: array[rows] for name, array in batch.items()}
+            results.append(predict(variables, sharding.to_devices(share, mesh)))
+        return {
+            name: array[:count] for name, array in pooling.joined(jax.device_get(results)).items()
+        }
+
+    return run
 
 
 class Sampler:

@@ -1,5 +1,6 @@
 """A run's config, data and folder, checked against each other. It needs no accelerator."""
 
+import functools
 from pathlib import Path
 from typing import Any
 
@@ -25,14 +26,20 @@ class Inputs:
         self.workdir, self.config, data = workdir, settings.model_dump(mode="json"), settings.data
         checkpoints.check_folder(workdir)
         self.origin = starting.read_origin(self.config, workdir)
-        self.task = task = tasks.build(self.config, compute._replace(remat=settings.remat))
+        compute = compute._replace(remat=settings.remat)
+        task = tasks.build(self.config, compute)
         self.data = pipeline.Mixture.open(data.path, task.open, "data.path")
+        self.config["task"] |= task.settings_from(self.data.datasets)
+        self.task = task = tasks.build(self.config, compute)
         self.total_steps = settings.total_steps(self.data.size)
         identities = {"data.path": self.data.identity()}
+        if not task.additive:  # Then it changes more than the rounding.
+            identities["optimizer.accumulate"] = str(settings.optimizer.accumulate)
         self.validation = None
         if data.validation_path:
             key = "data.validation_path"
-            self.validation = pipeline.Mixture.open(data.validation_path, task.open, key)
+            held_out = functools.partial(task.open, use="validation")
+            self.validation = pipeline.Mixture.open(data.validation_path, held_out, key)
             identities[key] = self.validation.identity()
         self.about = {"config": self.config, "data": identities, "total_steps": self.total_steps}
 

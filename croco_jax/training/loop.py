@@ -46,12 +46,8 @@ class _Trainer:
         self.inputs = given = inputs.Inputs(settings, workdir, self.compute)
         watchdog.feed()
         self.recipe = Recipe(settings, given.task, mesh, given.total_steps)
-        self.evaluator = None
-        if given.validation:
-            piece = data.batch_size // settings.optimizer.accumulate
-            self.evaluator = Evaluator(
-                given.task, given.validation.datasets, mesh, piece, data.validation_examples
-            )
+        piece = data.batch_size // settings.optimizer.accumulate
+        self.evaluator = Evaluator(given.task, mesh, piece, data.validation_examples)
         self.sampler = Sampler(given.task, (given.validation or given.data).datasets, mesh)
         self._stop, self._watchdog = StopRequest(mesh), watchdog
 
@@ -192,7 +188,8 @@ class _Trainer:
         self._watchdog.feed()
 
     def _validate(self, variables: Variables, step: int) -> dict[str, float]:
-        scores = self.evaluator(variables, self._watchdog.feed) if self.evaluator else {}
+        data = self.inputs.validation
+        scores = self.evaluator(variables, data.datasets, self._watchdog.feed) if data else {}
         scores = {f"validation/{name}": value for name, value in scores.items()}
         self._require_finite(scores, step)
         return scores

@@ -32,6 +32,10 @@ class OptimizerSettings(Settings):
     b1: Fraction
     b2: Fraction
     accumulate: PositiveInt
+    kind: Literal["adamw", "lars"] = "adamw"
+    initial_learning_rate: NonNegativeFloat = 0.0
+    layer_decay: Annotated[float, pydantic.Field(gt=0, le=1)] = 1.0
+    clip_norm: PositiveFloat | None = None
 
 
 class KeepSettings(Settings):
@@ -48,6 +52,7 @@ class TrainSettings(Settings):
     checkpoint_every: PositiveInt
     keep: KeepSettings
     init_from: Text
+    inherit_sizes: bool = False
     freeze: Text
     dtype: Literal["auto", "float32", "bfloat16"]
     deterministic: bool

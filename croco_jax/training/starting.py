@@ -1,6 +1,7 @@
 """A new run's first weights: `init_from` and `freeze`."""
 
 import collections
+import contextlib
 import logging
 from collections.abc import Sequence
 from pathlib import Path
@@ -17,10 +18,23 @@ from croco_jax.weights.saved import Saved
 _log = logging.getLogger(__name__)
 
 
+def _inherit(config: dict[str, Any], theirs: dict[str, Any]) -> None:
+    """Takes the sizes of the stacks that both models have, and the patch if it fits the image."""
+    model = config["model"]
+    model["encoder"], model["mlp_ratio"] = dict(theirs["encoder"]), theirs["mlp_ratio"]
+    if model["decoder"] and theirs["decoder"] and theirs["decoder"]["kind"] != "single":
+        model["decoder"] = dict(theirs["decoder"])
+    if theirs["encoder"].get("family") in (None, "croco"):
+        model |= {key: theirs[key] for key in ("positions", "rope_base")}
+    with contextlib.suppress(KeyError, TypeError):  # The task will say what is wrong with its size.
+        if not any(side % theirs["patch_size"] for side in config["task"]["image_size"]):
+            model["patch_size"] = theirs["patch_size"]
+
+
 def read_origin(config: dict[str, Any], workdir: Path) -> Saved | None:
     """The model of `init_from`, whose encoder family `config` takes if it names none.
 
-    A run that resumes does not need that model, which may be gone.
+    With `inherit_sizes`, it takes its sizes too. A run that resumes does not need that model, which may be gone.
     """
     if not config["init_from"]:
         return None
@@ -35,6 +49,8 @@ def read_origin(config: dict[str, Any], workdir: Path) -> Saved | None:
         assumed["pos_embed"] = f"RoPE{config['model']['rope_base']}"
         origin = reading.read_model(config["init_from"], fallback=assumed)
         known = origin.config
+    if config["inherit_sizes"]:
+        _inherit(config, known["model"])
     encoder = config["model"]["encoder"]
     encoder["family"] = encoder.get("family") or known["model"]["encoder"].get("family")
     return origin

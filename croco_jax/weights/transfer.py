@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from flax import traverse_util
 
-from croco_jax.models import positions
+from croco_jax.models import positions, resampling
 
 
 class Transfer(NamedTuple):
@@ -25,7 +25,7 @@ def resize_patch_kernel(kernel: np.ndarray, side: int) -> np.ndarray:
     That is the pseudo-inverse of the resizing, as in FlexiViT (arXiv:2212.08013).
     """
     old = math.isqrt(len(kernel) // 3)
-    inverse = np.linalg.pinv(positions.cubic_weights(old, side))
+    inverse = np.linalg.pinv(resampling.cubic_weights(old, side))
     resized = np.einsum(
         "rR,cC,rck->RCk", inverse, inverse, kernel.reshape(old, old, -1), optimize=True
     )

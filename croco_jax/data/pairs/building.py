@@ -15,6 +15,7 @@ from croco_jax import buckets, files, host
 from croco_jax.data.pairs import dataset, parts, records, summary
 from croco_jax.data.pairs.settings import PairSettings
 from croco_jax.data.pairs.sources import Capture, Source, Workshop
+from croco_jax.data.shards import scratch
 from croco_jax.data.stage import Stage
 from croco_jax.errors import InputError
 
@@ -34,13 +35,6 @@ _OUTPUTS = (
 def _part_folder(out: Path, place: str) -> Path:
     slug = re.sub(r"[^A-Za-z0-9_-]+", "_", Path(place.rpartition("#")[0] or place).name)
     return out / dataset.PARTS / f"{slug[:60]}-{files.digest(place)[:8]}"
-
-
-def _scratch(out: Path) -> Path:
-    """Always local: ArrayRecord cannot write to a bucket."""
-    if buckets.holds(out):
-        return host.cache_folder() / "uploads" / files.digest(str(out))
-    return out / _SCRATCH
 
 
 def _refuse_nested(out: Path, sources: Sequence[Source]) -> None:
@@ -85,7 +79,7 @@ def _make_part(
     if old and old.signature == signature:
         return old
 
-    stage = Stage(_scratch(out) / folder.name, signature)
+    stage = Stage(scratch(out, _SCRATCH) / folder.name, signature)
     draft, shards = stage.folder / "part", []
     records.features()  # While TFDS is being imported, the imports of other threads fail.
     with concurrent.futures.ThreadPoolExecutor(threads) as pool:
@@ -172,7 +166,7 @@ def build(sources: Sequence[Source], out: Path, settings: PairSettings) -> dict[
                 _discard(out, torn)
         summary.write_summary(out, found)
         (out / dataset.UNFINISHED).unlink(missing_ok=True)
-        shutil.rmtree(_scratch(out), ignore_errors=True)
+        shutil.rmtree(scratch(out, _SCRATCH), ignore_errors=True)
     if len(found) > len(made):
         _log.info(f"{out} also holds {len(found) - len(made)} scenes that were added before")
     return {

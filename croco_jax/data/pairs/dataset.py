@@ -4,8 +4,8 @@ from pathlib import Path
 from typing import Any
 
 from croco_jax import files
+from croco_jax.data import shards
 from croco_jax.data.pairs import parts, records
-from croco_jax.data.shards import Shards
 from croco_jax.errors import InputError
 
 MARKER, PARTS, UNFINISHED = "dataset.json", "parts", "unfinished"
@@ -30,11 +30,6 @@ def _part_in(entry: Path) -> parts.Part | None:
         ) from None
 
 
-def _require(shard: Path) -> None:
-    if not shard.exists():
-        raise InputError(f"{shard}: is missing from the dataset")
-
-
 class PairDataset:
     """Random access to records, from any thread. It can be sent to worker processes.
 
@@ -51,9 +46,9 @@ class PairDataset:
         }
         if not lengths:
             raise InputError(f"{folder}: holds no pairs")
-        files.for_each(_require, lengths)
+        files.for_each(shards.require, lengths)
         self._folder = str(folder)
-        self._shards = Shards({str(path): length for path, length in lengths.items()})
+        self._shards = shards.Shards({str(path): length for path, length in lengths.items()})
         self._parse = records.Parser()
         self.fingerprint = files.digest([part.digest for part in found])
 

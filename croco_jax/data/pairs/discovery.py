@@ -9,29 +9,14 @@ from pathlib import Path
 
 from croco_jax import files
 from croco_jax.data.pairs.sources import Capture, ReadyMade, Room, Source
-from croco_jax.data.readers import official_pairs, scannet, seven_scenes, tum
+from croco_jax.data.readers import captures, official_pairs
 from croco_jax.data.readers.official_pairs import ListedPair
+from croco_jax.data.rooms import naming
 from croco_jax.errors import InputError
 
 _log = logging.getLogger(__name__)
 
-_LAYOUTS = (seven_scenes, scannet, tum)
 _HELD_OUT = re.compile(r"(?<![a-z])(mini)?val(idation)?(?![a-z])", re.IGNORECASE)
-_DEFAULT_ROOMS, _MOST_ROOMS = 10, 100_000
-
-
-def _rooms(text: str) -> list[Source]:
-    match = re.fullmatch(r"rooms(?::(\d+)(?:-(\d+))?)?", text)
-    numbers = range(0)
-    if match and match[2]:
-        numbers = range(int(match[1]), int(match[2]) + 1)
-    elif match:
-        numbers = range(int(match[1] or _DEFAULT_ROOMS))
-    if not 0 < numbers.stop - numbers.start <= _MOST_ROOMS:
-        raise InputError(
-            f"{text}: write rooms:COUNT or rooms:FIRST-LAST, for 1 to {_MOST_ROOMS:,} rooms"
-        )
-    return [Room(number) for number in numbers]
 
 
 def _scene_name(folder: Path, root: Path) -> str:
@@ -64,7 +49,9 @@ def _walk(root: Path) -> Iterator[Source]:
             continue
         seen.add(real)
         entries = files.listing(folder)
-        if layout := next((layout for layout in _LAYOUTS if layout.recognizes(entries)), None):
+        if layout := next(
+            (layout for layout in captures.LAYOUTS if layout.recognizes(entries)), None
+        ):
             yield Capture(_scene_name(folder, root), folder, root, layout.read)
         elif index := official_pairs.index_file(entries):
             yield from _ready_made(official_pairs.read_index(index), folder, root)
@@ -91,8 +78,8 @@ def find_sources(arguments: Sequence[str]) -> list[Source]:
         path = files.local_path(argument)
         if path.is_dir():
             found = list(_walk(path))
-        elif argument == "rooms" or argument.startswith("rooms:"):
-            found = _rooms(argument)
+        elif rooms := naming.numbers(argument):
+            found = [Room(number) for number in rooms]
         else:
             raise InputError(f"{path}: {'is not a folder' if path.exists() else 'no such folder'}")
         if not found:

@@ -4,18 +4,18 @@ import csv
 import hashlib
 import io
 import math
-import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from croco_jax import files
+from croco_jax.data import shards
 from croco_jax.data.pairs import records
 
 FORMAT = 1
 RECEIPT = "part.json"
 CSV_HEADER = "first,second,overlap\n"
-_NAME, _SPLIT = "croco_pairs", "train"
+_NAME = "croco_pairs"
 
 
 class Part(NamedTuple):
@@ -50,7 +50,7 @@ class Shard(NamedTuple):
 
 
 def shard_path(folder: Path, index: int, count: int) -> Path:
-    return folder / f"{_NAME}-{_SPLIT}.array_record-{index:05d}-of-{count:05d}"
+    return shards.path(folder, _NAME, index, count)
 
 
 def _as_text(name: str) -> str:
@@ -59,47 +59,27 @@ def _as_text(name: str) -> str:
 
 
 def write_shard(path: Path, pairs: Iterable[records.Record]) -> Shard:
-    from array_record.python.array_record_module import ArrayRecordWriter
+    digest, rows = hashlib.sha256(), []
 
-    path.parent.mkdir(exist_ok=True)
-    length, digest, table = 0, hashlib.sha256(), io.StringIO()
-    rows = csv.writer(table, lineterminator="\n")
-    # A record a group allows random access. JPEG does not compress further.
-    writer = ArrayRecordWriter(str(path), "group_size:1,uncompressed")
-    try:
+    def serialized() -> Iterator[bytes]:
         for record in pairs:
-            writer.write(records.serialize(record))
-            length += 1
             digest.update(record.first + record.second)
             overlap = "" if math.isnan(record.overlap) else f"{record.overlap:.4f}"
-            rows.writerow([_as_text(record.first_name), _as_text(record.second_name), overlap])
-    finally:
-        writer.close()
-    with path.open("rb") as file:
-        os.fsync(file.fileno())
-    return Shard(length, digest.hexdigest(), table.getvalue())
+            rows.append([_as_text(record.first_name), _as_text(record.second_name), overlap])
+            yield records.serialize(record)
+
+    shards.write(path, serialized())
+    table = io.StringIO()
+    csv.writer(table, lineterminator="\n").writerows(rows)
+    return Shard(len(rows), digest.hexdigest(), table.getvalue())
 
 
-def describe(part: Part, shards: list[Shard]) -> None:
+def describe(part: Part, written: list[Shard]) -> None:
     """Writes what makes a folder of shards a TFDS dataset and a part."""
-    import tensorflow_datasets as tfds
-
-    identity = tfds.core.DatasetIdentity(
-        _NAME, tfds.core.Version(f"{FORMAT}.0.0"), str(part.folder), module_name=""
+    description = "Co-visible image pairs. Read the images with SkipDecoding: they are JPEG."
+    shards.describe(part.folder, _NAME, FORMAT, records.features(), description, part.shards)
+    files.write_atomically(
+        part.folder / "pairs.csv", CSV_HEADER + "".join(s.table for s in written)
     )
-    info = tfds.core.DatasetInfo(
-        builder=identity,
-        features=records.features(),
-        description="Co-visible image pairs. Read the images with SkipDecoding: they are JPEG.",
-    )
-    info.set_file_format("array_record")
-    template = tfds.core.ShardedFileTemplate(
-        data_dir=part.folder, dataset_name=_NAME, split=_SPLIT, filetype_suffix="array_record"
-    )
-    size = sum(shard_path(part.folder, n, len(shards)).stat().st_size for n in range(len(shards)))
-    split = tfds.core.SplitInfo(_SPLIT, part.shards, size, filename_template=template)
-    info.set_splits(tfds.core.SplitDict([split]))
-    info.write_to_directory(part.folder)
-    files.write_atomically(part.folder / "pairs.csv", CSV_HEADER + "".join(s.table for s in shards))
     stored = {field: value for field, value in part._asdict().items() if field != "folder"}
     files.write_json(part.folder / RECEIPT, {"format": FORMAT, **stored})

@@ -57,7 +57,7 @@ def depth_camera(
     sizes = {}
     for frame in frames:
         with contextlib.suppress(images.UnreadableImageError):  # Named when it is needed.
-            sizes[images.read_size(frame.depth)] = frame.depth
+            sizes[images.read_depth_size(frame.depth)] = frame.depth
     if not sizes:
         raise InputError(f"{frames[0].depth}: cannot be read as an image, nor can the other maps")
     if len(sizes) > 1:

@@ -192,13 +192,24 @@ def _textured(rng: np.random.Generator, pieces: list[Piece]) -> TexturedMesh:
     )
 
 
-def furnish(number: int) -> Room:
-    """The room with this number, which is the same every time."""
-    rng = np.random.default_rng(number)
+def _floor_plan(rng: np.random.Generator) -> tuple[np.ndarray, list[Piece], np.ndarray]:
+    """The room's size, its furniture, and where a camera may stand."""
     size = rng.uniform([4.5, 4.5, 2.5], [8.0, 7.0, 3.2])
     furniture, taken = _furniture(rng, size)
     axes = (np.arange(_CLEARANCE, extent - _CLEARANCE, 0.05) for extent in size[:2])
     floor = np.stack(np.meshgrid(*axes), axis=-1).reshape(-1, 2)
     for low, high in taken:
         floor = floor[~((floor > low - _CLEARANCE) & (floor < high + _CLEARANCE)).all(axis=1)]
+    return size, furniture, floor
+
+
+def walkable(number: int) -> Float[np.ndarray, "n 2"]:
+    """That of `furnish(number)`, in a sixth of the time."""
+    return _floor_plan(np.random.default_rng(number))[2]
+
+
+def furnish(number: int) -> Room:
+    """The room with this number, which is the same every time."""
+    rng = np.random.default_rng(number)
+    size, furniture, floor = _floor_plan(rng)
     return Room(_textured(rng, [*_shell(rng, size), *furniture]), floor)

@@ -55,6 +55,14 @@ class Renderer:
         hits = self._cast(cam_from_world, size)
         return (self._mesh.labels[hits["primID"]] * hits["found"]).astype(np.uint8)
 
+    def normals(self, cam_from_world: Pose, size: int) -> Float[np.ndarray, "h w 3"]:
+        """In the camera's frame and towards it, as Taskonomy's are."""
+        hits = self._cast(cam_from_world, size)
+        a, b, c = self._mesh.triangles.swapaxes(0, 1)
+        normals = (np.cross(b - a, c - a) @ cam_from_world[:3, :3].T)[hits["primID"]]
+        away = (normals * camera(size).unproject(hits["tfar"])).sum(axis=-1, keepdims=True)
+        return -np.sign(away) * normals / np.linalg.norm(normals, axis=-1, keepdims=True)
+
     def image(self, cam_from_world: Pose, size: int) -> images.Image:
         """Four rays a pixel, against jagged edges."""
         hits = self._cast(cam_from_world, 2 * size)

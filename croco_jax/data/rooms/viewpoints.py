@@ -21,7 +21,7 @@ _HOPELESS = 20  # First views in a row without a partner, before the room is giv
 _COARSE_SIDE, _FINE_SIDE = 32, mining.DEPTH_SIDE
 
 
-class _Walker:
+class Walker:
     """Draws cameras (`cam_from_world`) in one room."""
 
     def __init__(self, walkable: np.ndarray, spread: float, rng: np.random.Generator):
@@ -40,16 +40,18 @@ class _Walker:
         )
         return self._aim(eye, eye + np.array([np.cos(heading), np.sin(heading), 0]), 1.0)
 
-    def second(self, first: rigid.Pose, target: np.ndarray) -> rigid.Pose:
+    def second(
+        self, first: rigid.Pose, target: np.ndarray, unsteadiness: float | None = None
+    ) -> rigid.Pose:
         *spot, height = np.linalg.inv(first)[:3, 3]
         for step in self._rng.normal(0, _STEP_METRES * self._spread, (_STEPS, 2)):
             spot = self._floor.data[self._floor.query(spot + step)[1]]
         height += self._spread * (self._rng.uniform(*_HEIGHTS) - height)
-        return self._aim(np.append(spot, height), target, self._spread)
+        return self._aim(np.append(spot, height), target, unsteadiness or self._spread)
 
 
 def _posed_pairs(
-    renderer: rendering.Renderer, walker: _Walker, min_overlap: float
+    renderer: rendering.Renderer, walker: Walker, min_overlap: float
 ) -> Iterator[tuple[rigid.Pose, rigid.Pose, float]]:
     def look(pose: rigid.Pose, side: int) -> tuple[np.ndarray, rendering.Camera, rigid.Pose]:
         return renderer.depth(pose, side), rendering.camera(side), pose
@@ -94,7 +96,7 @@ def room_pairs(
     """
     room = furnishing.furnish(number)
     renderer, camera = rendering.Renderer(room.mesh), rendering.camera(size)
-    walker = _Walker(room.walkable, spread, np.random.default_rng([seed, number, 1]))
+    walker = Walker(room.walkable, spread, np.random.default_rng([seed, number, 1]))
 
     def view(index: int, pose: rigid.Pose) -> View:
         return View(

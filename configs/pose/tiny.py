@@ -1,0 +1,28 @@
+"""A small pose model that learns from a posed RGB-D capture in minutes on two CPU cores.
+
+croco-jax train --config=pose/tiny --config.data.path=7scenes/redkitchen
+"""
+
+from ml_collections import ConfigDict
+
+from croco_jax.config import load
+from croco_jax.data.photometric import Photometric
+
+
+def get_config() -> ConfigDict:
+    config = load("flow/tiny")
+    config.task = load("pose/seven_scenes_b16").task
+    config.task.update(
+        image_size=(48, 64),
+        short_side=60,
+        field_of_view=58.0,
+        translation_weight=0.2,
+        neighbours=None,
+        turn=2.0,
+        shared_turn=4.0,
+        mirror=0.5,
+        upside_down=0.5,
+    )
+    config.task.color = Photometric(recolor=True).model_dump()
+    config.model.head = dict(kind="pose", token_width=8, hidden=128)
+    return config

@@ -1,0 +1,18 @@
+"""A small model that learns to segment rendered rooms in minutes on two CPU cores.
+
+croco-jax train --config=segmentation/tiny --config.data.path=rooms:100
+"""
+
+from ml_collections import ConfigDict
+
+from croco_jax.config import load
+from croco_jax.data.photometric import Photometric
+
+
+def get_config() -> ConfigDict:
+    config = load("depth/tiny")
+    config.task = load("segmentation/ade_b16").task
+    config.task.update(image_size=(64, 64), scale=(1.0, 1.3))
+    config.task.color = Photometric(recolor=True).model_dump()
+    config.model.head = dict(kind="convnext", width=32, depth=1, cells=2)
+    return config

@@ -1,0 +1,17 @@
+"""A small model that learns the normals of rendered rooms in minutes on two CPU cores.
+
+croco-jax train --config=taskonomy/tiny --config.data.path=rooms:100
+"""
+
+from ml_collections import ConfigDict
+
+from croco_jax.config import load
+from croco_jax.data.photometric import Photometric
+
+
+def get_config() -> ConfigDict:
+    config = load("depth/tiny")
+    config.task = load("taskonomy/b16").task
+    config.task.update(image_size=(64, 64), short_side=64)
+    config.task.color = Photometric(recolor=True).model_dump()
+    return config

@@ -1,0 +1,36 @@
+"""Write a labelled dataset as shards, which a bucket can serve.
+
+  croco-jax pack MPI-Sintel --out=gs://BUCKET/sintel
+  croco-jax pack taskonomy --out=packed/taskonomy --kinds=normal,reshading
+
+It keeps every split. Run it again to continue.
+"""
+
+import argparse
+from typing import Any
+
+from croco_jax.errors import InputError
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("source", metavar="SOURCE", help="a folder in a known layout, a TFDS name, or rooms:COUNT")
+    add("--out", required=True, metavar="DIR", help="local or on gs://")
+    add("--kinds", metavar="K,...", help="only these, such as flow or normal (all that it has)")
+    add("--size", type=int, default=256, metavar="PIXELS", help="rooms: the images' side (256)")
+
+
+def run(flags: argparse.Namespace) -> dict[str, Any]:
+    from croco_jax import files
+    from croco_jax.data.labelled import checks, packing
+    from croco_jax.data.labelled.discovery import Source
+
+    if not 16 <= flags.size <= 2048:
+        raise InputError(f"--size={flags.size}: must be between 16 and 2048")
+    out = files.any_path(flags.out)
+    found = Source(flags.source, flags.size).all_of((flags.kinds or "").replace(",", " ").split())
+    for collection in found:
+        checks.check(flags.source, collection.kind, collection.entries, poses=True)
+    packing.pack(found, out)
+    counts = {collection.kind: len(collection.entries) for collection in found}
+    return {"examples": sum(counts.values()), "kinds": counts}

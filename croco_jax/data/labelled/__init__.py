@@ -1,0 +1,1 @@
+"""Datasets with labels: finding, splitting, checking and packing them."""

@@ -1,0 +1,93 @@
+"""Writing labelled datasets as shards, on all cores, and only what is not there yet."""
+
+import concurrent.futures
+import contextlib
+import math
+import multiprocessing
+import shutil
+from collections.abc import Sequence
+from pathlib import Path
+
+from croco_jax import buckets, files, host
+from croco_jax.data import shards
+from croco_jax.data.labelled import packed, stored
+from croco_jax.data.labelled.collection import Collection, Entry, decoded
+from croco_jax.data.stage import Stage
+from croco_jax.errors import InputError
+
+_SCRATCH = ".scratch"
+_A_SHARD = 400  # Examples, unless that would make more than `_MOST_SHARDS`.
+_MOST_SHARDS = 512
+
+
+def _write_shard(path: Path, fields: stored.Fields, entries: list[Entry]) -> int:
+    features = stored.features(fields)
+    if not path.exists():
+        with files.replacing(path) as partial:
+            shards.write(
+                partial, (stored.serialize(features, e.name, e.read(*e.source)) for e in entries)
+            )
+    return len(entries)
+
+
+def _write(collection: Collection, draft: Path) -> None:
+    entries, first = collection.entries, collection.entries[0]
+    fields = stored.fields_of(decoded(first.name, first.read(*first.source)))
+    size = max(_A_SHARD, math.ceil(len(entries) / _MOST_SHARDS))
+    pieces = [entries[at : at + size] for at in range(0, len(entries), size)]
+    paths = [shards.path(draft, packed.TFDS_NAME, n, len(pieces)) for n in range(len(pieces))]
+    with contextlib.ExitStack() as stack:
+        bar = stack.enter_context(
+            host.progress_bar(f"pack {collection.kind}", "example", total=len(entries))
+        )
+        processes, run = min(host.cores(), len(pieces)), map
+        if processes > 1:
+            context = multiprocessing.get_context("spawn")
+            pool = concurrent.futures.ProcessPoolExecutor(processes, context, host.start_worker)
+            stack.callback(pool.shutdown, cancel_futures=True)
+            run = pool.map  # type: ignore[assignment]
+        for count in run(_write_shard, paths, [fields] * len(pieces), pieces):
+            bar.update(count)
+    for stray in draft.glob(".*.partial"):  # Of a process that was killed.
+        stray.unlink()
+    lengths = [len(piece) for piece in pieces]
+    description = (
+        f"{collection.layout}. The splits are in {packed.INDEX}. Read images with SkipDecoding."
+    )
+    shards.describe(
+        draft, packed.TFDS_NAME, packed.FORMAT, stored.features(fields), description, lengths
+    )
+    packed.write_index(draft, collection, fields, lengths)
+
+
+def _is_there(folder: Path, collection: Collection) -> bool:
+    if not (folder / packed.INDEX).exists():
+        return False
+    if files.read_json(folder / packed.INDEX)["fingerprint"] != collection.fingerprint:
+        raise InputError(
+            f"{folder}: holds other data, or this dataset before it changed; choose another --out, "
+            "or delete that folder"
+        )
+    return True
+
+
+def pack(collections: Sequence[Collection], out: Path) -> None:
+    """Each collection must be of another kind. Other kinds that `out` has stay."""
+    kinds, marker = [collection.kind for collection in collections], out / packed.MARKER
+    with files.output_folder(out, packed.MARKER, [*kinds, _SCRATCH]):
+        before = (
+            files.read_json(marker) if marker.exists() else {"format": packed.FORMAT, "kinds": []}
+        )
+        files.check_format(marker, before, packed.FORMAT)
+        if foreign := [k for k in kinds if k not in before["kinds"] and (out / k).exists()]:
+            raise InputError(f"{out}: holds a '{foreign[0]}' that this command did not write")
+        missing = [c for c in collections if not _is_there(out / c.kind, c)]
+        files.write_json(marker, before | {"kinds": sorted({*before["kinds"], *kinds})})
+        scratch = shards.scratch(out, _SCRATCH)
+        for collection in missing:
+            draft = Stage(scratch / collection.kind, collection.fingerprint).folder / "part"
+            _write(collection, draft)
+            if not buckets.holds(out) and (out / collection.kind).exists():
+                shutil.rmtree(out / collection.kind)  # It has lost its index.
+            files.move_folder(draft, out / collection.kind, last=packed.INDEX)
+        shutil.rmtree(scratch, ignore_errors=True)

@@ -1,0 +1,50 @@
+"""ADE20k: `images/<split>/<name>.jpg` and `annotations/<split>/<name>.png`."""
+
+import functools
+import re
+from collections.abc import Iterator
+from pathlib import Path
+
+import numpy as np
+
+from croco_jax.data.labelled.collection import Collection, Entry, Raw, split_in
+from croco_jax.data.readers.folder import Folder
+from croco_jax.errors import InputError
+from croco_jax.formats import images, tables
+
+
+def _read_labels(path: Path) -> np.ndarray:
+    labels = images.read_values(path)
+    if labels.ndim != 2 or labels.max() > 255:
+        raise InputError(f"{path}: must have one channel, with a class up to 255 in each pixel")
+    return labels.astype(np.uint8)
+
+
+def _read(image: Path, labels: Path) -> Raw:
+    return {"first": image, "labels": functools.partial(_read_labels, labels)}
+
+
+def _class_names(path: Path) -> list[str]:
+    """Rows are a number, three statistics and the names of the class."""
+    row = re.compile(r'"?(\d+)(?:["\s;,]+\d[\d.,]*){3}["\s;,]+([^",;]+).*')
+    names = {
+        int(m[1]): m[2].strip() for _, line in tables.read_lines(path) if (m := row.fullmatch(line))
+    }
+    if not names or sorted(names) != list(range(1, len(names) + 1)):
+        raise InputError(f"{path}: needs rows 'Idx Ratio Train Val Name', numbered from 1")
+    return [names[number] for number in sorted(names)]
+
+
+def read(folder: Folder) -> Iterator[Collection]:
+    entries = [
+        Entry(
+            m[0],
+            (split_in(m[0]),),
+            _read,
+            (folder.image(f"{m['top']}images/{m[2]}"), folder.root / m[0]),
+        )
+        for m in folder.matches(r"annotations/(.+)\.png")
+    ]
+    listed = next(folder.matches(r"objectinfo\d*\.txt"), None)
+    classes = _class_names(folder.root / listed[0]) if listed else ()
+    yield from folder.collect("segmentation", "ADE20k", entries, classes)

@@ -1,0 +1,108 @@
+"""Posed RGB-D captures as examples with depth, from which flow and relative poses follow."""
+
+import collections
+import functools
+import re
+from collections.abc import Iterator
+from pathlib import Path
+
+import cv2
+import numpy as np
+
+from croco_jax import files
+from croco_jax.data.labelled.collection import (
+    TEST,
+    TRAIN,
+    Collection,
+    Entry,
+    Frame,
+    Raw,
+    fingerprint,
+    metres,
+    spread,
+)
+from croco_jax.data.readers import scannet, seven_scenes, tum
+from croco_jax.data.scene import View
+from croco_jax.errors import InputError
+from croco_jax.formats import images, tables
+from croco_jax.geometry import warping
+from croco_jax.geometry.cameras import Camera
+
+LAYOUTS = (seven_scenes, scannet, tum)
+NAMES = ("7-Scenes", "ScanNet", "TUM")
+
+
+def _registered_depth(view: View, camera: Camera) -> np.ndarray:
+    """In the colour image's pixels. The two cameras are taken to be at one place."""
+    assert view.read_depth and view.depth_camera
+    to_color = camera.matrix @ np.linalg.inv(view.depth_camera.matrix)
+    size = images.read_size(view.files[0])[::-1]
+    return metres(cv2.warpAffine(view.read_depth(), to_color[:2], size, flags=cv2.INTER_NEAREST))
+
+
+def _read(view: View, camera: Camera) -> Raw:
+    return {"first": view.files[0], "depth": functools.partial(_registered_depth, view, camera)}
+
+
+def _color_camera(view: View) -> Camera:
+    """Where it is not stated, that of the depth map, resized."""
+    assert view.depth_camera
+    color, depth = map(images.read_size, view.files)
+    return view.camera or view.depth_camera.after(warping.scaling(depth, color))
+
+
+def _listed_split(sequence: Path) -> str | None:
+    """What 7-Scenes' lists in the scene's folder say."""
+    lists, number = files.by_lowercase_name(sequence.parent), re.search(r"\d+$", sequence.name)
+    found = set()
+    for split in (TRAIN, TEST):
+        if number and (path := lists.get(f"{split}split.txt")):
+            text = " ".join(line for _, line in tables.read_lines(path))
+            listed = [int(n) for n in re.findall(r"(?i)seq(?:uence)?[-_ ]?(\d+)", text)]
+            if not listed:
+                raise InputError(f"{path}: names no sequence, such as 'sequence1'")
+            found |= {split if int(number[0]) in listed else "unused"}
+    if {TRAIN, TEST} <= found:
+        raise InputError(f"{sequence}: is in both TrainSplit.txt and TestSplit.txt")
+    return min(found, default=None)  # "unused" only if no list has it.
+
+
+def _entries(scene: str, views: list[View], is_seven_scenes: bool) -> Iterator[Entry]:
+    """Without lists, the last fifth of each sequence is for testing."""
+    sequences = collections.defaultdict(list)
+    for view in views:
+        sequences[view.files[0].parent].append(view)
+    for folder, frames in sequences.items():
+        listed = _listed_split(folder) if is_seven_scenes else None
+        camera, sequence = _color_camera(frames[0]), Path(frames[0].name).parent.as_posix()
+        trained = len(frames) - (len(frames) // 5 if len(frames) >= 10 else 0)
+        for position, view in enumerate(frames):
+            split = listed or (TRAIN if position < trained else TEST)
+            frame = Frame(sequence, view.index, camera, view.cam_from_world)
+            yield Entry(view.name, (split,), _read, (view, camera), scene, frame)
+
+
+def read(root: Path) -> Iterator[Collection]:
+    root = root.resolve()
+    entries: list[Entry] = []
+    seen, folders, layouts = set(), [root], set()
+    while folders:
+        folder = folders.pop()
+        if (real := folder.resolve()) in seen:  # Links may loop.
+            continue
+        seen.add(real)
+        listing = files.listing(folder)
+        if layout := next((layout for layout in LAYOUTS if layout.recognizes(listing)), None):
+            scene = folder.name if folder == root else folder.relative_to(root).as_posix()
+            entries += _entries(scene, layout.read(folder, root), layout is seven_scenes)
+            layouts.add(NAMES[LAYOUTS.index(layout)])
+        else:
+            folders += [entry for entry in reversed(listing) if entry.is_dir()]
+    if entries:
+        some = spread(entries, 500)
+        digest = fingerprint(entries, (path for entry in some for path in entry.source[0].files))
+        frames = [e.frame for e in some if e.frame and e.frame.cam_from_world is not None]
+        geometry = [[f.camera, np.round(np.asarray(f.cam_from_world), 6).tolist()] for f in frames]
+        yield Collection(
+            "depth", ", ".join(sorted(layouts)), entries, files.digest([digest, geometry])
+        )

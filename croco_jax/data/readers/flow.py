@@ -1,0 +1,114 @@
+"""Optical flow as its publishers lay it out."""
+
+import functools
+from collections.abc import Iterator
+from pathlib import Path
+
+from croco_jax.data.labelled.collection import TRAIN, VALIDATION, Collection, Entry, Raw, split_in
+from croco_jax.data.readers.folder import Folder
+from croco_jax.errors import InputError
+from croco_jax.formats import displacements, tables
+
+_SINTEL_VALIDATION = ("temple_2", "temple_3")  # CroCo-Flow's choice.
+
+
+def _read(first: Path, second: Path, flow: Path) -> Raw:
+    return {
+        "first": first,
+        "second": second,
+        "flow": functools.partial(displacements.read_flow, flow),
+    }
+
+
+def _entry(
+    folder: Folder,
+    label: str,
+    first: str,
+    second: str,
+    splits: tuple[str, ...] = (TRAIN,),
+    group: str = "",
+) -> Entry:
+    source = folder.image(first), folder.image(second), folder.root / label
+    return Entry(f"{label}#{group}" if group else label, splits, _read, source, group)
+
+
+def _autoflow(folder: Folder) -> Iterator[Entry]:
+    for m in folder.matches(r"forward\.flo"):
+        yield _entry(folder, m[0], m["top"] + "im0", m["top"] + "im1")
+
+
+def _sintel(folder: Folder) -> Iterator[Entry]:
+    labels = list(folder.matches(r"flow/([^/]+)/frame_(\d+)\.flo"))
+    for rendering in folder.renderings("{}") if labels else ():
+        for m in labels:
+            split = VALIDATION if m[2].lower() in _SINTEL_VALIDATION else TRAIN
+            first, second = (
+                f"{m['top']}{rendering}/{m[2]}/frame_{int(m[3]) + n:04d}" for n in (0, 1)
+            )
+            yield _entry(folder, m[0], first, second, (split, rendering), rendering)
+
+
+def _chairs_splits(path: Path) -> list[str]:
+    rows = tables.read_rows(path, 1, "1 for training or 2 for validation")
+    if wrong := next((row for row in rows if row.numbers(1)[0] not in (1, 2)), None):
+        raise InputError(f"{wrong.place}: must be 1 for training or 2 for validation")
+    return [TRAIN if row.numbers(1) == [1] else VALIDATION for row in rows]
+
+
+def _chairs(folder: Folder) -> Iterator[Entry]:
+    listed = next(folder.matches(r"(?:flyingchairs_train_val|chairs_split)\.txt"), None)
+    splits = _chairs_splits(folder.root / listed[0]) if listed else []
+    for m in folder.matches(r"(\d+)_flow\.flo"):
+        if listed and not 1 <= int(m[2]) <= len(splits):
+            raise InputError(f"{folder.root / listed[0]}: has no row for {m[0]}")
+        stem, split = m["top"] + m[2], splits[int(m[2]) - 1] if listed else TRAIN
+        yield _entry(folder, m[0], f"{stem}_img1", f"{stem}_img2", (split,))
+
+
+def _things(folder: Folder) -> Iterator[Entry]:
+    pattern = r"optical_flow/(.+)/into_(future|past)/left/opticalflowinto[a-z]+_(\d+)_l\.pfm"
+    labels = list(folder.matches(pattern))
+    for rendering in folder.renderings("frames_{}pass(?:_webp)?") if labels else ():
+        for m in labels:
+            step = 1 if m[3].lower() == "future" else -1
+            clips = [f"{m['top']}frames_{rendering}pass{end}/{m[2]}/left" for end in ("", "_webp")]
+            first, second = (
+                folder.image(*(f"{clip}/{int(m[4]) + n:04d}" for clip in clips)) for n in (0, step)
+            )
+            if second or not first:  # The ends of a clip have flow into frames that are not given.
+                source, splits = (first, second, folder.root / m[0]), (split_in(m[2]), rendering)
+                yield Entry(f"{m[0]}#{rendering}", splits, _read, source, rendering)
+
+
+def _kitti(folder: Folder) -> Iterator[Entry]:
+    for m in folder.matches(r"flow_occ/(\d+)_10\.png"):
+        first, second = (
+            folder.image(
+                *(f"{m['top']}{c}/{m[2]}_{n}" for c in ("image_2", "colored_0", "image_0"))
+            )
+            for n in (10, 11)
+        )
+        yield Entry(m[0], (TRAIN,), _read, (first, second, folder.root / m[0]))
+
+
+def _tartanair(folder: Folder) -> Iterator[Entry]:
+    for m in folder.matches(r"flow/(\d+)_(\d+)_flow\.npy"):
+        yield _entry(
+            folder, m[0], f"{m['top']}image_left/{m[2]}_left", f"{m['top']}image_left/{m[3]}_left"
+        )
+
+
+_LAYOUTS = {
+    "AutoFlow": _autoflow,
+    "Sintel": _sintel,
+    "FlyingChairs": _chairs,
+    "FlyingThings3D": _things,
+    "KITTI": _kitti,
+    "TartanAir": _tartanair,
+}
+NAMES = tuple(_LAYOUTS)
+
+
+def read(folder: Folder) -> Iterator[Collection]:
+    for layout, find in _LAYOUTS.items():
+        yield from folder.collect("flow", layout, list(find(folder)))

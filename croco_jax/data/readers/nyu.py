@@ -1,0 +1,107 @@
+"""NYU Depth v2: the labelled `.mat` file, its prepared folders, and exports of the recordings."""
+
+import functools
+from collections.abc import Iterator
+from pathlib import Path
+
+import numpy as np
+import scipy.io
+
+from croco_jax import files
+from croco_jax.data.labelled.collection import TEST, TRAIN, Collection, Entry, Raw, metres, split_in
+from croco_jax.data.readers.folder import Folder
+from croco_jax.errors import InputError
+from croco_jax.formats import displacements, images, tables
+
+UNITS_FILE = "depth-units.txt"
+_PREPARED_UNITS = 6553.6
+_LEAST_MEDIAN = 1.0  # Metres. Millimetres read in those units put a room at about 0.4.
+
+
+def _read_mat(path: Path, index: int) -> Raw:
+    import h5py
+
+    try:
+        with h5py.File(path, "r", locking=False) as file:
+            image, depth = file["images"][index].T, file["depths"][index].T
+            # `depths` is filled in where the sensor measured nothing.
+            measured = file["rawDepths"][index].T > 0 if "rawDepths" in file else True
+    except (OSError, KeyError, IndexError) as error:
+        raise InputError(f"{path}: image {index + 1} cannot be read ({error})") from error
+    return {"first": np.ascontiguousarray(image), "depth": metres(depth * measured)}
+
+
+def _mat(folder: Folder) -> Iterator[Entry]:
+    for m in folder.matches(r"nyu_depth[^/]*labeled\.mat"):
+        if not (path := folder.find(m["top"] + "splits.mat")):
+            raise InputError(f"{folder.root / m[0]}: needs the publisher's splits.mat beside it")
+        try:
+            stored = scipy.io.loadmat(path)
+            splits = {split: stored[f"{split}Ndxs"].ravel().tolist() for split in (TRAIN, TEST)}
+        except (scipy.io.matlab.MatReadError, KeyError, ValueError, OSError, IndexError) as error:
+            raise InputError(f"{path}: has no trainNdxs and testNdxs ({error!r})") from error
+        for split, numbers in splits.items():
+            for n in map(int, numbers):
+                yield Entry(f"{m[0]}#{n}", (split,), _read_mat, (folder.root / m[0], n - 1))
+
+
+def _read_depth(path: Path, units: float, mask: Path | None) -> np.ndarray:
+    is_array = path.suffix.lower() == ".npy"
+    depth = displacements.read_npy(path)[..., 0] if is_array else images.read_depth(path, units)
+    if mask:
+        valid = np.atleast_3d(images.read_values(mask))[..., 0] > 0
+        if valid.shape != depth.shape:
+            raise InputError(f"{mask}: differs in size from {path}")
+        depth = depth * valid
+    return metres(depth)
+
+
+def _read(image: Path, depth: Path, units: float, mask: Path | None = None) -> Raw:
+    return {"first": image, "depth": functools.partial(_read_depth, depth, units, mask)}
+
+
+def _stated_units(folder: Folder) -> float | None:
+    if not (path := folder.find(UNITS_FILE)):
+        return None
+    units = tables.read_matrix(path, ((1, 1),)).item()
+    if not 0 < units < np.inf:
+        raise InputError(f"{path}: must hold the depth maps' units in a metre, such as 1000")
+    return units
+
+
+def _prepared(folder: Folder) -> list[Entry]:
+    stated, entries = _stated_units(folder), []
+    if not any(folder.matches(r"rgb/.+")):
+        return []
+    for m in folder.matches(r"depth/(.+)\.(?:png|npy)"):
+        image = folder.image(f"{m['top']}rgb/{m[2]}")
+        mask = folder.image(*(f"{m['top']}{name}/{m[2]}" for name in ("mask_valid", "mask")))
+        source = image, folder.root / m[0], stated or _PREPARED_UNITS, *([mask] if mask else [])
+        entries.append(Entry(m[0], (split_in(m["top"]),), _read, source))
+    maps = [e.source[1] for e in entries if e.source[0] and e.name.lower().endswith(".png")]
+    if maps and not stated:
+        some = [images.read_depth(path, _PREPARED_UNITS) for path in maps[:: len(maps) // 16 + 1]]
+        known = np.concatenate([depth[depth > 0] for depth in some])
+        if known.size and np.median(known) < _LEAST_MEDIAN:
+            raise InputError(
+                f"{folder.root}: at this layout's {_PREPARED_UNITS} units a metre, its median depth "
+                f"is {np.median(known):.2f} m. If the maps are in millimetres, write 1000 in "
+                f"{folder.root / UNITS_FILE}"
+            )
+    return entries
+
+
+def _recordings(folder: Folder) -> Iterator[Entry]:
+    units = _stated_units(folder) or 1000
+    for m in folder.matches(r"sync_depth_(\d+)\.png"):
+        source = folder.image(f"{m['top']}rgb_{m[2]}"), folder.root / m[0], units
+        yield Entry(m[0], (split_in(m["top"]),), _read, source)
+
+
+def read(folder: Folder) -> Iterator[Collection]:
+    entries = _prepared(folder) + list(_recordings(folder))
+    files.for_each(
+        images.read_depth_size, (e.source[1] for e in entries if e.name.lower().endswith(".png"))
+    )
+    # A `.mat` file beside folders is what they were made from.
+    yield from folder.collect("depth", "NYUv2", entries or list(_mat(folder)))

@@ -1,0 +1,87 @@
+"""Taskonomy: `<target>/<building>/point_<p>_view_<v>_domain_<target>.png`."""
+
+import functools
+from collections.abc import Iterator
+from pathlib import Path
+
+import numpy as np
+
+from croco_jax.data.labelled.collection import TEST, TRAIN, VALIDATION, Collection, Entry, Raw
+from croco_jax.data.readers.folder import Folder
+from croco_jax.errors import InputError
+from croco_jax.formats import images, tables
+
+CHANNELS_OF_8_BIT = {"principal_curvature": 2, "normal": 3, "reshading": 1}
+# The paper takes the first rows of these lists.
+_LISTS = {TRAIN: ("train", 800), VALIDATION: ("val", 200), TEST: ("test", None)}
+
+_View = tuple[str, int, int]  # Building, point, view.
+
+
+def _read_target(path: Path, target: str) -> np.ndarray:
+    if target in CHANNELS_OF_8_BIT:
+        return images.read_image(path)[..., : CHANNELS_OF_8_BIT[target]]
+    return images.read_16_bit(path)[..., None]
+
+
+def _read_valid(image: Path, mask: Path | str, depth: Path | str) -> np.ndarray:
+    if isinstance(mask, Path):
+        return (images.read_image(mask)[..., 0] == 255).astype(np.uint8)
+    if isinstance(depth, Path):
+        return (images.read_16_bit(depth) < 65535).astype(np.uint8)
+    return np.ones(images.read_size(image), np.uint8)
+
+
+def _read(image: Path, label: Path, target: str, mask: Path | str, depth: Path | str) -> Raw:
+    return {
+        "first": image,
+        "target": functools.partial(_read_target, label, target),
+        "valid": functools.partial(_read_valid, image, mask, depth),
+    }
+
+
+def _read_list(path: Path) -> Iterator[_View]:
+    started = False
+    for place, line in tables.read_lines(path):
+        fields = tables.split_fields(line)
+        if len(fields) == 3 and fields[1].isdecimal() and fields[2].isdecimal():
+            started = True
+            yield fields[0].lower(), int(fields[1]), int(fields[2])
+        elif started:
+            raise InputError(f"{place}: is not 'building,point,view'")
+    if not started:
+        raise InputError(f"{path}: has no rows of 'building,point,view'")
+
+
+def _listed_splits(folder: Folder) -> dict[_View, str]:
+    splits: dict[_View, str] = {}
+    for split, (word, most) in _LISTS.items():
+        for m in folder.matches(rf"tiny_{word}\.csv"):
+            splits |= dict.fromkeys(list(_read_list(folder.root / m[0]))[:most], split)
+    return splits
+
+
+def _splits_by_building(views: list[_View]) -> dict[_View, str]:
+    """The last tenth of the buildings for testing, and the tenth before for validation."""
+    buildings = sorted({building for building, _, _ in views}, reverse=True)
+    tenth = max(1, len(buildings) // 10) if len(buildings) > 2 else 0
+    held_out = dict(zip(buildings, [TEST] * tenth + [VALIDATION] * tenth, strict=False))
+    return {view: held_out.get(view[0], TRAIN) for view in views}
+
+
+def read(folder: Folder, target: str) -> Iterator[Collection]:
+    found = list(folder.matches(rf"{target}/(.+/)?(point_(\d+)_view_(\d+)_domain_){target}\.png"))
+    views = [
+        ((m[2] or "").rstrip("/").rpartition("/")[2].lower(), int(m[4]), int(m[5])) for m in found
+    ]
+    splits = (_listed_splits(folder) or _splits_by_building(views)) if found else {}
+    entries = []
+    for m, view in zip(found, views, strict=True):
+        stem = (m[2] or "") + m[3]
+        image, mask, depth = (
+            folder.image(*(f"{m['top']}{kind}/{stem}{name}" for name in (kind, "depth_zbuffer")))
+            for kind in ("rgb", "mask_valid", "depth_zbuffer")
+        )
+        source = image, folder.root / m[0], target, mask or "", depth or ""
+        entries.append(Entry(m[0], (splits.get(view, "unused"),), _read, source))
+    yield from folder.collect(target, "Taskonomy", entries)

@@ -1,0 +1,103 @@
+"""Moving a sample's pixels, and with them its labels, flow and intrinsics."""
+
+import cv2
+import numpy as np
+
+from croco_jax.data.labelled.collection import VIEWS, Sample
+from croco_jax.formats import images
+from croco_jax.geometry import warping
+from croco_jax.geometry.cameras import Camera
+from croco_jax.geometry.warping import Homography
+
+Size = tuple[int, int]
+
+
+def with_short_side(size: tuple[int, ...], side: int) -> Size:
+    return max(1, round(size[0] * side / min(size))), max(1, round(size[1] * side / min(size)))
+
+
+def covering(size: tuple[int, ...], window: tuple[int, ...]) -> Size:
+    """The least size of the same shape that holds `window`."""
+    scale = max(np.divide(window, size))
+    return max(window[0], round(size[0] * scale)), max(window[1], round(size[1] * scale))
+
+
+def resize_map(values: np.ndarray, size: Size, nearest: bool = False) -> np.ndarray:
+    """Bilinearly or by the nearest pixel, both with half-pixel centres."""
+    if nearest:
+        rows, columns = (
+            (2 * np.arange(new) + 1) * old // (2 * new)
+            for old, new in zip(values.shape, size, strict=False)
+        )
+        return values[rows[:, None], columns]
+    return cv2.resize(values, size[::-1]).reshape(*size, *values.shape[2:])
+
+
+def resized(sample: Sample, size: Size) -> Sample:
+    """Labels take the nearest pixel's value."""
+    old = sample["first"].shape[:2]
+    factors, result = np.divide(size, old)[::-1].astype(np.float32), dict(sample)
+    for name, array in sample.items() if size != old else ():
+        if name in VIEWS:
+            result[name] = images.resize(array, size)
+        elif name == "camera":
+            result[name] = np.array(Camera(*array).after(warping.scaling(old, size)))
+        elif name in ("flow", "disparity"):
+            result[name] = resize_map(array, size, nearest=True) * factors[: array.shape[-1]]
+        elif array.ndim > 1:
+            result[name] = resize_map(array, size, nearest=True)
+    return result
+
+
+def warp_image(
+    image: images.Image, homography: Homography, size: Size, mirrored_border: bool = False
+) -> images.Image:
+    """What lies outside the image is grey, or its mirror image."""
+    old = image.shape[:2]
+    centre = np.array(old[::-1]) / 2 + np.array([[0, 0], [1, 0], [0, 1]])
+    origin, right, down = warping.moved(homography, centre)
+    scales = np.linalg.norm([down - origin, right - origin], axis=-1)
+    if scales.min() < 0.7:  # Sampling would alias.
+        small = np.maximum(1, np.minimum(scales, 1) * old).round().astype(int).tolist()
+        image, homography = (
+            images.resize(image, tuple(small)),
+            homography @ warping.scaling(small, old),
+        )
+    border = cv2.BORDER_REFLECT if mirrored_border else cv2.BORDER_CONSTANT
+    return cv2.warpPerspective(
+        image, homography, size[::-1], borderMode=border, borderValue=(128,) * 3
+    )
+
+
+def _sampled(values: np.ndarray, at: np.ndarray, smooth: bool) -> np.ndarray:
+    """Outside the map, NaN or 0."""
+    unknown = (np.nan if values.dtype.kind == "f" else 0,) * 4
+    result = cv2.remap(values, at, None, cv2.INTER_NEAREST, borderValue=unknown)  # type: ignore[call-overload]
+    if smooth:
+        mixed = cv2.remap(values, at, None, cv2.INTER_LINEAR, borderMode=cv2.BORDER_REPLICATE)  # type: ignore[call-overload]
+        result = np.where(np.isnan(result), result, mixed)
+    return result.reshape(*at.shape[:2], *values.shape[2:])
+
+
+def warped(
+    sample: Sample, size: Size, first: Homography, second: Homography | None = None
+) -> Sample:
+    """Each view under its own homography. Only dense flow is interpolated."""
+    second = first if second is None else second
+    grid = warping.pixels(size)
+    at, result = warping.moved(np.linalg.inv(first), grid), {}
+    for name, array in sample.items():
+        if name in VIEWS:
+            two_views = "second" in sample  # Grey edges would give the second one's motion away.
+            result[name] = warp_image(array, first if name == "first" else second, size, two_views)
+        elif name == "flow":
+            flow = _sampled(array, at, smooth=bool(np.isfinite(array).all()))
+            result[name] = warping.moved(second, at + flow) - grid
+        elif name == "disparity":
+            match = at - _sampled(array, at, smooth=False) * np.array([1, 0], np.float32)
+            result[name] = (grid - warping.moved(second, match))[..., :1]
+        elif name == "camera":
+            result[name] = np.array(Camera(*array).after(first))
+        else:
+            result[name] = _sampled(array, at, smooth=False) if array.ndim > 1 else array
+    return result

@@ -1,0 +1,78 @@
+"""Files of flow [h, w, 2] and disparity [h, w, 1], in pixels, with NaN where it is unknown."""
+
+import math
+import re
+from pathlib import Path
+
+import cv2
+import numpy as np
+
+from croco_jax.errors import InputError
+from croco_jax.formats import images
+
+_FLO = b"PIEH"
+_PFM = re.compile(rb"P([fF])\s+(\d{1,9})\s+(\d{1,9})\s+([-+]?\d[\d.eE+-]*)[ \t\r]*\n")
+_UNKNOWN = 1e4  # `.flo` marks it by 1e9, and FlyingThings3D has stray values above this.
+
+
+def _floats(path: Path, content: bytes, order: str, shape: tuple[int, ...]) -> np.ndarray:
+    if min(shape) < 1 or len(content) < 4 * math.prod(shape):
+        raise InputError(f"{path}: is cut short, or its size of {shape[1]}x{shape[0]} is wrong")
+    return np.frombuffer(content, f"{order}f4", math.prod(shape)).reshape(shape)
+
+
+def _read_flo(path: Path) -> np.ndarray:
+    content = path.read_bytes()
+    if not content.startswith(_FLO) or len(content) < 12:
+        raise InputError(f"{path}: is no .flo file")
+    width, height = np.frombuffer(content, "<i4", 2, 4).tolist()
+    return _floats(path, content[12:], "<", (height, width, 2))
+
+
+def _read_pfm(path: Path) -> np.ndarray:
+    # Not by OpenCV, which refuses the spaces that SceneFlow's headers end with.
+    content = path.read_bytes()
+    if not (header := _PFM.match(content)):
+        raise InputError(f"{path}: is no PFM file")
+    shape = int(header[3]), int(header[2]), 3 if header[1] == b"F" else 1
+    order = "<" if header[4].startswith(b"-") else ">"
+    return _floats(path, content[header.end() :], order, shape)[::-1]
+
+
+def _read_kitti_flow(path: Path) -> np.ndarray:
+    # Pillow has no 16-bit RGB.
+    stored = cv2.imdecode(np.frombuffer(path.read_bytes() or b"0", np.uint8), cv2.IMREAD_UNCHANGED)
+    if stored is None or stored.dtype != np.uint16 or stored.ndim != 3:
+        raise InputError(f"{path}: flow in a PNG must be 16-bit RGB, as KITTI's is")
+    return np.where(stored[..., :1] > 0, (stored[..., 2:0:-1] - 32768.0) / 64, np.nan)
+
+
+def read_npy(path: Path) -> np.ndarray:
+    """[h, w, channels]."""
+    try:
+        values = np.load(path, mmap_mode="r")
+    except (ValueError, EOFError) as error:
+        raise InputError(f"{path}: is cut short, or no NumPy array of numbers") from error
+    if values.ndim not in (2, 3) or values.dtype.kind not in "fiu":
+        raise InputError(f"{path}: holds {values.dtype}{list(values.shape)}, which is no map")
+    return np.atleast_3d(values).astype(np.float32)
+
+
+def read_flow(path: Path) -> np.ndarray:
+    read = {".flo": _read_flo, ".pfm": _read_pfm, ".png": _read_kitti_flow, ".npy": read_npy}
+    flow = read[path.suffix.lower()](path)[..., :2].astype(np.float32)
+    if flow.shape[-1] != 2:
+        raise InputError(f"{path}: has one channel, and flow needs two")
+    flow[~((np.abs(flow[..., 0]) < _UNKNOWN) & (np.abs(flow[..., 1]) < _UNKNOWN))] = np.nan
+    return flow
+
+
+def read_disparity(path: Path, units_per_pixel: float = 256) -> np.ndarray:
+    """`units_per_pixel` is that of a 16-bit PNG."""
+    read = {".pfm": _read_pfm, ".npy": read_npy}.get(path.suffix.lower())
+    values = read(path)[..., :1] if read else images.read_16_bit(path)[..., None] / units_per_pixel
+    return np.where((values > 0) & (values < _UNKNOWN), values, np.nan).astype(np.float32)
+
+
+def encode_flo(flow: np.ndarray) -> bytes:
+    return _FLO + np.array(flow.shape[1::-1], "<i4").tobytes() + flow.astype("<f4").tobytes()

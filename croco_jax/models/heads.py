@@ -1,0 +1,99 @@
+"""The other heads. Each takes every block's tokens, as grids, and the image's size."""
+
+from collections.abc import Sequence
+
+import flax.linen as nn
+import jax.numpy as jnp
+from jax.typing import DTypeLike
+from jaxtyping import Array, Float
+
+from croco_jax.geometry.procrustes import nearest_rotation
+from croco_jax.models.blocks import Mlp
+from croco_jax.models.layers import Conv, Dense, LayerNorm, output_layer
+from croco_jax.models.patches import unpatchify
+from croco_jax.models.resampling import bilinear
+
+Blocks = Sequence[Float[Array, "b rows columns d"]]
+
+_SMALL = nn.initializers.truncated_normal(0.02)
+
+
+def _unfold(cells: Float[Array, "b r c k"], side: int) -> Float[Array, "b R C d"]:
+    batch, rows, columns, _ = cells.shape
+    return unpatchify(cells.reshape(batch, rows * columns, -1), (rows, columns), side)
+
+
+class Linear(nn.Module):
+    """Each token gives the pixels of its own patch (arXiv:2210.10716, section 4.3)."""
+
+    channels: int
+
+    @nn.compact
+    def __call__(self, blocks: Blocks, size: tuple[int, ...]) -> Float[Array, "b h w c"]:
+        side = size[0] // blocks[-1].shape[1]
+        return _unfold(output_layer(side**2 * self.channels, _SMALL, "patches")(blocks[-1]), side)
+
+
+class ConvNext(nn.Module):
+    """Unfolds each token into `cells` x `cells` of `width` channels (arXiv:2204.01678)."""
+
+    channels: int
+    width: int = 384
+    depth: int = 4
+    cells: int = 4
+    dtype: DTypeLike = jnp.float32
+
+    @nn.compact
+    def __call__(self, blocks: Blocks, size: tuple[int, ...]) -> Float[Array, "b h w c"]:
+        width, dtype = self.width, self.dtype
+        unfold = Dense(self.cells**2 * width, kernel_init=_SMALL, dtype=dtype, name="unfold")
+        x = _unfold(unfold(blocks[-1]), self.cells)
+        for n in range(self.depth):
+            spatial = Conv(
+                width, (7, 7), padding=3, feature_group_count=width, dtype=dtype, name=f"conv_{n}"
+            )
+            x += Mlp(dtype=dtype, name=f"mlp_{n}")(
+                LayerNorm(dtype=dtype, name=f"norm_{n}")(spatial(x))
+            )
+        return bilinear(output_layer(self.channels, _SMALL, "classes")(x), size)
+
+
+class Pose(nn.Module):
+    """Gives [R | t]. Its last layer adds to the identity, so training starts from no motion."""
+
+    token_width: int = 64
+    hidden: int = 1024
+    dtype: DTypeLike = jnp.float32
+
+    @nn.compact
+    def __call__(self, blocks: Blocks, size: tuple[int, ...]) -> Float[Array, "b 3 4"]:
+        x = Dense(self.token_width, dtype=self.dtype, name="reduce")(blocks[-1])
+        x = Dense(self.hidden, dtype=self.dtype, name="hidden")(x.reshape(len(x), -1))
+        x = output_layer(12, nn.initializers.zeros, "motion")(nn.relu(x))
+        rotation = nearest_rotation(jnp.eye(3) + x[:, :9].reshape(-1, 3, 3))
+        return jnp.concatenate([rotation, x[:, 9:, None]], axis=-1)
+
+
+class Probe(nn.Module):
+    """A batch norm without affine terms and a classifier, on the mean token (arXiv:2111.06377).
+
+    It uses the batch's statistics when "batch_stats" is mutable.
+    """
+
+    classes: int
+
+    @nn.compact
+    def __call__(self, blocks: Blocks, size: tuple[int, ...]) -> Float[Array, "b classes"]:
+        norm = nn.BatchNorm(
+            use_running_average=not self.is_mutable_collection("batch_stats"),
+            momentum=0.9,
+            epsilon=1e-6,
+            use_bias=False,
+            use_scale=False,
+            use_fast_variance=False,
+            name="norm",
+        )
+        pooled = blocks[-1].astype(jnp.float32).mean(axis=(1, 2))
+        return output_layer(self.classes, nn.initializers.truncated_normal(0.01), "probe")(
+            norm(pooled)
+        )

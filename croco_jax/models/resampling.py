@@ -1,0 +1,38 @@
+"""Resizing grids as PyTorch does, by one matrix for each axis.
+
+The matrices are computed by NumPy, in float64, while tracing.
+"""
+
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float
+
+
+def cubic_weights(old: int, new: int) -> Float[np.ndarray, "new old"]:
+    """With half-pixel centres."""
+    # jax.image.resize has a = -0.5; the released weights are used with PyTorch's -0.75.
+    a = -0.75
+    centres = (np.arange(new)[:, None] + 0.5) * old / new - 0.5
+    taps = np.floor(centres) + np.arange(-1, 3)
+    t = np.abs(centres - taps)
+    kernel = np.where(t <= 1, ((a + 2) * t - a - 3) * t**2 + 1, a * (((t - 5) * t + 8) * t - 4))
+    sources = np.eye(old)[taps.clip(0, old - 1).astype(int)]
+    return np.einsum("nt,nto->no", kernel, sources).astype(np.float32)
+
+
+def _linear_weights(old: int, new: int, align_corners: bool) -> Float[np.ndarray, "new old"]:
+    centres = (np.arange(new) + 0.5) * old / new - 0.5
+    centres = np.linspace(0, old - 1, new) if align_corners else centres.clip(0, old - 1)
+    return np.maximum(0, 1 - np.abs(centres[:, None] - np.arange(old)))
+
+
+def bilinear(
+    grid: Float[Array, "b h w c"], size: tuple[int, ...], align_corners: bool = False
+) -> Float[Array, "b H W c"]:
+    if grid.shape[1:3] == tuple(size):
+        return grid
+    rows, columns = (
+        jnp.asarray(_linear_weights(old, new, align_corners), grid.dtype)
+        for old, new in zip(grid.shape[1:3], size, strict=True)
+    )
+    return jnp.einsum("Hh,bhWc->bHWc", rows, jnp.einsum("Ww,bhwc->bhWc", columns, grid))

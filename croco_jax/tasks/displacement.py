@@ -1,0 +1,156 @@
+"""What flow and stereo share (arXiv:2211.10408)."""
+
+import collections
+from collections.abc import Sequence
+from typing import Annotated, Any, ClassVar, Literal, TypeVar
+
+import jax
+import numpy as np
+import pydantic
+import scipy.special
+from jaxtyping import Array
+
+from croco_jax import host
+from croco_jax.data import spatial
+from croco_jax.data.labelled.collection import VIEWS, Sample
+from croco_jax.data.labelled.dataset import Record
+from croco_jax.data.pipeline import Example
+from croco_jax.errors import InputError
+from croco_jax.formats import images
+from croco_jax.losses import dense as losses
+from croco_jax.metrics import dense as metrics
+from croco_jax.metrics import pooling
+from croco_jax.tasks import coarse_to_fine, tiling
+from croco_jax.tasks.supervised import Supervised, SupervisedSettings
+from croco_jax.tasks.task import Batch, Predict, Score
+
+_Overlap = Annotated[float, pydantic.Field(ge=0, le=0.95)]
+
+
+class DisplacementSettings(SupervisedSettings):
+    loss: Literal["laplacian", "mse", "l1"]
+    scale: losses.Scale
+    sharpness: pydantic.NonNegativeFloat
+    saturation: pydantic.PositiveFloat | None
+    unit: pydantic.PositiveFloat = 1.0
+    overlap: _Overlap = 0.7
+    test_overlap: _Overlap = 0.9
+    reach: Annotated[float, pydantic.Field(ge=0.05, le=1)] | None = 0.5
+    augment: spatial.Spatial = spatial.Spatial()
+
+
+_Settings = TypeVar("_Settings", bound=DisplacementSettings)
+
+
+class Displacement(Supervised[_Settings]):
+    """Examples hold "first", "second" and the `field`: [h, w, components], in pixels."""
+
+    views = VIEWS
+    field: ClassVar[str]
+    components: ClassVar[int]
+    thresholds: ClassVar[tuple[float, ...]]
+
+    @property
+    def channels(self) -> int:
+        return self.components + (self.settings.loss == "laplacian")
+
+    def blank_labels(self) -> Example:
+        return {self.field: np.zeros((*self.size, self.components), np.float32)}
+
+    def load(self, record: Record) -> Sample:
+        return record.load()
+
+    def augmentation(self, sample: Sample) -> spatial.Spatial:
+        return self.settings.augment
+
+    def example(self, record: Record, rng: np.random.Generator | None) -> Sample:
+        sample = self.load(record)
+        if rng is None:
+            return spatial.centre_crop(self.fitted(sample), self.size)
+        sample = self.fitted(sample) if self.settings.short_side else sample
+        return self.augmentation(sample).crop(sample, self.size, rng)
+
+    def outputs(self, raw: Array) -> dict[str, Array]:
+        outputs = {self.field: raw[..., : self.components] * self.settings.unit}
+        return outputs | ({"uncertainty": raw[..., -1]} if self.channels > self.components else {})
+
+    def losses(self, raw: Array, batch: Batch) -> pooling.Tally:
+        truth = batch[self.field]
+        error = losses.error(self.outputs(raw)[self.field], truth)
+        if self.settings.loss == "laplacian":
+            values = losses.laplacian(error, raw[..., -1], self.settings.scale)
+        else:
+            values = (losses.squared if self.settings.loss == "mse" else losses.absolute)(error)
+        return pooling.tally(values, losses.known(truth))
+
+    def scores(self, raw: Array, batch: Batch) -> dict[str, Any]:
+        scores = metrics.displacement(self.outputs(raw)[self.field], batch[self.field], ())
+        return {name: scores[name] for name in ("epe", "epe_of_zero")}
+
+    def _read(self, outputs: Example) -> tuple[np.ndarray, np.ndarray]:
+        values = np.zeros((*self.size, 3))
+        values[..., : self.components] = outputs[self.field] * (1 if self.components == 2 else -1)
+        if "uncertainty" not in outputs:
+            return values, tiling.central(self.size)
+        values[..., 2] = doubt = outputs["uncertainty"].astype(np.float64)
+        if self.settings.saturation:
+            doubt = 2 * scipy.special.expit(doubt / self.settings.saturation) - 1
+        return values, np.exp(np.clip(-self.settings.sharpness * doubt, -500, 500))
+
+    def _estimate(
+        self, predict: Predict, first: np.ndarray, second: np.ndarray, overlap: float
+    ) -> Example:
+        size, stereo = first.shape[:2], self.components == 1
+        estimator = coarse_to_fine.Estimator(
+            predict, self._read, self.size, overlap, self.settings.reach, stereo
+        )
+        views = (images.resize(view, self.working_size(size)) for view in (first, second))
+        result = coarse_to_fine.rescaled(estimator(*views), size)
+        outputs = {self.field: -result[..., 0] if stereo else result[..., :2]}
+        return outputs | (
+            {"uncertainty": result[..., 2]} if self.channels > self.components else {}
+        )
+
+    def infer(
+        self, predict: Predict, views: Sequence[np.ndarray], overlap: float | None = None
+    ) -> Example:
+        self.check_views(views)
+        if views[0].shape != views[1].shape:
+            sizes = " and ".join(f"{view.shape[2]}x{view.shape[1]}" for view in views)
+            raise InputError(f"the two images must have one size, not {sizes}")
+        overlap = self.settings.overlap if overlap is None else overlap
+        if not 0 <= overlap <= 0.95:
+            raise InputError(f"overlap={overlap}: must be between 0 and 0.95")
+        results = [self._estimate(predict, *pair, overlap) for pair in zip(*views, strict=True)]  # type: ignore[call-arg]
+        return jax.tree.map(lambda *arrays: np.stack(arrays), *results)
+
+    def protocol(self) -> dict[str, Any]:
+        side, reach = self.settings.short_side, self.settings.reach
+        return {
+            "size": "scored at the labels' size" + f"; run at a short side of {side}" * bool(side),
+            "crop": f"none; tiles overlap by {self.settings.test_overlap}"
+            + ", coarse to fine" * bool(reach),
+            "scaling": "none; pixels with truth are pooled",
+        }
+
+    def evaluate(self, datasets: Sequence[Any], score: Score, predict: Predict) -> dict[str, Any]:
+        """Over whole images. Where a dataset has several passes or scenes, also for each."""
+        wholes, groups = [d.at_size(None) for d in datasets], collections.defaultdict(list)
+        records = (dataset[index] for dataset in wholes for index in range(len(dataset)))
+        for record in host.progress_bar(
+            "evaluate", "pair", iterable=records, total=sum(map(len, wholes)), delay=3
+        ):
+            sample = self.load(record)
+            found = self._estimate(
+                predict, sample["first"], sample["second"], self.settings.test_overlap
+            )
+            both = (np.atleast_3d(x[self.field])[None].astype(np.float64) for x in (found, sample))
+            groups[record.group].append(metrics.displacement(*both, self.thresholds))  # type: ignore[call-arg]
+
+        def pooled(rows: list[Any]) -> dict[str, float]:
+            return self.summarize(pooling.joined(rows))
+
+        result: dict[str, Any] = pooled([row for rows in groups.values() for row in rows])
+        if len(groups) > 1:
+            result["groups"] = {name or "other": pooled(rows) for name, rows in groups.items()}
+        return result | self.stated(datasets)

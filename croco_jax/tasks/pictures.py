@@ -1,0 +1,39 @@
+"""Sheets of maps beside their images."""
+
+from collections.abc import Callable
+
+import numpy as np
+
+from croco_jax.formats import colors, sheets
+from croco_jax.formats.images import Image
+
+
+def of_values(
+    views: dict[str, np.ndarray], found: np.ndarray, truth: np.ndarray | None, name: str, unit: str
+) -> Image:
+    """A prediction has the colour scale of its truth, if there is one."""
+    rows, caption = [], name
+    for n in range(len(found)):
+        maps = [np.atleast_3d(batch[n])[..., 0] for batch in (found, truth) if batch is not None]
+        low, high = colors.span(maps[-1])
+        rows.append(
+            [
+                *(batch[n] for batch in views.values()),
+                *(colors.of_values(m, low, high) for m in maps),
+            ]
+        )
+        if len(found) == 1:
+            caption = f"{name}, {low:.3g} (blue) to {high:.3g} {unit}"
+    return sheets.grid(rows, [[*views, caption, "truth"][: len(rows[0])]])
+
+
+def of_maps(
+    first: np.ndarray,
+    found: np.ndarray,
+    truth: np.ndarray | None,
+    name: str,
+    paint: Callable[[np.ndarray], Image],
+) -> Image:
+    maps = [batch for batch in (found, truth) if batch is not None]
+    rows = [[image, *(paint(batch[n]) for batch in maps)] for n, image in enumerate(first)]
+    return sheets.grid(rows, [["image", name, "truth"][: len(rows[0])]])

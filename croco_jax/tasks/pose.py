@@ -1,0 +1,189 @@
+"""The motion between two views (arXiv:2210.10716, section 4.3).
+
+Both views are first redrawn as one virtual camera would see them, so the network needs no
+intrinsics, and turning that camera is an augmentation with an exact label.
+"""
+
+import collections
+import logging
+import math
+from collections.abc import Sequence
+from typing import Annotated, Any, Literal
+
+import jax.numpy as jnp
+import numpy as np
+import pydantic
+from jaxtyping import Array
+from scipy.spatial.transform import Rotation
+
+from croco_jax.data import spatial, warps
+from croco_jax.data.labelled import frame_pairs
+from croco_jax.data.labelled.collection import TEST, TRAIN, VIEWS, Sample
+from croco_jax.data.labelled.dataset import Record
+from croco_jax.data.labelled.frame_pairs import FramePairs
+from croco_jax.data.pipeline import Example
+from croco_jax.errors import InputError
+from croco_jax.formats import images, sheets
+from croco_jax.geometry import rigid
+from croco_jax.geometry.cameras import Camera
+from croco_jax.losses.pose import pose_loss
+from croco_jax.metrics import pooling
+from croco_jax.tasks import retrieval
+from croco_jax.tasks.supervised import Supervised, SupervisedSettings
+from croco_jax.tasks.task import Batch, Predict, Score
+
+_log = logging.getLogger(__name__)
+
+_Degrees = Annotated[float, pydantic.Field(ge=0, le=45)]
+
+
+class PoseSettings(SupervisedSettings):
+    field_of_view: Annotated[float, pydantic.Field(ge=10, le=140)]
+    translation_weight: pydantic.NonNegativeFloat
+    frame_gap: pydantic.PositiveInt = 10
+    neighbours: pydantic.PositiveInt | None = None
+    turn: _Degrees = 0.0
+    shared_turn: _Degrees = 0.0
+    mirror: spatial.Chance = 0.0
+    upside_down: spatial.Chance = 0.0
+    protocol: Literal["localization", "pairs"] = "localization"
+    retrieval: str = "facebook/dinov2-small"
+
+
+def _turn(degrees: float, rng: np.random.Generator) -> np.ndarray:
+    return Rotation.from_rotvec(rng.uniform(-degrees, degrees, 3), degrees=True).as_matrix()
+
+
+def _errors(found: np.ndarray, truth: np.ndarray) -> dict[str, float]:
+    """The medians of how far the second camera is from where it should be."""
+    errors = {
+        "": rigid.separation(found, truth),
+        "_of_no_motion": rigid.separation(np.eye(4), truth),
+    }
+    return {
+        f"median_{name}{suffix}": float(np.median(values))
+        for suffix, both in errors.items()
+        for name, values in zip(("translation_m", "rotation_deg"), both, strict=True)
+    }
+
+
+class Pose(Supervised[PoseSettings]):
+    """Examples hold "first", "second" and "second_from_first", 4x4, in metres."""
+
+    Settings = PoseSettings
+    views, kinds, head_kinds, channels = VIEWS, ("depth",), ("pose",), 12
+
+    def _camera(self, size: tuple[int, ...]) -> Camera:
+        """The centred one that has the field of view across an image of `size`."""
+        focal = size[1] / 2 / math.tan(math.radians(self.settings.field_of_view) / 2)
+        return Camera(focal, focal, (size[1] - 1) / 2, (size[0] - 1) / 2)
+
+    def open(self, path: str, split: str | None = None, use: str = TRAIN) -> FramePairs:
+        settings = self.settings
+        frames = self.labelled(path, split, use, settings.short_side, poses=True)
+        if use == TEST and settings.protocol == "localization":
+            return retrieval.pairs(frames, settings.retrieval)
+        if use == TRAIN and settings.neighbours:
+            pairs = frame_pairs.nearest(frames.entries, settings.frame_gap, settings.neighbours)
+            return FramePairs(
+                frames, pairs, f"pairs among the {settings.neighbours} nearest frames"
+            )
+        return frame_pairs.in_time(frames, settings.frame_gap, use == TRAIN)
+
+    def blank_labels(self) -> Example:
+        return {"second_from_first": np.eye(4, dtype=np.float32)}
+
+    def _redrawn(self, image: np.ndarray, camera: Camera, turn: np.ndarray) -> np.ndarray:
+        homography = self._camera(self.size).matrix @ turn @ np.linalg.inv(camera.matrix)
+        return warps.warp_image(image, homography, self.size, mirrored_border=True)
+
+    def example(self, record: Record, rng: np.random.Generator | None) -> Sample:
+        sample, settings, turns = record.load(), self.settings, np.stack([np.eye(3)] * 2)
+        if rng is not None:
+            flips = np.where(rng.random(3) < (settings.mirror, settings.upside_down, 0), -1, 1)
+            shared = _turn(settings.shared_turn, rng) * flips
+            turns = np.stack([_turn(settings.turn, rng) @ shared for _ in VIEWS])
+        cameras = (Camera(*sample[name]) for name in ("camera", "second_camera"))
+        views = {
+            n: self._redrawn(sample[n], c, t) for n, c, t in zip(VIEWS, cameras, turns, strict=True)
+        }
+        first, second = rigid.pose(turns, np.zeros(3))
+        return views | {"second_from_first": second @ sample["second_from_first"] @ first.T}
+
+    def outputs(self, raw: Array) -> dict[str, Array]:
+        last_row = jnp.broadcast_to(jnp.eye(4)[3], (len(raw), 1, 4))
+        return {"second_from_first": jnp.concatenate([raw, last_row], axis=1)}
+
+    def losses(self, raw: Array, batch: Batch) -> pooling.Tally:
+        truth = batch["second_from_first"][:, :3]
+        return pooling.once(pose_loss(raw, truth, self.settings.translation_weight))
+
+    def scores(self, raw: Array, batch: Batch) -> dict[str, Any]:
+        return {"poses": (self.outputs(raw)["second_from_first"], batch["second_from_first"])}
+
+    def summarize(self, rows: dict[str, Any]) -> dict[str, float]:
+        return pooling.pooled({"loss": rows["loss"]}) | _errors(*np.float64(rows["poses"]))
+
+    def protocol(self) -> dict[str, Any]:
+        return {
+            "size": f"redrawn with a horizontal field of {self.settings.field_of_view:g} degrees",
+            "crop": "about the principal point",
+            "scaling": "none; medians of each scene, then their mean",
+        }
+
+    def evaluate(
+        self, datasets: Sequence[FramePairs], score: Score, predict: Predict
+    ) -> dict[str, Any]:
+        parts = collections.defaultdict(list)
+        for dataset in datasets:
+            for scene, part in dataset.by_scene().items():
+                parts[scene].append(part)
+        scenes = {scene: score(own) for scene, own in parts.items()}
+        names = next(iter(scenes.values()))
+        means = {name: float(np.mean([s[name] for s in scenes.values()])) for name in names}
+        return means | {"scenes": scenes} | self.stated(datasets)
+
+    def infer(
+        self, predict: Predict, views: Sequence[np.ndarray], intrinsics: Any = None
+    ) -> Example:
+        """`intrinsics` is fx, fy, cx, cy, of both views."""
+        self.check_views(views)
+        if intrinsics is None:
+            _log.warning(
+                f"No intrinsics: taking the images to span {self.settings.field_of_view:g} degrees "
+                "from side to side. The motion is wrong by as much as that is"
+            )
+            cameras = [self._camera(view.shape[1:3]) for view in views]
+        else:
+            cameras = [_checked(intrinsics, view.shape[1:3]) for view in views]
+        return predict(
+            {
+                name: np.stack([self._redrawn(image, camera, np.eye(3)) for image in view])
+                for name, view, camera in zip(VIEWS, views, cameras, strict=True)
+            }
+        )
+
+    def picture(self, batch: Example, outputs: Example) -> images.Image:
+        def said(motion: np.ndarray) -> str:
+            metres, degrees = rigid.separation(np.eye(4), motion)
+            return f"{degrees:.1f}°, {100 * metres:.0f} cm"
+
+        rows, captions = [], []
+        for n, motion in enumerate(outputs["second_from_first"]):
+            rows.append([batch["first"][n], batch["second"][n]])
+            captions.append(["first", f"second: {said(motion)}"])
+            if "second_from_first" in batch:
+                captions[-1][0] = f"first; truth: {said(batch['second_from_first'][n])}"
+        return sheets.grid(rows, captions)
+
+
+def _checked(intrinsics: Any, size: tuple[int, ...]) -> Camera:
+    values = np.asarray(intrinsics, float)
+    if values.shape != (4,) or not np.isfinite(values).all() or values.min() <= 0:
+        raise InputError(f"intrinsics={intrinsics}: must be fx, fy, cx, cy in pixels")
+    if (np.abs(values[2:] / size[::-1] - 0.5) > 0.25).any():
+        raise InputError(
+            f"intrinsics={intrinsics}: its centre does not fit an image of {size[1]}x{size[0]}; "
+            "was that resized?"
+        )
+    return Camera(*values.tolist())

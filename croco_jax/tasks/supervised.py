@@ -1,0 +1,173 @@
+"""What the tasks with labels share: the model, the datasets and the plumbing around a loss."""
+
+import abc
+from collections.abc import Mapping, Sequence
+from typing import Any, ClassVar, Generic, TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array
+
+from croco_jax.config import Settings
+from croco_jax.data import color_jitter, warps
+from croco_jax.data.labelled.collection import TEST, TRAIN, VIEWS, Sample
+from croco_jax.data.labelled.dataset import Labelled, Record
+from croco_jax.data.photometric import Photometric
+from croco_jax.data.pipeline import Example
+from croco_jax.errors import InputError
+from croco_jax.metrics import pooling
+from croco_jax.models import patches
+from croco_jax.models.downstream import Downstream
+from croco_jax.tasks import heads
+from croco_jax.tasks.architecture import Architecture, Side, grid_of
+from croco_jax.tasks.compute import Compute
+from croco_jax.tasks.task import Batch, Predict, Score, Variables
+
+
+class SupervisedSettings(Settings):
+    image_size: tuple[Side, Side]
+    short_side: Side | None = None
+    test_split: str | None = None
+    color: Photometric = Photometric()
+
+
+_Settings = TypeVar("_Settings", bound=SupervisedSettings)
+
+
+class Supervised(abc.ABC, Generic[_Settings]):
+    """A `Task`, once the abstract methods, `infer` and `picture` are given."""
+
+    Settings: type[_Settings]
+    views: ClassVar[tuple[str, ...]] = VIEWS[:1]
+    head_kinds: ClassVar[tuple[str, ...]] = heads.DENSE
+    additive = False
+
+    def __init__(self, task: Mapping[str, Any], model: Mapping[str, Any], compute: Compute):
+        self.settings = self.Settings.checked(task, "task.")
+        self.size = self.settings.image_size
+        architecture = Architecture.checked(model, "model.")
+        grid, head = grid_of(self.size, architecture.patch_size), architecture.head
+        if head is None or head.kind not in self.head_kinds:
+            raise InputError(f"model.head.kind: this task takes {' or '.join(self.head_kinds)}")
+        decoder = None
+        if len(self.views) > 1:
+            decoder = architecture.make_decoder(grid, compute, masked=False)
+            if decoder.kind == "single":
+                raise InputError("model.decoder.kind=single: this task must read its second view")
+        elif architecture.decoder:
+            raise InputError("model.decoder: must be None, since this task has one view")
+        depths = architecture.encoder.depth, decoder.depth if decoder else 0
+        encoder = architecture.make_encoder(grid, compute)
+        self.module = Downstream(encoder, decoder, head.make(self.channels, depths, compute))
+
+    @property
+    @abc.abstractmethod
+    def channels(self) -> int:
+        """Of the head's output."""
+
+    @property
+    @abc.abstractmethod
+    def kinds(self) -> Sequence[str]:
+        """Of the datasets that it takes, in order of preference."""
+
+    @abc.abstractmethod
+    def blank_labels(self) -> Example: ...
+
+    @abc.abstractmethod
+    def example(self, record: Record, rng: np.random.Generator | None) -> Sample:
+        """The views and labels at the training size: augmented or, without `rng`, for testing."""
+
+    @abc.abstractmethod
+    def outputs(self, raw: Array) -> dict[str, Array]:
+        """What the head's output means."""
+
+    @abc.abstractmethod
+    def losses(self, raw: Array, batch: Batch) -> pooling.Tally: ...
+
+    @abc.abstractmethod
+    def scores(self, raw: Array, batch: Batch) -> dict[str, Any]:
+        """What `summarize` needs of each example."""
+
+    @abc.abstractmethod
+    def protocol(self) -> dict[str, Any]:
+        """How `evaluate` sizes, crops and scales."""
+
+    def labelled(
+        self, path: str, split: str | None, use: str, short_side: int | None, poses: bool = False
+    ) -> Labelled:
+        split = split or (self.settings.test_split if use == TEST else None)
+        room_size = self.settings.short_side or max(self.size)
+        return Labelled.open(path, self.kinds, split, use, short_side, room_size, poses)
+
+    def open(self, path: str, split: str | None = None, use: str = TRAIN) -> Any:
+        return self.labelled(path, split, use, self.settings.short_side)
+
+    def settings_from(self, datasets: Sequence[Any]) -> dict[str, Any]:
+        return {}
+
+    def working_size(self, size: tuple[int, ...]) -> warps.Size:
+        """With `task.short_side`, but no smaller than the network's input."""
+        side = self.settings.short_side
+        height, width = warps.with_short_side(size, side) if side else size
+        fits = height >= self.size[0] and width >= self.size[1]
+        return (height, width) if fits else warps.covering(size, self.size)
+
+    def fitted(self, sample: Sample) -> Sample:
+        return warps.resized(sample, self.working_size(sample["first"].shape[:2]))
+
+    def _chosen(self, sample: Sample) -> Example:
+        typed = {
+            name: np.asarray(sample[name], like.dtype) for name, like in self.blank_labels().items()
+        }
+        return {name: np.ascontiguousarray(sample[name]) for name in self.views} | typed
+
+    def training_example(self, record: Record, rng: np.random.Generator) -> Example:
+        return self.settings.color.apply(self._chosen(self.example(record, rng)), rng)
+
+    def blank_example(self) -> Example:
+        views = {name: np.zeros((*self.size, 3), np.uint8) for name in self.views}
+        return self.settings.color.apply(views | self.blank_labels(), np.random.default_rng(0))
+
+    def evaluation_example(self, dataset: Any, index: int) -> Example:
+        return self._chosen(self.example(dataset[index], None))
+
+    def init(self, key: Array) -> Variables:
+        return dict(self.module.init(key, *(jnp.zeros((1, *self.size, 3)) for _ in self.views)))
+
+    def _apply(self, variables: Variables, batch: Batch, **options: Any) -> Any:
+        views = (patches.normalize(color_jitter.of_view(batch, name)) for name in self.views)
+        return self.module.apply(variables, *views, **options)
+
+    def loss(self, variables: Variables, batch: Batch, key: Array) -> tuple[Array, Variables]:
+        raw, state = self._apply(variables, batch, rngs={"dropout": key}, mutable=["batch_stats"])
+        return pooling.mean(self.losses(raw, batch)), dict(state)
+
+    def metrics(self, variables: Variables, batch: Batch) -> dict[str, Any]:
+        def alone(raw: Array, example: Batch) -> pooling.Tally:
+            """As a batch of one, since a loss may depend on its whole batch."""
+            total, count = self.losses(*jax.tree.map(lambda x: x[None], (raw, example)))
+            return total[0], count[0]
+
+        raw = self._apply(variables, batch)
+        return {"loss": jax.vmap(alone)(raw, batch), **self.scores(raw, batch)}
+
+    def summarize(self, rows: dict[str, Any]) -> dict[str, float]:
+        return pooling.pooled(rows)
+
+    def predict(self, variables: Variables, batch: Batch) -> dict[str, Array]:
+        return self.outputs(self._apply(variables, batch))
+
+    def stated(self, datasets: Sequence[Any], **more: Any) -> dict[str, Any]:
+        """The part of a result that says how it was had."""
+        data = [dataset.describe() for dataset in datasets]
+        protocol = {"data": data, "input_size": list(self.size), **self.protocol(), **more}
+        return {"examples": sum(map(len, datasets)), "protocol": protocol}
+
+    def evaluate(self, datasets: Sequence[Any], score: Score, predict: Predict) -> dict[str, Any]:
+        return score(datasets) | self.stated(datasets)
+
+    def check_views(self, views: Sequence[np.ndarray]) -> None:
+        if len(views) != len(self.views):
+            wanted = "two images" if len(self.views) > 1 else "one image"
+            raise InputError(f"this model takes {wanted}, not {len(views)}")

@@ -1,0 +1,98 @@
+"""One of Taskonomy's eight maps from one image, by MultiMAE's protocol (arXiv:2204.01678)."""
+
+from collections.abc import Sequence
+from typing import Annotated, Any
+
+import cv2
+import numpy as np
+import pydantic
+from jaxtyping import Array
+
+from croco_jax.data import spatial, warps
+from croco_jax.data.labelled.collection import TASKONOMY, Sample
+from croco_jax.data.labelled.dataset import Record
+from croco_jax.data.pipeline import Example
+from croco_jax.data.readers.taskonomy import CHANNELS_OF_8_BIT
+from croco_jax.formats import colors, images
+from croco_jax.losses import dense as losses
+from croco_jax.metrics import pooling
+from croco_jax.tasks import pictures, tiling
+from croco_jax.tasks.supervised import Supervised, SupervisedSettings
+from croco_jax.tasks.task import Batch, Predict
+
+_CLIPPED_AT = {"edge_texture": 0.25 * 65535, "depth_zbuffer": 8000}
+_CELL = 4  # One invalid pixel spoils a square of this side.
+
+
+def _known_target(name: str) -> str:
+    if name not in TASKONOMY:
+        raise ValueError(f"must be one of {', '.join(TASKONOMY)}")
+    return name
+
+
+class TaskonomySettings(SupervisedSettings):
+    target: Annotated[str, pydantic.AfterValidator(_known_target)]
+
+
+class Taskonomy(Supervised[TaskonomySettings]):
+    """Examples hold "first" and "target", [h, w, c], between 0 and 1. The output has its name."""
+
+    Settings = TaskonomySettings
+
+    @property
+    def kinds(self) -> Sequence[str]:
+        return (self.settings.target,)
+
+    @property
+    def channels(self) -> int:
+        return CHANNELS_OF_8_BIT.get(self.settings.target, 1)
+
+    def blank_labels(self) -> Example:
+        return {"target": np.zeros((*self.size, self.channels), np.float32)}
+
+    def example(self, record: Record, rng: np.random.Generator | None) -> Sample:
+        sample, name = (
+            spatial.centre_crop(self.fitted(record.load()), self.size),
+            self.settings.target,
+        )
+        top = _CLIPPED_AT.get(name, np.iinfo(sample["target"].dtype).max)
+        target = (sample["target"] / np.float32(top)).clip(max=1)
+        if name == "edge_occlusion":
+            target = cv2.GaussianBlur(target, (3, 3), 1)[..., None]
+        valid = sample["valid"]
+        for axis, side in enumerate(self.size):
+            cells = np.minimum.reduceat(valid, np.arange(0, side, _CELL), axis)
+            valid = cells.take(np.arange(side) // _CELL, axis)
+        return {"first": sample["first"], "target": np.where(valid[..., None], target, np.nan)}
+
+    def outputs(self, raw: Array) -> dict[str, Array]:
+        return {self.settings.target: raw}
+
+    def losses(self, raw: Array, batch: Batch) -> pooling.Tally:
+        truth = batch["target"]
+        return pooling.tally(losses.absolute(losses.error(raw, truth)), losses.known(truth))
+
+    def scores(self, raw: Array, batch: Batch) -> dict[str, Any]:
+        total, count = self.losses(raw, batch)
+        return {"l1_x1000": (1000 * total, count)}
+
+    def protocol(self) -> dict[str, Any]:
+        return {
+            "target": self.settings.target,
+            "size": f"short side {self.settings.short_side}, labels by the nearest pixel",
+            "crop": "centre, scored at the input's size",
+            "scaling": "targets between 0 and 1; valid pixels are pooled",
+        }
+
+    def infer(self, predict: Predict, views: Sequence[np.ndarray]) -> Example:
+        self.check_views(views)
+        size, name = (views[0].shape[1], views[0].shape[2]), self.settings.target
+        shrunk = images.resize_all(views[0], self.working_size(size))
+        maps = (tiling.dense(predict, image, self.size, name) for image in shrunk)
+        return {name: np.stack([warps.resize_map(values, size) for values in maps])}
+
+    def picture(self, batch: Example, outputs: Example) -> images.Image:
+        name, truth = self.settings.target, batch.get("target")
+        if self.channels == 1:
+            return pictures.of_values({"image": batch["first"]}, outputs[name], truth, name, "")
+        return pictures.of_maps(batch["first"], outputs[name], truth, name, colors.of_shares)
