@@ -16,6 +16,8 @@ def get_config() -> ConfigDict:
     config.task.update(image_size=(48, 64), short_side=48)
     config.task.augment = Spatial(zoom=(1, 1.2), mirror=0.5).model_dump()
     config.model.decoder = None
+    config.model.encoder.depth = 2
+    del config.model.start_matching
     config.model.head = load("depth/nyu_b16").model.head
     config.model.head.update(widths=(8, 16, 32, 32), features=16, last=8)
     return config

@@ -52,7 +52,7 @@ def get_config() -> ConfigDict:
         ).model_dump(),
     )
     head, config.model = config.model.head, load("pretrain/croco_v2_l16_base").model
-    config.model.update(drop_path=0.0, head=head)
+    config.model.update(drop_path=0.0, start_matching=False, head=head)
     config.optimizer.update(
         learning_rate=2e-5,
         initial_learning_rate=0.0,

@@ -20,6 +20,6 @@ def get_config() -> ConfigDict:
     )
     config.task.augment = Spatial().model_dump()
     config.model = load("pretrain/croco_b16").model
-    config.model.update(drop_path=0.0, head=dict(kind="linear"))
+    config.model.update(drop_path=0.0, start_matching=False, head=dict(kind="linear"))
     config.optimizer.update(learning_rate=1e-4, warmup_fraction=0.05)
     return config

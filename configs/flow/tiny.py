@@ -12,10 +12,12 @@ from croco_jax.data.spatial import Spatial
 
 def get_config() -> ConfigDict:
     config = load("flow/croco_flow")
-    config.steps = 4000
+    config.steps = 3000
     config.log_every, config.eval_every, config.checkpoint_every = 100, 1000, 1000
     config.data.batch_size = 16
-    config.task.update(image_size=(48, 64), short_side=48, unit=2.0, test_overlap=0.7, reach=0.2)
+    config.task.update(
+        image_size=(48, 64), short_side=48, loss="l1", unit=2.0, test_overlap=0.7, reach=0.2
+    )
     config.task.augment = Spatial(
         zoom=(1, 1.4),
         mirror=0.5,
@@ -26,6 +28,7 @@ def get_config() -> ConfigDict:
     ).model_dump()
     config.task.color = Photometric(recolor=True).model_dump()
     config.model = load("pretrain/tiny").model
-    config.model.update(drop_path=0.0, head=dict(kind="linear"))
-    config.optimizer.update(learning_rate=2e-3, warmup_fraction=0.05, clip_norm=1.0)
+    config.model.update(drop_path=0.0, start_matching=True, head=dict(kind="linear"))
+    config.model.encoder.depth, config.model.decoder.depth = 1, 2
+    config.optimizer.update(learning_rate=1e-3, warmup_fraction=0.05, clip_norm=1.0)
     return config

@@ -22,6 +22,7 @@ def get_config() -> ConfigDict:
         test_split=placeholder(str),
         field_of_view=49.0,  # The height of a 7-Scenes image.
         translation_weight=100.0,
+        loss="squared",
         frame_gap=10,
         neighbours=20,
         turn=5.0,
@@ -34,5 +35,5 @@ def get_config() -> ConfigDict:
             chance=1.0, brightness=(0.6, 1.4), contrast=(0.6, 1.4), saturation=(0.6, 1.4)
         ).model_dump(),
     )
-    config.model.head = dict(kind="pose", token_width=64, hidden=1024)
+    config.model.head = dict(kind="pose", token_width=64, hidden=1024, unit=1.0)
     return config

@@ -11,12 +11,14 @@ from croco_jax.data.photometric import Photometric
 
 def get_config() -> ConfigDict:
     config = load("flow/tiny")
+    config.steps = 4000
     config.task = load("pose/seven_scenes_b16").task
     config.task.update(
         image_size=(48, 64),
         short_side=60,
         field_of_view=58.0,
         translation_weight=0.2,
+        loss="root",
         neighbours=None,
         turn=2.0,
         shared_turn=4.0,
@@ -24,5 +26,5 @@ def get_config() -> ConfigDict:
         upside_down=0.5,
     )
     config.task.color = Photometric(recolor=True).model_dump()
-    config.model.head = dict(kind="pose", token_width=8, hidden=128)
+    config.model.head = dict(kind="pose", token_width=8, hidden=128, unit=0.05)
     return config

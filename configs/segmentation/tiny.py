@@ -11,8 +11,11 @@ from croco_jax.data.photometric import Photometric
 
 def get_config() -> ConfigDict:
     config = load("depth/tiny")
+    config.steps = 3000
     config.task = load("segmentation/ade_b16").task
     config.task.update(image_size=(64, 64), scale=(1.0, 1.3))
     config.task.color = Photometric(recolor=True).model_dump()
+    config.model.encoder.depth = 4
+    config.optimizer.learning_rate = 2e-3
     config.model.head = dict(kind="convnext", width=32, depth=1, cells=2)
     return config

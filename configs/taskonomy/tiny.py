@@ -10,8 +10,10 @@ from croco_jax.data.photometric import Photometric
 
 
 def get_config() -> ConfigDict:
-    config = load("depth/tiny")
+    config = load("segmentation/tiny")
+    config.steps = 4000
     config.task = load("taskonomy/b16").task
     config.task.update(image_size=(64, 64), short_side=64)
     config.task.color = Photometric(recolor=True).model_dump()
+    config.model.head = dict(kind="linear")
     return config

@@ -70,7 +70,7 @@ def describe(
 
 
 class Shards:
-    """On disk or in a bucket, for any number of threads. Files are opened when they are first read, also in a copy."""
+    """On disk or in a bucket, for any threads. Files are opened when first read, also in a copy."""
 
     def __init__(self, lengths: dict[str, int]):
         from array_record.python.array_record_module import ArrayRecordReader

@@ -75,7 +75,7 @@ class Spatial(Settings):
     ) -> Sample:
         """A random window of `size`, after the sample is resized by `scale` and at random.
 
-        Where that leaves it too small, it is enlarged or, with `pad`, padded on the right and below.
+        If it is then too small, it is enlarged or, with `pad`, padded on the right and below.
         """
         old = sample["first"].shape[:2]
         scaled = self._scales(rng) * scale * old

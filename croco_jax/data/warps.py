@@ -72,9 +72,9 @@ def warp_image(
 def _sampled(values: np.ndarray, at: np.ndarray, smooth: bool) -> np.ndarray:
     """Outside the map, NaN or 0."""
     unknown = (np.nan if values.dtype.kind == "f" else 0,) * 4
-    result = cv2.remap(values, at, None, cv2.INTER_NEAREST, borderValue=unknown)  # type: ignore[call-overload]
+    result = cv2.remap(values, at, None, cv2.INTER_NEAREST, borderValue=unknown)
     if smooth:
-        mixed = cv2.remap(values, at, None, cv2.INTER_LINEAR, borderMode=cv2.BORDER_REPLICATE)  # type: ignore[call-overload]
+        mixed = cv2.remap(values, at, None, cv2.INTER_LINEAR, borderMode=cv2.BORDER_REPLICATE)
         result = np.where(np.isnan(result), result, mixed)
     return result.reshape(*at.shape[:2], *values.shape[2:])
 

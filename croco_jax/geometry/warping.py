@@ -14,7 +14,7 @@ Homography = Float[np.ndarray, "3 3"]
 @functools.lru_cache(4)
 def pixels(size: tuple[int, ...]) -> Float[np.ndarray, "h w 2"]:
     """(x, y) of each pixel. Read-only."""
-    grid = np.stack(np.indices(size, np.float32)[::-1], axis=-1)
+    grid = np.stack(list(np.indices(size, np.float32))[::-1], axis=-1)
     grid.flags.writeable = False
     return grid
 

@@ -16,7 +16,7 @@ _log = logging.getLogger(__name__)
 def _for_croco(opened: Opened) -> tensor_files.TensorFile:
     if not official.has_twin(opened.saved.config):
         _log.warning(
-            "The official CroCoNet cannot express this model. The file uses its names where they "
+            "The official code cannot express this model. The file uses its names where they "
             "exist; docs/pytorch.md lists the others"
         )
     return official.contents(opened.saved)

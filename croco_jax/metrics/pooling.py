@@ -38,7 +38,9 @@ def pooled(tallies: Mapping[str, Tally]) -> dict[str, float]:
 
     One that counted nothing is left out.
     """
-    totals = {name: np.sum(both, axis=1, dtype=np.float64) for name, both in tallies.items()}
+    totals: dict[str, Any] = {
+        name: np.sum(both, axis=1, dtype=np.float64) for name, both in tallies.items()
+    }
     return {
         name: float(total / count) ** (0.5 if name.startswith("rms") else 1)
         for name, (total, count) in totals.items()

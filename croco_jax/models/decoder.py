@@ -12,6 +12,26 @@ from croco_jax.models.positions import Grid
 from croco_jax.models.transformer import Transformer
 
 
+def start_matching(params: dict[str, Any]) -> dict[str, Any]:
+    """A fresh decoder's parameters, changed so that it subtracts from a token its match.
+
+    Equal queries and keys attend to what looks alike and, through their biases and RoPE, to what is
+    near. From a plain random start, a small model takes thousands of steps to use its second view.
+    """
+
+    def changed(cross: dict[str, Any]) -> dict[str, Any]:
+        query = {"kernel": cross["query"]["kernel"] / 2, "bias": cross["query"]["bias"] + 2}
+        out = cross["out"] | {"kernel": -cross["value"]["kernel"].T}
+        return cross | {"query": query, "key": dict(query), "out": out}
+
+    return {
+        name: part | {"cross": changed(part["cross"])}
+        if "block" in name and "cross" in part
+        else part
+        for name, part in params.items()
+    }
+
+
 class Decoder(Transformer):
     """Gives a token for every patch of the first view.
 

@@ -75,7 +75,7 @@ class Dpt(nn.Module):
     @nn.compact
     def __call__(self, blocks: Sequence[Map], size: tuple[int, ...]) -> Map:
         levels = [self._level(n, blocks[tap]) for n, tap in enumerate(self.taps, 1)]
-        sizes = [tuple(2 * side for side in levels[0].shape[1:3])] + [x.shape[1:3] for x in levels]
+        sizes = [(size[0] // 2, size[1] // 2), *(x.shape[1:3] for x in levels)]
         # The official files hold a unit that nothing calls. It is kept to be exported again.
         for name in ("first", "second"):
             shapes = {"kernel": (3, 3, self.features, self.features), "bias": (self.features,)}

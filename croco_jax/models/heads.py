@@ -59,17 +59,22 @@ class ConvNext(nn.Module):
 
 
 class Pose(nn.Module):
-    """Gives [R | t]. Its last layer adds to the identity, so training starts from no motion."""
+    """Gives [R | t]. Its last layer adds to the identity, so training starts from no motion.
+
+    Attributes:
+        unit: Scales that layer. Motions far below 1 radian or metre would drown in its updates.
+    """
 
     token_width: int = 64
     hidden: int = 1024
+    unit: float = 1.0
     dtype: DTypeLike = jnp.float32
 
     @nn.compact
     def __call__(self, blocks: Blocks, size: tuple[int, ...]) -> Float[Array, "b 3 4"]:
         x = Dense(self.token_width, dtype=self.dtype, name="reduce")(blocks[-1])
         x = Dense(self.hidden, dtype=self.dtype, name="hidden")(x.reshape(len(x), -1))
-        x = output_layer(12, nn.initializers.zeros, "motion")(nn.relu(x))
+        x = self.unit * output_layer(12, nn.initializers.zeros, "motion")(nn.relu(x))
         rotation = nearest_rotation(jnp.eye(3) + x[:, :9].reshape(-1, 3, 3))
         return jnp.concatenate([rotation, x[:, 9:, None]], axis=-1)
 

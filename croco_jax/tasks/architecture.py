@@ -59,6 +59,7 @@ class Architecture(Settings):
     encoder: EncoderSettings
     decoder: DecoderSettings | None
     head: HeadSettings | None = None
+    start_matching: bool = False
     drop_path: Annotated[float, pydantic.Field(ge=0, lt=1)] = 0.0
 
     @pydantic.model_validator(mode="after")

@@ -121,7 +121,7 @@ class Displacement(Supervised[_Settings]):
         overlap = self.settings.overlap if overlap is None else overlap
         if not 0 <= overlap <= 0.95:
             raise InputError(f"overlap={overlap}: must be between 0 and 0.95")
-        results = [self._estimate(predict, *pair, overlap) for pair in zip(*views, strict=True)]  # type: ignore[call-arg]
+        results = [self._estimate(predict, a, b, overlap) for a, b in zip(*views, strict=True)]
         return jax.tree.map(lambda *arrays: np.stack(arrays), *results)
 
     def protocol(self) -> dict[str, Any]:
@@ -144,8 +144,10 @@ class Displacement(Supervised[_Settings]):
             found = self._estimate(
                 predict, sample["first"], sample["second"], self.settings.test_overlap
             )
-            both = (np.atleast_3d(x[self.field])[None].astype(np.float64) for x in (found, sample))
-            groups[record.group].append(metrics.displacement(*both, self.thresholds))  # type: ignore[call-arg]
+            ours, truth = (
+                np.atleast_3d(x[self.field])[None].astype(np.float64) for x in (found, sample)
+            )
+            groups[record.group].append(metrics.displacement(ours, truth, self.thresholds))
 
         def pooled(rows: list[Any]) -> dict[str, float]:
             return self.summarize(pooling.joined(rows))

@@ -3,7 +3,7 @@
 from typing import Literal
 
 import flax.linen as nn
-from pydantic import NonNegativeInt, PositiveInt
+from pydantic import NonNegativeInt, PositiveFloat, PositiveInt
 
 from croco_jax.config import Settings
 from croco_jax.errors import InputError
@@ -27,6 +27,7 @@ class HeadSettings(Settings):
     # The pose head's.
     token_width: PositiveInt = 64
     hidden: PositiveInt = 1024
+    unit: PositiveFloat = 1.0
 
     def make(self, channels: int, depths: tuple[int, int], compute: Compute) -> nn.Module:
         """`depths` are those of the encoder and the decoder, which is 0 without one."""
@@ -38,5 +39,5 @@ class HeadSettings(Settings):
         if self.kind == "convnext":
             return heads.ConvNext(channels, self.width, self.depth, self.cells, compute.dtype)
         if self.kind == "pose":
-            return heads.Pose(self.token_width, self.hidden, compute.dtype)
+            return heads.Pose(self.token_width, self.hidden, self.unit, compute.dtype)
         return heads.Linear(channels) if self.kind == "linear" else heads.Probe(channels)

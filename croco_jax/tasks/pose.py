@@ -40,6 +40,7 @@ _Degrees = Annotated[float, pydantic.Field(ge=0, le=45)]
 class PoseSettings(SupervisedSettings):
     field_of_view: Annotated[float, pydantic.Field(ge=10, le=140)]
     translation_weight: pydantic.NonNegativeFloat
+    loss: Literal["squared", "root"] = "squared"
     frame_gap: pydantic.PositiveInt = 10
     neighbours: pydantic.PositiveInt | None = None
     turn: _Degrees = 0.0
@@ -116,13 +117,14 @@ class Pose(Supervised[PoseSettings]):
 
     def losses(self, raw: Array, batch: Batch) -> pooling.Tally:
         truth = batch["second_from_first"][:, :3]
-        return pooling.once(pose_loss(raw, truth, self.settings.translation_weight))
+        loss = pose_loss(raw, truth, self.settings.translation_weight)
+        return pooling.once(loss if self.settings.loss == "squared" else jnp.sqrt(loss + 1e-8))
 
     def scores(self, raw: Array, batch: Batch) -> dict[str, Any]:
         return {"poses": (self.outputs(raw)["second_from_first"], batch["second_from_first"])}
 
     def summarize(self, rows: dict[str, Any]) -> dict[str, float]:
-        return pooling.pooled({"loss": rows["loss"]}) | _errors(*np.float64(rows["poses"]))
+        return pooling.pooled({"loss": rows["loss"]}) | _errors(*np.array(rows["poses"], float))
 
     def protocol(self) -> dict[str, Any]:
         return {

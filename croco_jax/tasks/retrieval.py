@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Callable
+from typing import Any
 
 import jax
 import numpy as np
@@ -41,7 +42,7 @@ def _describer(model: str) -> Callable[[list[np.ndarray]], np.ndarray]:
     @jax.jit
     def encode(variables: dict, batch: jax.Array) -> jax.Array:
         with jax.default_matmul_precision("highest"):
-            tokens = encoder.apply(variables, patches.normalize(batch), method="layers")[-1]
+            tokens: Any = encoder.apply(variables, patches.normalize(batch), method="layers")[-1]
         return tokens[:, 0] if encoder.class_token else tokens.mean(axis=1)
 
     def describe(some: list[np.ndarray]) -> np.ndarray:
@@ -82,7 +83,8 @@ def pairs(queries: Labelled, model: str) -> FramePairs:
         raw = entry.read(*entry.source)
         return decoded(entry.name, {"first": raw["first"]})["first"]
 
-    describe, found = _describer(model), []
+    describe = _describer(model)
+    found: frame_pairs.Pairs = []
     with host.progress_bar("retrieve", "image", total=sum(map(len, groups)), delay=3) as bar:
         for group in groups:
             vectors = []

@@ -18,6 +18,7 @@ from croco_jax.data.pipeline import Example
 from croco_jax.errors import InputError
 from croco_jax.metrics import pooling
 from croco_jax.models import patches
+from croco_jax.models.decoder import start_matching
 from croco_jax.models.downstream import Downstream
 from croco_jax.tasks import heads
 from croco_jax.tasks.architecture import Architecture, Side, grid_of
@@ -57,6 +58,7 @@ class Supervised(abc.ABC, Generic[_Settings]):
                 raise InputError("model.decoder.kind=single: this task must read its second view")
         elif architecture.decoder:
             raise InputError("model.decoder: must be None, since this task has one view")
+        self._start_matching = architecture.start_matching and decoder is not None
         depths = architecture.encoder.depth, decoder.depth if decoder else 0
         encoder = architecture.make_encoder(grid, compute)
         self.module = Downstream(encoder, decoder, head.make(self.channels, depths, compute))
@@ -133,7 +135,12 @@ class Supervised(abc.ABC, Generic[_Settings]):
         return self._chosen(self.example(dataset[index], None))
 
     def init(self, key: Array) -> Variables:
-        return dict(self.module.init(key, *(jnp.zeros((1, *self.size, 3)) for _ in self.views)))
+        variables = dict(
+            self.module.init(key, *(jnp.zeros((1, *self.size, 3)) for _ in self.views))
+        )
+        if self._start_matching:
+            variables["params"]["decoder"] = start_matching(variables["params"]["decoder"])
+        return variables
 
     def _apply(self, variables: Variables, batch: Batch, **options: Any) -> Any:
         views = (patches.normalize(color_jitter.of_view(batch, name)) for name in self.views)

@@ -34,7 +34,8 @@ def _inherit(config: dict[str, Any], theirs: dict[str, Any]) -> None:
 def read_origin(config: dict[str, Any], workdir: Path) -> Saved | None:
     """The model of `init_from`, whose encoder family `config` takes if it names none.
 
-    With `inherit_sizes`, it takes its sizes too. A run that resumes does not need that model, which may be gone.
+    With `inherit_sizes`, it takes its sizes too. A run that resumes does not need that model,
+    which may be gone.
     """
     if not config["init_from"]:
         return None

@@ -54,6 +54,8 @@ def _stated(path: Path, extras: Mapping[str, Any]) -> dict[str, Any] | None:
     args = extras.get("args")
     if isinstance(extras.get("croco_kwargs"), Mapping):
         return dict(extras["croco_kwargs"])
+    if isinstance(args, Mapping) and isinstance(args.get("croco_args"), Mapping):
+        return dict(args["croco_args"])
     if isinstance(args, Mapping) and isinstance(args.get("model"), str):
         return _parse_call(path, args["model"])
     return None

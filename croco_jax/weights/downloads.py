@@ -11,11 +11,13 @@ from croco_jax.weights import tensor_files
 
 _log = logging.getLogger(__name__)
 
+_FINE_TUNED = ("crocostereo", "crocoflow")
 RELEASED = (
     "CroCo",
     "CroCo_V2_ViTBase_SmallDecoder",
     "CroCo_V2_ViTBase_BaseDecoder",
     "CroCo_V2_ViTLarge_BaseDecoder",
+    *_FINE_TUNED,
 )
 _ADDRESS = "https://download.europe.naverlabs.com/ComputerVision/CroCo"
 _LICENCE = "CC BY-NC-SA 4.0, non-commercial use only; see https://github.com/naver/croco#license"
@@ -29,7 +31,8 @@ def read_released(name: str) -> tuple[Path, tensor_files.TensorFile]:
         return path, tensor_files.read(path)
     import pooch
 
-    url = f"{os.environ.get('CROCO_JAX_WEIGHTS_URL', _ADDRESS).rstrip('/')}/{path.name}"
+    address = os.environ.get("CROCO_JAX_WEIGHTS_URL", _ADDRESS).rstrip("/")
+    url = f"{address}/{'StereoFlow_models/' * (name in _FINE_TUNED)}{path.name}"
     _log.warning(f"Downloading {url} to {path.parent}\nThese weights are NAVER's: {_LICENCE}")
     pooch.get_logger().setLevel(logging.WARNING)
     try:

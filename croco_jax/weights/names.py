@@ -24,6 +24,9 @@ def _patch_to_torch(kernel: np.ndarray) -> np.ndarray:
 SAME = Layout(np.asarray, np.asarray)
 MATRIX = Layout(np.transpose, np.transpose)
 PATCH = Layout(_patch_to_torch, lambda w: w.transpose(2, 3, 1, 0).reshape(-1, len(w)))
+CONV = Layout(lambda kernel: kernel.transpose(3, 2, 0, 1), lambda w: w.transpose(2, 3, 1, 0))
+CONV_1X1 = Layout(lambda kernel: kernel.T[..., None, None], lambda w: w.reshape(len(w), -1).T)
+TRANSPOSED_CONV = Layout(*[lambda kernel: kernel.transpose(2, 3, 0, 1)] * 2)
 TOKEN = Layout(lambda token: token[None, None], np.ravel)
 
 

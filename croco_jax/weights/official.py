@@ -5,15 +5,18 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from croco_jax import files
 from croco_jax.errors import InputError
-from croco_jax.weights import croco_kwargs, names, tables
+from croco_jax.weights import croco_kwargs, names, stereoflow, tables
 from croco_jax.weights.saved import Saved
 from croco_jax.weights.tensor_files import TensorFile
 
 FORMAT = 1
 OURS = "croco_jax"  # The entry for what `croco_kwargs` cannot say.
 
+_DECODER_TABLE = "dec_pos_embed"
 _STACK = {"width": "embed_dim", "depth": "depth", "heads": "num_heads"}
 _OFFICIAL_TASK = {
     "name": "completion",
@@ -73,13 +76,24 @@ def _config(
     }
     size = kwargs["img_size"]
     task = {"image_size": [size, size] if isinstance(size, int) else list(size)}
-    if model["decoder"]:
+    if ours.get("head"):
+        model["head"], task = ours["head"], ours["task"] | task
+    elif stereoflow.describes(args := content.extras.get("args", {})):
+        model["head"], task = (
+            stereoflow.head_of(content.tensors),
+            stereoflow.task_of(path, args) | task,
+        )
+    elif model["decoder"]:
         task = _OFFICIAL_TASK | ours.get("task", {}) | task
         task |= {
             "mask_ratio": kwargs["mask_ratio"],
             "target": "standardized" if standardized else "pixels",
         }
     return {"model": model, "task": task}
+
+
+def _table(config: Mapping[str, Any]) -> names.Table:
+    return (tables.downstream if config["model"].get("head") else tables.croco)(grid_of(config))
 
 
 def read(
@@ -103,7 +117,12 @@ def read(
         standardized = bool(given.pop("norm_pix_loss", stated))
         kwargs = croco_kwargs.resolve(path, tensors, extras, given, fallback)
         config = _config(path, kwargs, content, standardized)
-        variables, unplaced = names.from_torch(tensors, tables.croco(grid_of(config)))
+        repeated = {
+            *stereoflow.aliases(tensors),
+            *[_DECODER_TABLE] * (not config["model"]["decoder"]),
+        }
+        distinct = {name: tensor for name, tensor in tensors.items() if name not in repeated}
+        variables, unplaced = names.from_torch(distinct, _table(config))
     except InputError:
         raise
     except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError) as error:
@@ -114,9 +133,14 @@ def read(
 
 
 def has_twin(config: Mapping[str, Any]) -> bool:
-    """Whether `CroCoNet` can be this model."""
-    encoder, decoder = config["model"]["encoder"], config["model"]["decoder"]
-    return encoder.get("family") in (None, "croco") and bool(decoder) and decoder["kind"] == "cross"
+    """Whether the official code has a class that can be this model."""
+    model = config["model"]
+    decoder, head = model["decoder"], model.get("head")
+    if model["encoder"].get("family") not in (None, "croco") or (
+        decoder and decoder["kind"] != "cross"
+    ):
+        return False
+    return head["kind"] == "dpt" and model["patch_size"] == 16 if head else bool(decoder)
 
 
 def contents(saved: Saved) -> TensorFile:
@@ -132,5 +156,14 @@ def contents(saved: Saved) -> TensorFile:
         "decoder": model["decoder"] and model["decoder"]["kind"],
         "task": task,
     }
-    tensors = names.to_torch(saved.variables, tables.croco(grid_of(saved.config)))
-    return TensorFile(tensors, {"croco_kwargs": kwargs, OURS: ours})
+    tensors, extras = names.to_torch(saved.variables, _table(saved.config)), {}
+    if head := model.get("head"):
+        ours["head"] = head
+        if has_twin(saved.config) and (args := stereoflow.args_of(task, kwargs)):
+            extras["args"] = args
+        if head["kind"] == "dpt" and not model["decoder"] and "enc_pos_embed" in tensors:
+            # The official class for one view has this table too, and never reads it.
+            width: Any = croco_kwargs.DEFAULTS["dec_embed_dim"]
+            tensors[_DECODER_TABLE] = np.zeros((len(tensors["enc_pos_embed"]), width), np.float32)
+    tensors |= stereoflow.aliases(tensors)
+    return TensorFile(tensors, {"croco_kwargs": kwargs, OURS: ours, **extras})

@@ -1,6 +1,18 @@
 """The name table of each model. `grid` is the rows and columns of its table of positions."""
 
-from croco_jax.weights.names import PATCH, TOKEN, Entry, Table, array, dense, norm, rows_of
+from croco_jax.weights.names import (
+    CONV,
+    CONV_1X1,
+    PATCH,
+    TOKEN,
+    TRANSPOSED_CONV,
+    Entry,
+    Table,
+    array,
+    dense,
+    norm,
+    rows_of,
+)
 
 
 def _block(ours: str, theirs: str, mlp_norm: str = "norm2") -> list[Entry]:
@@ -39,6 +51,55 @@ def croco(grid: tuple[int, int]) -> Table:
         array("params/decoder/views", "dec_view_embed"),
         array("params/encoder/class_token", "enc_cls_token", TOKEN),
         array("params/encoder/positions", "enc_learned_pos_embed", rows_of(grid)),
+    ]
+
+
+def _dpt() -> Table:
+    fusion, convs = "head.dpt.scratch.refinenet", {"first": "conv1", "second": "conv2"}
+    return [
+        *dense("head/tap_#", "head.dpt.act_#_postprocess.0", layout=CONV_1X1),
+        *dense("head/shrink", "head.dpt.act_4_postprocess.1", layout=CONV),
+        *dense("head/enlarge_#", "head.dpt.act_#_postprocess.1", layout=TRANSPOSED_CONV),
+        array("params/head/level_#/kernel", "head.dpt.scratch.layer#_rn.weight", CONV),
+        *(
+            entry
+            for ours, theirs in convs.items()
+            for entry in (
+                array(
+                    f"fixed/head/spare_{ours}_kernel",
+                    f"{fusion}4.resConfUnit1.{theirs}.weight",
+                    CONV,
+                ),
+                array(f"fixed/head/spare_{ours}_bias", f"{fusion}4.resConfUnit1.{theirs}.bias"),
+                *dense(f"head/skip_#/{ours}", f"{fusion}#.resConfUnit1.{theirs}", layout=CONV),
+                *dense(f"head/fuse_#/{ours}", f"{fusion}#.resConfUnit2.{theirs}", layout=CONV),
+            )
+        ),
+        *dense("head/mix_#", f"{fusion}#.out_conv", layout=CONV_1X1),
+        *dense("head/narrow", "head.dpt.head.0", layout=CONV),
+        *dense("head/last", "head.dpt.head.2", layout=CONV),
+        *dense("head/out", "head.dpt.head.4", layout=CONV_1X1),
+    ]
+
+
+def downstream(grid: tuple[int, int]) -> Table:
+    """With any head. Only DPT has an official twin; ConvNeXt's names are MultiMAE's."""
+    return [
+        *croco(grid),
+        *_dpt(),
+        *dense("head/unfold", "head.proj_dec"),
+        *dense("head/conv_#", "head.blocks.#.dwconv", layout=CONV),
+        *norm("head/norm_#", "head.blocks.#.norm"),
+        *dense("head/mlp_#/up", "head.blocks.#.pwconv1"),
+        *dense("head/mlp_#/down", "head.blocks.#.pwconv2"),
+        *dense("head/classes", "head.final_layer", layout=CONV_1X1),
+        *(
+            entry
+            for name in ("patches", "reduce", "hidden", "motion", "probe")
+            for entry in dense(f"head/{name}", f"head.{name}")
+        ),
+        array("batch_stats/head/norm/mean", "head.norm.running_mean"),
+        array("batch_stats/head/norm/var", "head.norm.running_var"),
     ]
 
 

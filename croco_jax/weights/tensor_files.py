@@ -101,8 +101,11 @@ def write(path: Path, content: TensorFile) -> None:
                 k: torch.from_numpy(np.require(v, requirements="W"))
                 for k, v in content.tensors.items()
             }
+            extras = {
+                k: argparse.Namespace(**v) if k == "args" else v for k, v in content.extras.items()
+            }
             with partial.open("wb") as file:
-                torch.save({"model": state, **content.extras}, file)
+                torch.save({"model": state, **extras}, file)
         else:
             texts = {key: json.dumps(value) for key, value in content.extras.items()}
             partial.write_bytes(safetensors.numpy.save(content.tensors, texts | {"format": "pt"}))

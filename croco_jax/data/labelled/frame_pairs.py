@@ -92,11 +92,11 @@ def _join(first: Record, second: Record, motion: np.ndarray) -> Sample:
 
 
 def with_flow(sample: Sample) -> Sample:
-    """The two images and the flow between them, from a sample of either a pair or a flow dataset."""
+    """The two images and their flow, from a sample of a pair of frames or of a flow dataset."""
     if "flow" in sample:
         return sample
-    cameras = (Camera(*sample[name].tolist()) for name in ("camera", "second_camera"))
-    flow = warping.rigid_flow(sample["depth"][..., 0], *cameras, sample["second_from_first"])  # type: ignore[call-arg]
+    first, second = (Camera(*sample[name].tolist()) for name in ("camera", "second_camera"))
+    flow = warping.rigid_flow(sample["depth"][..., 0], first, second, sample["second_from_first"])
     return {"first": sample["first"], "second": sample["second"], "flow": flow}
 
 

@@ -1,4 +1,4 @@
-"""A packed dataset: `packed.json`, and for each kind a TFDS dataset with an index of its records."""
+"""A packed dataset: `packed.json`, and for each kind a TFDS dataset with an index."""
 
 import json
 from pathlib import Path

@@ -7,6 +7,7 @@ import multiprocessing
 import shutil
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 from croco_jax import buckets, files, host
 from croco_jax.data import shards
@@ -75,7 +76,7 @@ def pack(collections: Sequence[Collection], out: Path) -> None:
     """Each collection must be of another kind. Other kinds that `out` has stay."""
     kinds, marker = [collection.kind for collection in collections], out / packed.MARKER
     with files.output_folder(out, packed.MARKER, [*kinds, _SCRATCH]):
-        before = (
+        before: Any = (
             files.read_json(marker) if marker.exists() else {"format": packed.FORMAT, "kinds": []}
         )
         files.check_format(marker, before, packed.FORMAT)

@@ -84,8 +84,8 @@ def _prepared(folder: Folder) -> list[Entry]:
         known = np.concatenate([depth[depth > 0] for depth in some])
         if known.size and np.median(known) < _LEAST_MEDIAN:
             raise InputError(
-                f"{folder.root}: at this layout's {_PREPARED_UNITS} units a metre, its median depth "
-                f"is {np.median(known):.2f} m. If the maps are in millimetres, write 1000 in "
+                f"{folder.root}: at this layout's {_PREPARED_UNITS} units a metre, its median "
+                f"depth is {np.median(known):.2f} m. If the maps are in millimetres, write 1000 in "
                 f"{folder.root / UNITS_FILE}"
             )
     return entries
