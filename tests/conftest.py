@@ -10,6 +10,11 @@ from croco_jax.cli.main import main
 from tests import bucket, oracles
 from tests.helpers import SMALL, copy_folder, flags, write_seven_scenes
 
+# The suite's time is compiling. These flags cut it to a quarter; one test of the demo does without.
+QUICK = "--xla_backend_optimization_level=0"
+if jax.__version_info__ < (0, 11):  # A flag that XLA does not know is fatal.
+    QUICK += " --xla_cpu_use_fusion_emitters=false"
+os.environ.setdefault("XLA_FLAGS", QUICK)
 # Accelerators round the inputs of float32 products unless told not to.
 jax.config.update("jax_default_matmul_precision", "highest")
 # Tests compile the same small programs again and again.
@@ -19,6 +24,7 @@ jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
 def pytest_collection_modifyitems(items):
     """The slowest files go first, so that no core is idle at the end."""
     slow = ("test_tpu_launcher", "test_crashes", "test_hosts", "test_parity", "test_training")
+    slow += ("test_fine_tuning",)
     items.sort(key=lambda item: item.path.stem not in slow)
 
 

@@ -40,8 +40,8 @@ def _read_pfm(path: Path) -> np.ndarray:
 
 
 def _read_kitti_flow(path: Path) -> np.ndarray:
-    # Pillow has no 16-bit RGB.
-    stored = cv2.imdecode(np.frombuffer(path.read_bytes() or b"0", np.uint8), cv2.IMREAD_UNCHANGED)
+    images.read_size(path)  # Pillow has no 16-bit RGB, but refuses what is no image or too large.
+    stored = cv2.imdecode(np.frombuffer(path.read_bytes(), np.uint8), cv2.IMREAD_UNCHANGED)
     if stored is None or stored.dtype != np.uint16 or stored.ndim != 3:
         raise InputError(f"{path}: flow in a PNG must be 16-bit RGB, as KITTI's is")
     return np.where(stored[..., :1] > 0, (stored[..., 2:0:-1] - 32768.0) / 64, np.nan)
