@@ -317,7 +317,7 @@ def test_classes_as_folders_and_by_a_tfds_name(tmp_path, monkeypatch):
     ]
     shards.write(shards.path(folder, "pets", 0, 1), records)
     shards.describe(folder, "pets", 1, features, "", [2])
-    monkeypatch.setenv("TFDS_DATA_DIR", str(tmp_path / "tfds"))
+    monkeypatch.setattr(tfds.core.constants, "DATA_DIR", tmp_path / "tfds")  # TFDS_DATA_DIR
     found = samples("pets", "classes", "train")
     assert [sample["class"] for sample in found] == [1, 0]
     np.testing.assert_array_equal(found[0]["first"], IMAGE)
