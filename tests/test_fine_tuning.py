@@ -152,6 +152,8 @@ def test_pose_takes_intrinsics_and_needs_frames_to_localise_against(fine_tune, d
     )
     with pytest.raises(ValueError, match="resized"):
         model.predict(first, second, intrinsics=(600, 600, 320, 240))
+    with pytest.raises(ValueError, match="would span 7 degrees"):
+        model.predict(first, second, intrinsics=(1000, 1000, 63.5, 47.5))
     with pytest.raises(ValueError, match="no option"):
         model.predict(first, second, overlap=0.5)
     assert "protocol=pairs" in cli.refuses(
@@ -160,6 +162,33 @@ def test_pose_takes_intrinsics_and_needs_frames_to_localise_against(fine_tune, d
     assert "unknown key" in cli.refuses(
         "evaluate", tmp_path, f"--data={data['pose']}", "--config.task.gap=3"
     )
+
+
+def test_a_head_is_taken_only_where_it_means_the_same():
+    from croco_jax.training import starting
+    from tests.oracles import FOLDER
+
+    def started(changes):
+        narrow = {
+            "model.head.widths": (8, 12, 16, 24),
+            "model.head.features": 16,
+            "model.head.last": 8,
+        }
+        values = make_config(
+            "stereo/croco_stereo",
+            narrow | {"init_from": FOLDER / "croco_stereo_narrow.pth"} | changes,
+        )
+        origin = starting.read_origin(values, None)
+        assert starting.as_trained(TrainSettings.of(values)).model["decoder"]["width"] == 16
+        shapes = jax.eval_shape(tasks.build(values, tasks.Compute()).init, jax.random.key(0))
+        params = starting.start_from(origin, shapes, values, ())["params"]
+        return [
+            isinstance(x["kernel"], np.ndarray)
+            for x in (params["decoder"]["embed"], params["head"]["out"])
+        ]
+
+    assert started({}) == [True, True]
+    assert started({"task.unit": 16}) == [True, False]
 
 
 def test_dinov2_retrieves_the_same_place(real_data):

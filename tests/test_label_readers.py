@@ -250,6 +250,8 @@ def test_nyu_as_mat_and_as_prepared_folders(tmp_path):
     with pytest.raises(InputError, match=r"splits\.mat"):
         samples(tmp_path, "depth")
     scipy.io.savemat(tmp_path / "splits.mat", {"trainNdxs": [[1], [3]], "testNdxs": [[2]]})
+    save(tmp_path / "sync/rgb_00000.jpg", IMAGE)
+    save(tmp_path / "sync/sync_depth_00000.png", np.full((40, 48), 2000, np.uint16))
     [sample] = samples(tmp_path / "nyu_depth_v2_labeled.mat", "depth", "test")
     np.testing.assert_array_equal(sample["first"], texture(1))
     np.testing.assert_array_equal(
@@ -289,7 +291,7 @@ def test_taskonomy_by_its_lists_or_else_by_building(tmp_path):
     assert buildings() == ["a", "b", "c"]
     np.testing.assert_array_equal(samples(tmp_path, "normal", "train")[0]["valid"], DISPARITY > 9)
     for split, text in (
-        ("train", "building,point,view\nc,1,2\n"),
+        ("train", '"building","point","view"\n"c",1,2\n'),
         ("val", "A;1;2\r\n"),
         ("test", "Title\n\nb\t1\t2"),
     ):
@@ -340,3 +342,40 @@ def test_rendered_labels_agree_with_each_other():
     towards = np.cross(points[1:, :-1] - points[:-1, :-1], points[:-1, 1:] - points[:-1, :-1])
     cosines = (towards * normals[:-1, :-1]).sum(axis=-1) / np.linalg.norm(towards, axis=-1)
     assert np.median(cosines) > 0.99
+
+
+def test_lists_and_units_are_found_from_any_level(tmp_path):
+    chairs = write_chairs(tmp_path / "chairs")
+    (chairs / "FlyingChairs_train_val.txt").write_text("1\n2\n1\n")
+    for folder in (tmp_path, chairs / "data"):
+        assert len(opened(folder, "flow", "train")) == 2
+
+    for split in ("train2017", "nyu_test", "extra"):
+        save(tmp_path / f"own/rgb/{split}/a.tif", IMAGE)
+        save(tmp_path / f"own/depth/{split}/a.png", np.full((40, 48), 12500, np.uint16))
+    (tmp_path / "own/depth-units.txt").write_text("5000")
+    write_tum(tmp_path / "tum", [0, 0.1])
+    everything = opened(tmp_path, "depth")
+    assert [e.splits for e in everything.entries[2:]] == [("other",), ("test",), ("train",)]
+    assert [record.load()["depth"].max() for record in everything[:]] == [2, 2, 2.5, 2.5, 2.5]
+    assert len(opened(f"{tmp_path}@tum", "depth")) == 2
+
+
+def test_sequences_unpacked_into_folders_of_their_own_are_one_scene(tmp_path):
+    wall = write_seven_scenes(tmp_path / "wall", [0, 0.1])
+    for name in ("seq-01", "seq-02"):
+        shutil.copytree(wall / "seq-01", tmp_path / "7/chess" / name / name)
+        shutil.copy(wall / "camera-intrinsics.txt", tmp_path / "7/chess" / name)
+    (tmp_path / "7/chess/TrainSplit.txt").write_text("sequence1")
+    (tmp_path / "7/chess/TestSplit.txt").write_text("sequence2")
+    entries = opened(tmp_path / "7", "depth").entries
+    assert [(e.group, *e.splits) for e in entries[::2]] == [("chess", "train"), ("chess", "test")]
+
+
+def test_unsorted_validation_images_are_refused_and_a_class_may_be_called_test(tmp_path):
+    classes = opened(write_classes(tmp_path / "a", ["cat", "test"]), "classes").collection.classes
+    assert classes == ["cat", "test"]
+    write_classes(tmp_path / "b/train")
+    save(tmp_path / "b/val/0.JPEG", IMAGE)
+    with pytest.raises(InputError, match="validation images are not in folders"):
+        opened(tmp_path / "b", "classes")

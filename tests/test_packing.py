@@ -5,7 +5,7 @@ import pytest
 
 from croco_jax.data.labelled import packing
 from tests.helpers import assert_trees_equal, write_seven_scenes
-from tests.labelled import opened, samples, write_chairs, write_classes
+from tests.labelled import opened, samples, write_chairs, write_classes, write_map
 
 
 def assert_same(source, packed, kind):
@@ -69,7 +69,7 @@ def test_it_continues_after_a_bad_file_and_replaces_nothing(cli, tmp_path, monke
     assert "has not finished" in cli.refuses(
         "train", "--config=flow/tiny", f"--config.data.path={out}", f"--workdir={tmp_path / 'run'}"
     )
-    done = {shard.name: shard.stat().st_mtime_ns for shard in out.rglob("*array_record*")}
+    done = {shard.name: shard.stat().st_mtime_ns for shard in out.rglob("*-of-00003")}
     last.write_bytes(content)
     assert cli("pack", chairs, f"--out={out}")["examples"] == 12
     assert len(done) == 2 and all(
@@ -85,3 +85,12 @@ def test_it_continues_after_a_bad_file_and_replaces_nothing(cli, tmp_path, monke
     assert "did not write" in cli.refuses("pack", chairs, f"--out={tmp_path / 'mine'}")
     (out / "packed.json").write_text(json.dumps({"format": 2}))
     assert "upgrade" in cli.refuses("pack", chairs, f"--out={out}")
+
+
+def test_a_changed_label_is_never_served_stale(cli, tmp_path):
+    chairs, out = write_chairs(tmp_path / "chairs", 12), tmp_path / "out"
+    cli("pack", chairs, f"--out={out}")
+    write_map(chairs / "data/00012_flow.flo", np.zeros((36, 64, 2), np.float32))
+    cli("pack", chairs, f"--out={out}")
+    assert_same(chairs, out, "flow")
+    assert "is the source" in cli.refuses("pack", chairs, f"--out={chairs}")

@@ -181,3 +181,8 @@ def test_the_official_classes_run_our_exports(recipe, tmp_path):
     ours = jax.jit(task.module.apply)(variables, *map(patches.normalize, views))
     theirs = torch.load(tmp_path / "io.pt").permute(0, 2, 3, 1).numpy()
     np.testing.assert_allclose(ours, theirs, atol=1e-4 * np.abs(theirs).max())
+
+
+def test_a_head_that_the_official_script_would_misread_gets_no_args():
+    values = config.resolve("flow/croco_flow", ["--config.model.head.taps=(23,24,25,35)"])
+    assert "args" not in official.contents(Saved(values, {})).extras

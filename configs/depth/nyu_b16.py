@@ -11,6 +11,7 @@ from ml_collections.config_dict import placeholder
 from croco_jax.config import load
 from croco_jax.data.photometric import Photometric
 from croco_jax.data.spatial import Spatial
+from croco_jax.tasks.heads import HeadSettings
 
 
 def get_config() -> ConfigDict:
@@ -38,9 +39,7 @@ def get_config() -> ConfigDict:
     )
     config.model.decoder = None
     config.model.drop_path = 0.0
-    config.model.head = dict(
-        kind="dpt", taps=placeholder(tuple), widths=(96, 192, 384, 768), features=256, last=32
-    )
+    config.model.head = HeadSettings(kind="dpt").model_dump()
     config.optimizer.update(
         kind="adamw",
         learning_rate=1e-4,

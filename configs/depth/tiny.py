@@ -18,6 +18,5 @@ def get_config() -> ConfigDict:
     config.model.decoder = None
     config.model.encoder.depth = 2
     del config.model.start_matching
-    config.model.head = load("depth/nyu_b16").model.head
-    config.model.head.update(widths=(8, 16, 32, 32), features=16, last=8)
+    config.model.head.update(kind="dpt", widths=(8, 16, 32, 32), features=16, last=8)
     return config

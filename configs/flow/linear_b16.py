@@ -7,6 +7,7 @@ from ml_collections import ConfigDict
 
 from croco_jax.config import load
 from croco_jax.data.spatial import Spatial
+from croco_jax.tasks.heads import HeadSettings
 
 
 def get_config() -> ConfigDict:
@@ -20,6 +21,8 @@ def get_config() -> ConfigDict:
     )
     config.task.augment = Spatial().model_dump()
     config.model = load("pretrain/croco_b16").model
-    config.model.update(drop_path=0.0, start_matching=False, head=dict(kind="linear"))
+    config.model.update(
+        drop_path=0.0, start_matching=False, head=HeadSettings(kind="linear").model_dump()
+    )
     config.optimizer.update(learning_rate=1e-4, warmup_fraction=0.05)
     return config

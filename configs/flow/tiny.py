@@ -8,6 +8,7 @@ from ml_collections import ConfigDict
 from croco_jax.config import load
 from croco_jax.data.photometric import Photometric
 from croco_jax.data.spatial import Spatial
+from croco_jax.tasks.heads import HeadSettings
 
 
 def get_config() -> ConfigDict:
@@ -28,7 +29,9 @@ def get_config() -> ConfigDict:
     ).model_dump()
     config.task.color = Photometric(recolor=True).model_dump()
     config.model = load("pretrain/tiny").model
-    config.model.update(drop_path=0.0, start_matching=True, head=dict(kind="linear"))
+    config.model.update(
+        drop_path=0.0, start_matching=True, head=HeadSettings(kind="linear").model_dump()
+    )
     config.model.encoder.depth, config.model.decoder.depth = 1, 2
     config.optimizer.update(learning_rate=1e-3, warmup_fraction=0.05, clip_norm=1.0)
     return config

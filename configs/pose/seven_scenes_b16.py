@@ -8,6 +8,7 @@ from ml_collections.config_dict import placeholder
 
 from croco_jax.config import load
 from croco_jax.data.photometric import Photometric
+from croco_jax.tasks.heads import HeadSettings
 
 
 def get_config() -> ConfigDict:
@@ -35,5 +36,7 @@ def get_config() -> ConfigDict:
             chance=1.0, brightness=(0.6, 1.4), contrast=(0.6, 1.4), saturation=(0.6, 1.4)
         ).model_dump(),
     )
-    config.model.head = dict(kind="pose", token_width=64, hidden=1024, unit=1.0)
+    config.model.head = HeadSettings(
+        kind="pose", token_width=64, hidden=1024, unit=1.0
+    ).model_dump()
     return config

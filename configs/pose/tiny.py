@@ -7,6 +7,7 @@ from ml_collections import ConfigDict
 
 from croco_jax.config import load
 from croco_jax.data.photometric import Photometric
+from croco_jax.tasks.heads import HeadSettings
 
 
 def get_config() -> ConfigDict:
@@ -26,5 +27,5 @@ def get_config() -> ConfigDict:
         upside_down=0.5,
     )
     config.task.color = Photometric(recolor=True).model_dump()
-    config.model.head = dict(kind="pose", token_width=8, hidden=128, unit=0.05)
+    config.model.head = HeadSettings(kind="pose", token_width=8, hidden=128, unit=0.05).model_dump()
     return config

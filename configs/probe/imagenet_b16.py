@@ -8,6 +8,7 @@ from ml_collections.config_dict import placeholder
 
 from croco_jax.config import load
 from croco_jax.data.photometric import Photometric
+from croco_jax.tasks.heads import HeadSettings
 
 
 def get_config() -> ConfigDict:
@@ -25,7 +26,7 @@ def get_config() -> ConfigDict:
         mirror=0.5,
         color=Photometric().model_dump(),
     )
-    config.model.head = dict(kind="probe")
+    config.model.head = HeadSettings(kind="probe").model_dump()
     config.optimizer.update(
         kind="lars",
         learning_rate=0.1,

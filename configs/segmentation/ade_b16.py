@@ -10,6 +10,7 @@ from ml_collections.config_dict import placeholder
 from croco_jax.config import load
 from croco_jax.data.photometric import Photometric
 from croco_jax.data.spatial import Spatial
+from croco_jax.tasks.heads import HeadSettings
 
 
 def get_config() -> ConfigDict:
@@ -29,6 +30,6 @@ def get_config() -> ConfigDict:
         ).model_dump(),
     )
     config.model.drop_path = 0.1
-    config.model.head = dict(kind="convnext", width=384, depth=4, cells=4)
+    config.model.head = HeadSettings(kind="convnext", width=384, depth=4, cells=4).model_dump()
     config.optimizer.update(warmup_fraction=1 / 64, weight_decay=0.05)
     return config

@@ -7,6 +7,7 @@ from ml_collections import ConfigDict
 
 from croco_jax.config import load
 from croco_jax.data.photometric import Photometric
+from croco_jax.tasks.heads import HeadSettings
 
 
 def get_config() -> ConfigDict:
@@ -17,5 +18,5 @@ def get_config() -> ConfigDict:
     config.task.color = Photometric(recolor=True).model_dump()
     config.model.encoder.depth = 4
     config.optimizer.learning_rate = 2e-3
-    config.model.head = dict(kind="convnext", width=32, depth=1, cells=2)
+    config.model.head = HeadSettings(kind="convnext", width=32, depth=1, cells=2).model_dump()
     return config

@@ -14,6 +14,7 @@ def get_config() -> ConfigDict:
     del config.task.frame_gap
     config.task.update(
         name="stereo",
+        large_stretch_x=None,
         image_size=(48, 64),
         short_side=64,
         scale="log_bounded",

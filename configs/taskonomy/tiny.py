@@ -7,6 +7,7 @@ from ml_collections import ConfigDict
 
 from croco_jax.config import load
 from croco_jax.data.photometric import Photometric
+from croco_jax.tasks.heads import HeadSettings
 
 
 def get_config() -> ConfigDict:
@@ -15,5 +16,5 @@ def get_config() -> ConfigDict:
     config.task = load("taskonomy/b16").task
     config.task.update(image_size=(64, 64), short_side=64)
     config.task.color = Photometric(recolor=True).model_dump()
-    config.model.head = dict(kind="linear")
+    config.model.head = HeadSettings(kind="linear").model_dump()
     return config

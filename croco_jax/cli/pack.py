@@ -7,6 +7,7 @@ It keeps every split. Run it again to continue.
 """
 
 import argparse
+import os
 from typing import Any
 
 from croco_jax.errors import InputError
@@ -28,6 +29,10 @@ def run(flags: argparse.Namespace) -> dict[str, Any]:
     if not 16 <= flags.size <= 2048:
         raise InputError(f"--size={flags.size}: must be between 16 and 2048")
     out = files.any_path(flags.out)
+    if out.exists() and os.path.realpath(str(out)) == os.path.realpath(
+        str(files.any_path(flags.source))
+    ):
+        raise InputError(f"--out={flags.out}: is the source, whose files it would hide")
     found = Source(flags.source, flags.size).all_of((flags.kinds or "").replace(",", " ").split())
     for collection in found:
         checks.check(flags.source, collection.kind, collection.entries, poses=True)

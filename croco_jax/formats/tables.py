@@ -50,8 +50,8 @@ def split_fields(line: str) -> list[str]:
     A comma left inside a field is therefore a decimal comma, or part of a name.
     """
     fields = re.findall(r'"[^"]*"|[^\s;"]+', line)
-    if len(fields) == 1 and not line.startswith('"'):
-        fields = line.split(",")
+    if not re.search(r"[\s;]", re.sub(r'"[^"]*"', "", line)):
+        fields = re.findall(r'"[^"]*"|[^,"]+', line)
     return [field.strip(',;"') for field in fields if field.strip(',;"')]
 
 

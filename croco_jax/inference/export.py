@@ -14,12 +14,14 @@ _log = logging.getLogger(__name__)
 
 
 def _for_croco(opened: Opened) -> tensor_files.TensorFile:
-    if not official.has_twin(opened.saved.config):
+    content, name = official.contents(opened.saved), opened.saved.config["task"].get("name")
+    unscripted = name in ("flow", "stereo") and "args" not in content.extras
+    if unscripted or not official.has_twin(opened.saved.config):
         _log.warning(
             "The official code cannot express this model. The file uses its names where they "
             "exist; docs/pytorch.md lists the others"
         )
-    return official.contents(opened.saved)
+    return content
 
 
 def _for_timm(opened: Opened) -> tensor_files.TensorFile:

@@ -108,7 +108,7 @@ def launch(draft: Draft, folder: JobFolder, ignored: Collection[str]) -> Job:
     _refuse_shared_folder(job, folder)
     gcloud.check_ssh()
     _use_existing(job)
-    checks.check_memory(draft.settings, draft.accelerator, given.data.size, ignored)
+    checks.check_memory(TrainSettings.of(given.config), draft.accelerator, given.data.size, ignored)
 
     lock = folder.lock()
     if not lock or (folder.exists() and not folder.read().ended):

@@ -92,6 +92,9 @@ class Completion:
     def settings_from(self, datasets: Sequence[Dataset]) -> dict[str, Any]:
         return {}
 
+    def head_meaning(self) -> Any:
+        return Completion
+
     def _view(self, encoded: bytes, along: float, rng: np.random.Generator | None) -> images.Image:
         image = augmentation.window(images.decode_jpeg(encoded, self._window), self._window, along)
         return augmentation.crop(image, self.settings.image_size, rng)

@@ -32,6 +32,7 @@ class Depth(Supervised[DepthSettings]):
     """Examples hold "first" and "depth", [h, w, 1]."""
 
     Settings = DepthSettings
+    meaningful = ("mean", "unit")
     kinds, channels = ("depth",), 1
 
     def blank_labels(self) -> Example:
@@ -54,9 +55,8 @@ class Depth(Supervised[DepthSettings]):
         return metrics.depth(self.outputs(raw)["depth"], batch["depth"][..., 0])
 
     def protocol(self) -> dict[str, Any]:
-        side = self.settings.short_side
         return {
-            "size": f"short side {side}" if side else "as stored",
+            "size": self.sizing,
             "crop": "centre, scored at the input's size",
             "scaling": "none, and no cap; pixels with truth are pooled",
         }

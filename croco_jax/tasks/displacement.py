@@ -1,6 +1,7 @@
 """What flow and stereo share (arXiv:2211.10408)."""
 
 import collections
+import numbers
 from collections.abc import Sequence
 from typing import Annotated, Any, ClassVar, Literal, TypeVar
 
@@ -46,6 +47,7 @@ class Displacement(Supervised[_Settings]):
     """Examples hold "first", "second" and the `field`: [h, w, components], in pixels."""
 
     views = VIEWS
+    meaningful = ("unit",)
     field: ClassVar[str]
     components: ClassVar[int]
     thresholds: ClassVar[tuple[float, ...]]
@@ -119,15 +121,15 @@ class Displacement(Supervised[_Settings]):
             sizes = " and ".join(f"{view.shape[2]}x{view.shape[1]}" for view in views)
             raise InputError(f"the two images must have one size, not {sizes}")
         overlap = self.settings.overlap if overlap is None else overlap
-        if not 0 <= overlap <= 0.95:
+        if not isinstance(overlap, numbers.Real) or not 0 <= float(overlap) <= 0.95:
             raise InputError(f"overlap={overlap}: must be between 0 and 0.95")
         results = [self._estimate(predict, a, b, overlap) for a, b in zip(*views, strict=True)]
         return jax.tree.map(lambda *arrays: np.stack(arrays), *results)
 
     def protocol(self) -> dict[str, Any]:
-        side, reach = self.settings.short_side, self.settings.reach
+        reach = self.settings.reach
         return {
-            "size": "scored at the labels' size" + f"; run at a short side of {side}" * bool(side),
+            "size": f"scored at the labels' size; run at: {self.sizing}",
             "crop": f"none; tiles overlap by {self.settings.test_overlap}"
             + ", coarse to fine" * bool(reach),
             "scaling": "none; pixels with truth are pooled",

@@ -1,9 +1,9 @@
 """The `model.head` section of a config, and the heads that it describes."""
 
-from typing import Literal
+from typing import Annotated, Literal
 
 import flax.linen as nn
-from pydantic import NonNegativeInt, PositiveFloat, PositiveInt
+from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt
 
 from croco_jax.config import Settings
 from croco_jax.errors import InputError
@@ -18,7 +18,7 @@ class HeadSettings(Settings):
     # DPT's.
     taps: tuple[NonNegativeInt, NonNegativeInt, NonNegativeInt, NonNegativeInt] | None = None
     widths: tuple[PositiveInt, PositiveInt, PositiveInt, PositiveInt] = (96, 192, 384, 768)
-    features: PositiveInt = 256
+    features: Annotated[int, Field(ge=2)] = 256
     last: PositiveInt = 32
     # ConvNeXt's.
     width: PositiveInt = 384

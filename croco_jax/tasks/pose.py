@@ -72,6 +72,7 @@ class Pose(Supervised[PoseSettings]):
     """Examples hold "first", "second" and "second_from_first", 4x4, in metres."""
 
     Settings = PoseSettings
+    meaningful = ("image_size", "field_of_view")
     views, kinds, head_kinds, channels = VIEWS, ("depth",), ("pose",), 12
 
     def _camera(self, size: tuple[int, ...]) -> Camera:
@@ -157,7 +158,9 @@ class Pose(Supervised[PoseSettings]):
             )
             cameras = [self._camera(view.shape[1:3]) for view in views]
         else:
-            cameras = [_checked(intrinsics, view.shape[1:3]) for view in views]
+            cameras = [
+                _checked(intrinsics, view.shape[1:3], self.settings.field_of_view) for view in views
+            ]
         return predict(
             {
                 name: np.stack([self._redrawn(image, camera, np.eye(3)) for image in view])
@@ -179,13 +182,24 @@ class Pose(Supervised[PoseSettings]):
         return sheets.grid(rows, captions)
 
 
-def _checked(intrinsics: Any, size: tuple[int, ...]) -> Camera:
-    values = np.asarray(intrinsics, float)
-    if values.shape != (4,) or not np.isfinite(values).all() or values.min() <= 0:
+def _checked(intrinsics: Any, size: tuple[int, ...], field_of_view: float) -> Camera:
+    values = np.asarray(intrinsics)
+    if (
+        values.shape != (4,)
+        or values.dtype.kind not in "fiu"
+        or not np.isfinite(values).all()
+        or values.min() <= 0
+    ):
         raise InputError(f"intrinsics={intrinsics}: must be fx, fy, cx, cy in pixels")
     if (np.abs(values[2:] / size[::-1] - 0.5) > 0.25).any():
         raise InputError(
             f"intrinsics={intrinsics}: its centre does not fit an image of {size[1]}x{size[0]}; "
             "was that resized?"
+        )
+    degrees = math.degrees(2 * math.atan(size[1] / 2 / values[0]))
+    if not field_of_view / 2 <= degrees <= 160:
+        raise InputError(
+            f"intrinsics={intrinsics}: the image would span {degrees:.0f} degrees, and this model "
+            f"looks at {field_of_view:g}; it takes {field_of_view / 2:g} to 160"
         )
     return Camera(*values.tolist())

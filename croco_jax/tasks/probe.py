@@ -35,6 +35,7 @@ class Probe(Supervised[ProbeSettings]):
     """Examples hold "first" and "class". Classes are matched by name, not by their order."""
 
     Settings = ProbeSettings
+    meaningful = ("class_names",)
     kinds, head_kinds = ("classes",), ("probe",)
 
     @property
@@ -92,7 +93,7 @@ class Probe(Supervised[ProbeSettings]):
 
     def protocol(self) -> dict[str, Any]:
         return {
-            "size": f"short side {self.settings.short_side}",
+            "size": self.sizing,
             "crop": "centre",
             "scaling": "none",
         }

@@ -35,6 +35,7 @@ class Segmentation(Supervised[SegmentationSettings]):
     """Examples hold "first" and "labels", [h, w], which count from 1; 0 is ignored."""
 
     Settings = SegmentationSettings
+    meaningful = ("class_names",)
     kinds = ("segmentation",)
 
     @property

@@ -25,6 +25,8 @@ from croco_jax.tasks.architecture import Architecture, Side, grid_of
 from croco_jax.tasks.compute import Compute
 from croco_jax.tasks.task import Batch, Predict, Score, Variables
 
+_MOST_ENLARGED = 4096**2
+
 
 class SupervisedSettings(Settings):
     image_size: tuple[Side, Side]
@@ -42,6 +44,7 @@ class Supervised(abc.ABC, Generic[_Settings]):
     Settings: type[_Settings]
     views: ClassVar[tuple[str, ...]] = VIEWS[:1]
     head_kinds: ClassVar[tuple[str, ...]] = heads.DENSE
+    meaningful: ClassVar[tuple[str, ...]] = ()  # The settings that say what the head gives.
     additive = False
 
     def __init__(self, task: Mapping[str, Any], model: Mapping[str, Any], compute: Compute):
@@ -108,12 +111,27 @@ class Supervised(abc.ABC, Generic[_Settings]):
     def settings_from(self, datasets: Sequence[Any]) -> dict[str, Any]:
         return {}
 
+    def head_meaning(self) -> Any:
+        return type(self), self.module.head, self.settings.model_dump(include=set(self.meaningful))
+
+    @property
+    def sizing(self) -> str:
+        """`working_size`, in words."""
+        side = self.settings.short_side
+        return f"{f'short side {side}' if side else 'as stored'}, or the least that holds the input"
+
     def working_size(self, size: tuple[int, ...]) -> warps.Size:
         """With `task.short_side`, but no smaller than the network's input."""
         side = self.settings.short_side
         height, width = warps.with_short_side(size, side) if side else size
         fits = height >= self.size[0] and width >= self.size[1]
-        return (height, width) if fits else warps.covering(size, self.size)
+        height, width = (height, width) if fits else warps.covering(size, self.size)
+        if height * width > max(_MOST_ENLARGED, size[0] * size[1]):
+            raise InputError(
+                f"an image of {size[1]}x{size[0]} is too narrow: to hold the network's input it "
+                f"would be enlarged to {width}x{height}, more than {_MOST_ENLARGED:,} pixels"
+            )
+        return height, width
 
     def fitted(self, sample: Sample) -> Sample:
         return warps.resized(sample, self.working_size(sample["first"].shape[:2]))

@@ -43,6 +43,9 @@ class Task(Protocol):
     def settings_from(self, datasets: Sequence[Any]) -> dict[str, Any]:
         """The keys of `task` that the training data decides, such as its classes."""
 
+    def head_meaning(self) -> Any:
+        """Equal for two tasks if the trained head of one is right for the other."""
+
     def training_example(self, record: Any, rng: np.random.Generator) -> Example:
         """A record of a dataset, augmented. All examples have the same shapes."""
 

@@ -38,6 +38,7 @@ class Taskonomy(Supervised[TaskonomySettings]):
     """Examples hold "first" and "target", [h, w, c], between 0 and 1. The output has its name."""
 
     Settings = TaskonomySettings
+    meaningful = ("target",)
 
     @property
     def kinds(self) -> Sequence[str]:
@@ -79,7 +80,7 @@ class Taskonomy(Supervised[TaskonomySettings]):
     def protocol(self) -> dict[str, Any]:
         return {
             "target": self.settings.target,
-            "size": f"short side {self.settings.short_side}, labels by the nearest pixel",
+            "size": f"{self.sizing}; labels by the nearest pixel",
             "crop": "centre, scored at the input's size",
             "scaling": "targets between 0 and 1; valid pixels are pooled",
         }

@@ -9,9 +9,12 @@ from typing import Any
 
 import natsort
 
+from croco_jax import tasks
+from croco_jax.config import flatten
 from croco_jax.errors import InputError
 from croco_jax.tasks.architecture import Architecture
 from croco_jax.tasks.task import Variables
+from croco_jax.training.settings import TrainSettings
 from croco_jax.weights import checkpoints, official, reading, transfer
 from croco_jax.weights.saved import Saved
 
@@ -20,7 +23,7 @@ _log = logging.getLogger(__name__)
 
 def _inherit(config: dict[str, Any], theirs: dict[str, Any]) -> None:
     """Takes the sizes of the stacks that both models have, and the patch if it fits the image."""
-    model = config["model"]
+    model, before = config["model"], flatten(config["model"])
     model["encoder"], model["mlp_ratio"] = dict(theirs["encoder"]), theirs["mlp_ratio"]
     if model["decoder"] and theirs["decoder"] and theirs["decoder"]["kind"] != "single":
         model["decoder"] = dict(theirs["decoder"])
@@ -29,9 +32,14 @@ def _inherit(config: dict[str, Any], theirs: dict[str, Any]) -> None:
     with contextlib.suppress(KeyError, TypeError):  # The task will say what is wrong with its size.
         if not any(side % theirs["patch_size"] for side in config["task"]["image_size"]):
             model["patch_size"] = theirs["patch_size"]
+    changed = [
+        f"model.{k}={v}" for k, v in flatten(model).items() if before.get(k) not in (v, None)
+    ]
+    if changed:
+        _log.info(f"From init_from, since inherit_sizes is True: {', '.join(changed)}")
 
 
-def read_origin(config: dict[str, Any], workdir: Path) -> Saved | None:
+def read_origin(config: dict[str, Any], workdir: Path | None) -> Saved | None:
     """The model of `init_from`, whose encoder family `config` takes if it names none.
 
     With `inherit_sizes`, it takes its sizes too. A run that resumes does not need that model,
@@ -41,7 +49,7 @@ def read_origin(config: dict[str, Any], workdir: Path) -> Saved | None:
         return None
     Architecture.checked(config["model"], "model.")
     origin = None
-    if latest := checkpoints.latest(workdir):
+    if latest := workdir and checkpoints.latest(workdir):
         known = checkpoints.read_about(latest)["config"]
     else:
         # The config stands in for the head counts and positions that a file does not state.
@@ -55,6 +63,28 @@ def read_origin(config: dict[str, Any], workdir: Path) -> Saved | None:
     encoder = config["model"]["encoder"]
     encoder["family"] = encoder.get("family") or known["model"]["encoder"].get("family")
     return origin
+
+
+def as_trained(settings: TrainSettings) -> TrainSettings:
+    """With the sizes that a new run would inherit."""
+    config = settings.model_dump()
+    if settings.inherit_sizes:
+        read_origin(config, None)
+    return TrainSettings.of(config)
+
+
+def _usable(origin: Saved, config: dict[str, Any]) -> Variables:
+    """Without a head whose outputs would mean something else here, even if it fits."""
+    if not (origin.config["model"].get("head") and config["model"].get("head")):
+        return origin.variables
+    theirs, ours = (tasks.build(c, tasks.Compute()).head_meaning() for c in (origin.config, config))
+    if theirs == ours:
+        return origin.variables
+    _log.info("The head of init_from is for another task, unit, size or classes, and is left out")
+    return {
+        collection: {part: tree for part, tree in parts.items() if part != "head"}
+        for collection, parts in origin.variables.items()
+    }
 
 
 def _meaning(model: dict[str, Any], stack: str) -> dict[str, Any]:
@@ -103,7 +133,7 @@ def start_from(
             raise InputError(f"freeze={config['freeze']}: needs init_from, or it would stay random")
         return fresh
 
-    name, done = config["init_from"], transfer.transfer(fresh, origin.variables)
+    name, done = config["init_from"], transfer.transfer(fresh, _usable(origin, config))
     theirs, ours = origin.config["model"], config["model"]
     stacks = [
         s

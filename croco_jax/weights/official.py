@@ -140,7 +140,7 @@ def has_twin(config: Mapping[str, Any]) -> bool:
         decoder and decoder["kind"] != "cross"
     ):
         return False
-    return head["kind"] == "dpt" and model["patch_size"] == 16 if head else bool(decoder)
+    return stereoflow.is_official(model) if head else bool(decoder)
 
 
 def contents(saved: Saved) -> TensorFile:
@@ -163,7 +163,7 @@ def contents(saved: Saved) -> TensorFile:
             extras["args"] = args
         if head["kind"] == "dpt" and not model["decoder"] and "enc_pos_embed" in tensors:
             # The official class for one view has this table too, and never reads it.
-            width: Any = croco_kwargs.DEFAULTS["dec_embed_dim"]
-            tensors[_DECODER_TABLE] = np.zeros((len(tensors["enc_pos_embed"]), width), np.float32)
+            unread: Any = croco_kwargs.DEFAULTS["dec_embed_dim"]
+            tensors[_DECODER_TABLE] = np.zeros((len(tensors["enc_pos_embed"]), unread), np.float32)
     tensors |= stereoflow.aliases(tensors)
     return TensorFile(tensors, {"croco_kwargs": kwargs, OURS: ours, **extras})

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from croco_jax.errors import InputError
+from croco_jax.models import dpt
 from croco_jax.weights.names import Arrays
 
 _DPT = "head.dpt."
@@ -64,6 +65,18 @@ def head_of(tensors: Arrays) -> dict[str, Any]:
         len(tensors[f"{_DPT}{name}.weight"]) for name in ("scratch.layer1_rn", "head.2")
     )
     return {"kind": "dpt", "widths": widths, "features": features, "last": last}
+
+
+def is_official(model: Mapping[str, Any]) -> bool:
+    """Whether the official head can be this model's, given the channels that its tensors have."""
+    head, decoder = model["head"], model["decoder"]
+    depths = model["encoder"]["depth"], decoder["depth"] if decoder else 0
+    usual = dpt.default_taps(*depths)
+    return (
+        (head["kind"], model["patch_size"]) == ("dpt", 16)
+        and tuple(head.get("taps") or usual) == usual
+        and (depths[1] in (8, 12, 24) if decoder else depths[0] >= 4)
+    )
 
 
 def aliases(tensors: Arrays) -> Arrays:

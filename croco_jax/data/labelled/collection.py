@@ -14,7 +14,9 @@ A sample is a dict of arrays, all [h, w, ...] at the size of the image "first":
 Unknown flow, disparity and depth are NaN.
 """
 
-from collections.abc import Callable, Iterable, Sequence
+import hashlib
+import re
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -44,9 +46,10 @@ TASKONOMY = (
 )
 KINDS = ("flow", "stereo", "depth", "segmentation", "classes", *TASKONOMY)
 
+_GLIMPSE = 2**20  # Bytes.
 _SPLIT_NAMES = {
     **dict.fromkeys(("train", "training"), TRAIN),
-    **dict.fromkeys(("val", "valid", "validation"), VALIDATION),
+    **dict.fromkeys(("val", "valid", "validation", "eval"), VALIDATION),
     **dict.fromkeys(("test", "testing"), TEST),
 }
 
@@ -55,9 +58,10 @@ def split_named(word: str) -> str | None:
     return _SPLIT_NAMES.get(word.lower())
 
 
-def split_in(path: str) -> str:
-    """What the innermost folder with a split's name says, or else training."""
-    return next(filter(None, map(split_named, reversed(path.split("/")))), TRAIN)
+def split_in(path: str) -> str | None:
+    """What the innermost folder with a name like "train", "val2017" or "nyu_test" says."""
+    words = (re.sub(r".*[_-](?=\D)|[_-]?\d+$", "", name) for name in reversed(path.split("/")))
+    return next(filter(None, map(split_named, words)), None)
 
 
 class Frame(NamedTuple):
@@ -86,6 +90,10 @@ class Entry(NamedTuple):
     frame: Frame | None = None
 
 
+def paths_in(entry: Entry) -> Sequence[Path]:
+    return [part for part in entry.source if isinstance(part, Path)]
+
+
 class Collection(NamedTuple):
     """The examples of one kind in a dataset.
 
@@ -93,6 +101,7 @@ class Collection(NamedTuple):
         layout: The name of the publisher's layout.
         fingerprint: Stays when the dataset is moved or packed.
         classes: Names, where labels are classes.
+        files_of: What an entry is read from.
     """
 
     kind: str
@@ -100,12 +109,35 @@ class Collection(NamedTuple):
     entries: list[Entry]
     fingerprint: str
     classes: Sequence[str] = ()
+    files_of: Callable[[Entry], Sequence[Path]] = paths_in
 
 
-def fingerprint(entries: Sequence[Entry], paths: Iterable[Path]) -> str:
-    """Of the names and splits, and of the sizes of the files `paths`."""
-    sizes = [path.stat().st_size for path in paths]
-    return files.digest([[(entry.name, entry.splits) for entry in entries], sizes])
+def _glimpse(path: Path) -> str:
+    """A hash of the middle of a file."""
+    with path.open("rb") as file:
+        file.seek(max(0, path.stat().st_size - _GLIMPSE) // 2)
+        return hashlib.sha256(file.read(_GLIMPSE)).hexdigest()
+
+
+def of_files(
+    kind: str,
+    layout: str,
+    entries: list[Entry],
+    classes: Sequence[str] = (),
+    files_of: Callable[[Entry], Sequence[Path]] = paths_in,
+) -> Collection:
+    """Its fingerprint has all names and splits, and of some entries their numbers and files."""
+    some = spread(entries, 500)
+    frames = [e.frame for e in some if e.frame and e.frame.cam_from_world is not None]
+    described = [
+        [(entry.name, entry.splits) for entry in entries],
+        list(classes),
+        [part for entry in some for part in entry.source if isinstance(part, int | float)],
+        [(f.camera, np.round(np.asarray(f.cam_from_world), 6).tolist()) for f in frames],
+        [path.stat().st_size for entry in some for path in files_of(entry)],
+        [_glimpse(path) for entry in spread(entries, 8) for path in files_of(entry)],
+    ]
+    return Collection(kind, layout, entries, files.digest(described), classes, files_of)
 
 
 def spread(items: Sequence[Any], count: int) -> list[Any]:

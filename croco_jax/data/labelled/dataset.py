@@ -64,6 +64,11 @@ class Labelled:
         checks.check(path, collection.kind, entries, poses)
         return cls(path, collection, split, entries, short_side)
 
+    def __getstate__(self) -> dict[str, Any]:
+        """A loader process needs neither the other splits nor what has been read."""
+        bare = Collection(*self.collection[:2], [], *self.collection[3:5])
+        return vars(self) | {"collection": bare, "_cache": {}}
+
     def at_size(self, short_side: int | None) -> "Labelled":
         return Labelled(self.path, self.collection, self.split, self.entries, short_side)
 

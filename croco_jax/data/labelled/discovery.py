@@ -9,7 +9,7 @@ import filelock
 
 from croco_jax import buckets, files, host
 from croco_jax.data.labelled import packed, packing
-from croco_jax.data.labelled.collection import KINDS, TASKONOMY, Collection
+from croco_jax.data.labelled.collection import KINDS, TASKONOMY, Collection, paths_in
 from croco_jax.data.readers import ade, captures, classes, flow, nyu, stereo, taskonomy
 from croco_jax.data.readers.folder import Folder
 from croco_jax.data.rooms import naming
@@ -36,7 +36,9 @@ _READERS = {
 def _joined(found: list[Collection]) -> Collection | None:
     if len(found) < 2:
         return found[0] if found else None
+    readers = {each.entries[0].read: each.files_of for each in found}
     return found[0]._replace(
+        files_of=lambda entry: readers.get(entry.read, paths_in)(entry),
         layout=", ".join(each.layout for each in found),
         entries=[entry for each in found for entry in each.entries],
         fingerprint=files.digest([each.fingerprint for each in found]),
@@ -52,7 +54,8 @@ class Source:
         self._rooms = None if path.is_dir() else naming.numbers(name)
         if not self._rooms and not path.exists():
             self._path = path = classes.tfds_folder(name) or path
-        if path.is_file() and path.suffix.lower() == ".mat":
+        self._is_mat = path.suffix.lower() == ".mat" and path.is_file()
+        if self._is_mat:
             self._path = path = path.parent
         if not self._rooms and not path.is_dir():
             raise InputError(f"{name}: {'is not a folder' if path.exists() else 'no such folder'}")
@@ -68,9 +71,13 @@ class Source:
 
     def _in_folder(self, kind: str) -> Iterator[Collection]:
         folder = self._folder
-        if kind == "depth":
+        if self._is_mat:
+            yield from nyu.read_mat(folder) if kind == "depth" else ()
+        elif kind == "depth":
+            posed = list(captures.read(folder.root))
             # TUM's folders have the names of NYUv2's.
-            yield from list(captures.read(folder.root)) or nyu.read(folder)
+            taken = {path.parent for c in posed for e in c.entries for path in c.files_of(e)}
+            yield from (*posed, *nyu.read(folder, taken))
         elif kind in TASKONOMY:
             yield from taskonomy.read(folder, kind)
         else:

@@ -142,4 +142,8 @@ def in_time(frames: Labelled, gap: int, training: bool) -> FramePairs:
         return FramePairs(
             frames, around(frames.entries, gap), f"frames up to {_REACH * gap:g} apart"
         )
-    return FramePairs(frames, apart(frames.entries, gap), f"frames {gap} apart")
+    pairs = apart(frames.entries, gap)
+    numbers = [entry.frame.number if entry.frame else 0 for entry in frames.entries]
+    gaps = sorted({numbers[second] - numbers[first] for first, second in pairs} or {gap})
+    shown = f"{gaps[0]} to {gaps[-1]}" if len(gaps) > 1 else gaps[0]
+    return FramePairs(frames, pairs, f"frames {shown} apart")

@@ -30,12 +30,13 @@ def _frame(sequence: str, number: int, camera: list[float], pose: Any) -> Frame:
 
 
 def write_index(
-    folder: Path, collection: Collection, fields: stored.Fields, lengths: list[int]
+    folder: Path, collection: Collection, fields: stored.Fields, lengths: list[int], stamp: str
 ) -> None:
     index = {
         "format": FORMAT,
         "layout": collection.layout,
         "fingerprint": collection.fingerprint,
+        "stamp": stamp,
         "classes": list(collection.classes),
         "fields": fields,
         "shards": lengths,

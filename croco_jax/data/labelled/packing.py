@@ -21,14 +21,24 @@ _A_SHARD = 400  # Examples, unless that would make more than `_MOST_SHARDS`.
 _MOST_SHARDS = 512
 
 
-def _write_shard(path: Path, fields: stored.Fields, entries: list[Entry]) -> int:
-    features = stored.features(fields)
-    if not path.exists():
+def _write_shard(path: Path, fields: stored.Fields, entries: list[Entry], stamp: str) -> int:
+    features, receipt = stored.features(fields), path.parent.with_name(f"{path.name}.stamp")
+    if not (path.exists() and receipt.exists() and receipt.read_text() == stamp):
+        receipt.unlink(missing_ok=True)
         with files.replacing(path) as partial:
-            shards.write(
-                partial, (stored.serialize(features, e.name, e.read(*e.source)) for e in entries)
-            )
+            records = (stored.serialize(features, e.name, e.read(*e.source)) for e in entries)
+            shards.write(partial, records)
+        files.write_atomically(receipt, stamp)
     return len(entries)
+
+
+def _stamp(collection: Collection, entries: list[Entry]) -> str:
+    """Changes when one of their files is touched."""
+    stats = (path.stat() for entry in entries for path in collection.files_of(entry))
+    numbers = [part for entry in entries for part in entry.source if isinstance(part, int | float)]
+    # What has no files, such as rooms, is told apart by its fingerprint.
+    touched = [(s.st_size, s.st_mtime_ns) for s in stats] or collection.fingerprint
+    return files.digest([touched, numbers])
 
 
 def _write(collection: Collection, draft: Path) -> None:
@@ -36,6 +46,7 @@ def _write(collection: Collection, draft: Path) -> None:
     fields = stored.fields_of(decoded(first.name, first.read(*first.source)))
     size = max(_A_SHARD, math.ceil(len(entries) / _MOST_SHARDS))
     pieces = [entries[at : at + size] for at in range(0, len(entries), size)]
+    stamps = [_stamp(collection, piece) for piece in pieces]
     paths = [shards.path(draft, packed.TFDS_NAME, n, len(pieces)) for n in range(len(pieces))]
     with contextlib.ExitStack() as stack:
         bar = stack.enter_context(
@@ -47,7 +58,7 @@ def _write(collection: Collection, draft: Path) -> None:
             pool = concurrent.futures.ProcessPoolExecutor(processes, context, host.start_worker)
             stack.callback(pool.shutdown, cancel_futures=True)
             run = pool.map  # type: ignore[assignment]
-        for count in run(_write_shard, paths, [fields] * len(pieces), pieces):
+        for count in run(_write_shard, paths, [fields] * len(pieces), pieces, stamps):
             bar.update(count)
     for stray in draft.glob(".*.partial"):  # Of a process that was killed.
         stray.unlink()
@@ -58,18 +69,19 @@ def _write(collection: Collection, draft: Path) -> None:
     shards.describe(
         draft, packed.TFDS_NAME, packed.FORMAT, stored.features(fields), description, lengths
     )
-    packed.write_index(draft, collection, fields, lengths)
+    packed.write_index(draft, collection, fields, lengths, _stamp(collection, entries))
 
 
 def _is_there(folder: Path, collection: Collection) -> bool:
     if not (folder / packed.INDEX).exists():
         return False
-    if files.read_json(folder / packed.INDEX)["fingerprint"] != collection.fingerprint:
+    index = files.read_json(folder / packed.INDEX)
+    if index["fingerprint"] != collection.fingerprint:
         raise InputError(
             f"{folder}: holds other data, or this dataset before it changed; choose another --out, "
             "or delete that folder"
         )
-    return True
+    return index["stamp"] == _stamp(collection, collection.entries)
 
 
 def pack(collections: Sequence[Collection], out: Path) -> None:
@@ -86,9 +98,12 @@ def pack(collections: Sequence[Collection], out: Path) -> None:
         files.write_json(marker, before | {"kinds": sorted({*before["kinds"], *kinds})})
         scratch = shards.scratch(out, _SCRATCH)
         for collection in missing:
-            draft = Stage(scratch / collection.kind, collection.fingerprint).folder / "part"
+            # A file that stopped this may have been mended since, which changes the fingerprint.
+            names = files.digest([collection.layout, [entry.name for entry in collection.entries]])
+            draft = Stage(scratch / collection.kind, names).folder / "part"
             _write(collection, draft)
+            (out / collection.kind / packed.INDEX).unlink(missing_ok=True)
             if not buckets.holds(out) and (out / collection.kind).exists():
-                shutil.rmtree(out / collection.kind)  # It has lost its index.
+                shutil.rmtree(out / collection.kind)
             files.move_folder(draft, out / collection.kind, last=packed.INDEX)
         shutil.rmtree(scratch, ignore_errors=True)

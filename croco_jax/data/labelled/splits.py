@@ -22,6 +22,10 @@ def of_path(path: str) -> tuple[str, str | None]:
     return (folder, split) if named else (path, None)
 
 
+def _folders(entry: Entry) -> list[str]:
+    return f"{entry.group}/{entry.name}".lower().split("/")[:-1]
+
+
 def _those_in(entries: Sequence[Entry], split: str) -> list[Entry]:
     for word in split.lower().split("+"):
         if frames := re.fullmatch(r"(\d+)-(\d+)", word):
@@ -29,7 +33,9 @@ def _those_in(entries: Sequence[Entry], split: str) -> list[Entry]:
             entries = [e for e in entries if e.frame and first <= e.frame.number <= last]
         elif word != ALL:
             name = split_named(word) or word
-            entries = [e for e in entries if name in e.splits or word == e.group.lower()]
+            tagged = [e for e in entries if name in e.splits]
+            is_folder = not tagged and not split_named(word)
+            entries = [e for e in entries if word in _folders(e)] if is_folder else tagged
     return list(entries)
 
 
@@ -38,7 +44,7 @@ def select(
 ) -> tuple[str, list[Entry]]:
     """The split's name and its entries.
 
-    A split is names or ranges of frames, joined by +, that all must hold: "validation+clean".
+    A split is names, folders or ranges of frames, joined by +, that all must hold.
     """
     for name in (split,) if split else DEFAULTS[use]:
         if chosen := _those_in(entries, name):

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
-from croco_jax.data.labelled.collection import Collection, Entry, Raw, split_in
+from croco_jax.data.labelled.collection import Collection, Entry, Raw
 from croco_jax.data.readers.folder import Folder
 from croco_jax.errors import InputError
 from croco_jax.formats import images, tables
@@ -39,7 +39,7 @@ def read(folder: Folder) -> Iterator[Collection]:
     entries = [
         Entry(
             m[0],
-            (split_in(m[0]),),
+            (),
             _read,
             (folder.image(f"{m['top']}images/{m[2]}"), folder.root / m[0]),
         )
@@ -47,4 +47,4 @@ def read(folder: Folder) -> Iterator[Collection]:
     ]
     listed = next(folder.matches(r"objectinfo\d*\.txt"), None)
     classes = _class_names(folder.root / listed[0]) if listed else ()
-    yield from folder.collect("segmentation", "ADE20k", entries, classes)
+    yield from folder.collect("segmentation", "ADE20k", folder.split_by_folder(entries), classes)

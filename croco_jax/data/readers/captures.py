@@ -17,9 +17,8 @@ from croco_jax.data.labelled.collection import (
     Entry,
     Frame,
     Raw,
-    fingerprint,
     metres,
-    spread,
+    of_files,
 )
 from croco_jax.data.readers import scannet, seven_scenes, tum
 from croco_jax.data.scene import View
@@ -44,6 +43,15 @@ def _read(view: View, camera: Camera) -> Raw:
     return {"first": view.files[0], "depth": functools.partial(_registered_depth, view, camera)}
 
 
+def _files_of(entry: Entry) -> tuple[Path, ...]:
+    return entry.source[0].files
+
+
+def _scene_of(folder: Path) -> Path:
+    """Unpacking a sequence's archive may give `chess/seq-02/seq-02`."""
+    return next(f for f in (folder, *folder.parents) if not seven_scenes.SEQUENCE.fullmatch(f.name))
+
+
 def _color_camera(view: View) -> Camera:
     """Where it is not stated, that of the depth map, resized."""
     assert view.depth_camera
@@ -53,7 +61,7 @@ def _color_camera(view: View) -> Camera:
 
 def _listed_split(sequence: Path) -> str | None:
     """What 7-Scenes' lists in the scene's folder say."""
-    lists, number = files.by_lowercase_name(sequence.parent), re.search(r"\d+$", sequence.name)
+    lists, number = files.by_lowercase_name(_scene_of(sequence)), re.search(r"\d+$", sequence.name)
     found = set()
     for split in (TRAIN, TEST):
         if number and (path := lists.get(f"{split}split.txt")):
@@ -93,16 +101,11 @@ def read(root: Path) -> Iterator[Collection]:
         seen.add(real)
         listing = files.listing(folder)
         if layout := next((layout for layout in LAYOUTS if layout.recognizes(listing)), None):
-            scene = folder.name if folder == root else folder.relative_to(root).as_posix()
+            home = _scene_of(folder)
+            scene = home.relative_to(root).as_posix() if root in home.parents else home.name
             entries += _entries(scene, layout.read(folder, root), layout is seven_scenes)
             layouts.add(NAMES[LAYOUTS.index(layout)])
         else:
             folders += [entry for entry in reversed(listing) if entry.is_dir()]
     if entries:
-        some = spread(entries, 500)
-        digest = fingerprint(entries, (path for entry in some for path in entry.source[0].files))
-        frames = [e.frame for e in some if e.frame and e.frame.cam_from_world is not None]
-        geometry = [[f.camera, np.round(np.asarray(f.cam_from_world), 6).tolist()] for f in frames]
-        yield Collection(
-            "depth", ", ".join(sorted(layouts)), entries, files.digest([digest, geometry])
-        )
+        yield of_files("depth", ", ".join(sorted(layouts)), entries, files_of=_files_of)

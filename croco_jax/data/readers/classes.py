@@ -1,5 +1,7 @@
 """Images with a class: a folder for each, or a prepared TFDS dataset."""
 
+import collections
+import logging
 import re
 from collections.abc import Iterator
 from pathlib import Path
@@ -11,15 +13,17 @@ from croco_jax import files
 from croco_jax.data.labelled import stored
 from croco_jax.data.labelled.collection import (
     TRAIN,
+    VALIDATION,
     Collection,
     Entry,
     Raw,
-    fingerprint,
+    of_files,
     split_named,
-    spread,
 )
 from croco_jax.data.readers.folder import IMAGE, Folder
 from croco_jax.errors import InputError
+
+_log = logging.getLogger(__name__)
 
 TFDS_INFO = "dataset_info.json"
 
@@ -28,26 +32,43 @@ def _read(root: Path, name: str, number: int) -> Raw:
     return {"first": root / name, "class": np.int64(number)}
 
 
+def _files_of(entry: Entry) -> list[Path]:
+    return [entry.source[0] / entry.name]
+
+
+def _images_by_class(folder: Folder) -> dict[tuple[str, str], list[str]]:
+    """By split and class, which is "" for an image in no class's folder."""
+    names = [m[0] for m in folder.matches(f"[^/]+{IMAGE}")]
+    tops = {split_named(name.partition("/")[0]) for name in names if "/" in name}
+    has_splits = TRAIN in tops or None not in tops  # Else "test" is one class among others.
+    found = collections.defaultdict(list)
+    for name in names:
+        above = name.split("/")[:-1]
+        split = split_named(above.pop(0)) if has_splits and above else TRAIN
+        found[split or TRAIN, above[0] if split and above else ""].append(name)
+    return found
+
+
 def read(folder: Folder) -> Iterator[Collection]:
     """`<class>/...` or `<split>/<class>/...`."""
-    found = []
-    for m in folder.matches(f"[^/]+{IMAGE}"):
-        above = m["top"].split("/")[:-1]
-        split = split_named(above[0]) if above else None
-        if len(above) > bool(split):  # ImageNet's test images have no class.
-            found.append((m[0], split, above[bool(split)]))
-    if any(split for _, split, _ in found):
-        found = [(name, split, label) for name, split, label in found if split]
-    classes = sorted({label for _, _, label in found})
-    numbers = {label: number for number, label in enumerate(classes)}
-    # ImageNet has a million of these, so they share what they can.
-    splits = {split: (split or TRAIN,) for _, split, _ in found}
-    entries = [
-        Entry(n, splits[s], _read, (folder.root, n, numbers[label])) for n, s, label in found
-    ]
+    found = _images_by_class(folder)
+    trained, held_out = ({c for s, c in found if s == split} for split in (TRAIN, VALIDATION))
+    if trained - {""} and held_out and not (held_out & trained) - {""}:
+        raise InputError(
+            f"{folder.root}: its validation images are not in folders of the training classes; "
+            "sort them so, or give the training folder alone"
+        )
+    if loose := [name for (_, label), names in found.items() if not label for name in names]:
+        _log.warning(f"{folder.root}: left out {len(loose)} images of no class, such as {loose[0]}")
+    classes = sorted({label for _, label in found} - {""})
+    numbers, entries = {label: number for number, label in enumerate(classes)}, []
+    for (split, label), names in found.items():
+        splits = (split,)  # ImageNet has a million entries, so they share what they can.
+        entries += [
+            Entry(n, splits, _read, (folder.root, n, numbers[label])) for n in names if label
+        ]
     if entries:
-        digest = fingerprint(entries, (folder.root / entry.name for entry in spread(entries, 500)))
-        yield Collection("classes", "a folder a class", entries, digest, classes)
+        yield of_files("classes", "a folder a class", entries, classes, _files_of)
 
 
 def _read_record(records: stored.Records, image: str, label: str, index: int) -> Raw:

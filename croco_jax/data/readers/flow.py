@@ -56,11 +56,12 @@ def _chairs_splits(path: Path) -> list[str]:
 
 
 def _chairs(folder: Folder) -> Iterator[Entry]:
-    listed = next(folder.matches(r"(?:flyingchairs_train_val|chairs_split)\.txt"), None)
-    splits = _chairs_splits(folder.root / listed[0]) if listed else []
+    read_splits = functools.cache(_chairs_splits)
     for m in folder.matches(r"(\d+)_flow\.flo"):
+        listed = folder.nearest(m["top"], "flyingchairs_train_val.txt", "chairs_split.txt")
+        splits = read_splits(listed) if listed else []
         if listed and not 1 <= int(m[2]) <= len(splits):
-            raise InputError(f"{folder.root / listed[0]}: has no row for {m[0]}")
+            raise InputError(f"{listed}: has no row for {m[0]}")
         stem, split = m["top"] + m[2], splits[int(m[2]) - 1] if listed else TRAIN
         yield _entry(folder, m[0], f"{stem}_img1", f"{stem}_img2", (split,))
 
@@ -76,7 +77,10 @@ def _things(folder: Folder) -> Iterator[Entry]:
                 folder.image(*(f"{clip}/{int(m[4]) + n:04d}" for clip in clips)) for n in (0, step)
             )
             if second or not first:  # The ends of a clip have flow into frames that are not given.
-                source, splits = (first, second, folder.root / m[0]), (split_in(m[2]), rendering)
+                source, splits = (
+                    (first, second, folder.root / m[0]),
+                    (split_in(m[2]) or TRAIN, rendering),
+                )
                 yield Entry(f"{m[0]}#{rendering}", splits, _read, source, rendering)
 
 

@@ -6,13 +6,25 @@ import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from croco_jax.data.labelled.collection import Collection, Entry, fingerprint, spread
+from croco_jax import files
+from croco_jax.data.labelled.collection import TRAIN, Collection, Entry, of_files, split_in
 from croco_jax.errors import InputError
 
 _log = logging.getLogger(__name__)
 
-IMAGE = r"\.(?:png|jpe?g|ppm|webp|bmp)"
-_IMAGE_SUFFIXES = (".png", ".jpg", ".jpeg", ".ppm", ".webp", ".bmp")
+_IMAGE_SUFFIXES = (
+    ".png",
+    ".jpg",
+    ".jpeg",
+    ".ppm",
+    ".pgm",
+    ".webp",
+    ".bmp",
+    ".tif",
+    ".tiff",
+    ".gif",
+)
+IMAGE = f"(?:{'|'.join(map(re.escape, _IMAGE_SUFFIXES))})"
 
 
 def _walk(root: Path) -> Iterator[str]:
@@ -32,9 +44,10 @@ class Folder:
     """Names are paths relative to `root`."""
 
     def __init__(self, root: Path):
-        self.root = root.absolute()
+        self.root = root.resolve()
         self.names = list(_walk(self.root))
         self._by_lowercase = {name.lower(): name for name in self.names}
+        self._nearest: dict[tuple[str, ...], Path | None] = {}
 
     def matches(self, pattern: str) -> Iterator[re.Match[str]]:
         """Of whole names. Any folders above the pattern are the group "top"."""
@@ -45,6 +58,33 @@ class Folder:
         """The first of these that exists."""
         found = next(filter(None, (self._by_lowercase.get(name.lower()) for name in names)), None)
         return self.root / found if found else None
+
+    def nearest(self, top: str, *names: str) -> Path | None:
+        """A file of one of these lower-case names in the folder `top` or above it.
+
+        That includes two levels above the root, which may be a part of a dataset.
+        """
+        if (top, *names) not in self._nearest:
+            found = self.find(*(top + name for name in names))
+            if not found and top:
+                found = self.nearest(top[: top.rfind("/", 0, -1) + 1], *names)
+            for parent in () if found or top else self.root.parents[:2]:
+                listed = files.by_lowercase_name(parent) if os.access(parent, os.R_OK) else {}
+                found = found or next((listed[name] for name in names if name in listed), None)
+            self._nearest[top, *names] = found
+        return self._nearest[top, *names]
+
+    def split_by_folder(self, entries: Sequence[Entry]) -> list[Entry]:
+        """Where some folders are named for a split, what lies in others is not for training."""
+        splits = [split_in(entry.name.rpartition("/")[0]) for entry in entries]
+        rest = "other" if TRAIN in splits else TRAIN
+        if rest != TRAIN and None in splits:
+            _log.warning(
+                f"{self.root}: {splits.count(None)} examples, such as "
+                f"{entries[splits.index(None)].name}, are in no folder named for a split, and "
+                f"form the split '{rest}'"
+            )
+        return [e._replace(splits=(s or rest,)) for e, s in zip(entries, splits, strict=True)]
 
     def image(self, *stems: str) -> Path | None:
         return self.find(*(stem + suffix for stem in stems for suffix in _IMAGE_SUFFIXES))
@@ -71,5 +111,4 @@ class Folder:
                 f"such as {lacking}"
             )
         if whole:
-            paths = (p for e in spread(whole, 500) for p in e.source if isinstance(p, Path))
-            yield Collection(kind, layout, whole, fingerprint(whole, paths), classes)
+            yield of_files(kind, layout, whole, classes)

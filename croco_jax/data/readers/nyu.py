@@ -1,19 +1,24 @@
 """NYU Depth v2: the labelled `.mat` file, its prepared folders, and exports of the recordings."""
 
 import functools
-from collections.abc import Iterator
+import logging
+from collections.abc import Container, Iterator
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import scipy.io
 
 from croco_jax import files
-from croco_jax.data.labelled.collection import TEST, TRAIN, Collection, Entry, Raw, metres, split_in
+from croco_jax.data.labelled.collection import TEST, TRAIN, Collection, Entry, Raw, metres
 from croco_jax.data.readers.folder import Folder
 from croco_jax.errors import InputError
 from croco_jax.formats import displacements, images, tables
 
+_log = logging.getLogger(__name__)
+
 UNITS_FILE = "depth-units.txt"
+_MAT = r"nyu_depth[^/]*labeled\.mat"
 _PREPARED_UNITS = 6553.6
 _LEAST_MEDIAN = 1.0  # Metres. Millimetres read in those units put a room at about 0.4.
 
@@ -32,7 +37,7 @@ def _read_mat(path: Path, index: int) -> Raw:
 
 
 def _mat(folder: Folder) -> Iterator[Entry]:
-    for m in folder.matches(r"nyu_depth[^/]*labeled\.mat"):
+    for m in folder.matches(_MAT):
         if not (path := folder.find(m["top"] + "splits.mat")):
             raise InputError(f"{folder.root / m[0]}: needs the publisher's splits.mat beside it")
         try:
@@ -60,48 +65,68 @@ def _read(image: Path, depth: Path, units: float, mask: Path | None = None) -> R
     return {"first": image, "depth": functools.partial(_read_depth, depth, units, mask)}
 
 
-def _stated_units(folder: Folder) -> float | None:
-    if not (path := folder.find(UNITS_FILE)):
-        return None
+def _read_units(path: Path) -> float:
     units = tables.read_matrix(path, ((1, 1),)).item()
     if not 0 < units < np.inf:
         raise InputError(f"{path}: must hold the depth maps' units in a metre, such as 1000")
     return units
 
 
-def _prepared(folder: Folder) -> list[Entry]:
-    stated, entries = _stated_units(folder), []
-    if not any(folder.matches(r"rgb/.+")):
-        return []
+def _refuse_millimetres(folder: Folder, maps: list[Path]) -> None:
+    some = [images.read_depth(path, _PREPARED_UNITS) for path in maps[:: len(maps) // 16 + 1]]
+    known = np.concatenate([depth[depth > 0] for depth in some])
+    if known.size and np.median(known) < _LEAST_MEDIAN:
+        raise InputError(
+            f"{folder.root}: at this layout's {_PREPARED_UNITS} units a metre, its median "
+            f"depth is {np.median(known):.2f} m. If the maps are in millimetres, write 1000 in "
+            f"{folder.root / UNITS_FILE}"
+        )
+
+
+def _prepared(folder: Folder, taken: Container[Path]) -> list[Entry]:
+    entries, assumed, read_units = [], [], functools.cache(_read_units)
+    tops = {m["top"] for m in folder.matches(r"rgb/.+")}
     for m in folder.matches(r"depth/(.+)\.(?:png|npy)"):
-        image = folder.image(f"{m['top']}rgb/{m[2]}")
-        mask = folder.image(*(f"{m['top']}{name}/{m[2]}" for name in ("mask_valid", "mask")))
-        source = image, folder.root / m[0], stated or _PREPARED_UNITS, *([mask] if mask else [])
-        entries.append(Entry(m[0], (split_in(m["top"]),), _read, source))
-    maps = [e.source[1] for e in entries if e.source[0] and e.name.lower().endswith(".png")]
-    if maps and not stated:
-        some = [images.read_depth(path, _PREPARED_UNITS) for path in maps[:: len(maps) // 16 + 1]]
-        known = np.concatenate([depth[depth > 0] for depth in some])
-        if known.size and np.median(known) < _LEAST_MEDIAN:
-            raise InputError(
-                f"{folder.root}: at this layout's {_PREPARED_UNITS} units a metre, its median "
-                f"depth is {np.median(known):.2f} m. If the maps are in millimetres, write 1000 in "
-                f"{folder.root / UNITS_FILE}"
-            )
-    return entries
+        depth, stated = folder.root / m[0], folder.nearest(m["top"], UNITS_FILE)
+        if m["top"] in tops and depth.parent not in taken:
+            image = folder.image(f"{m['top']}rgb/{m[2]}")
+            mask = folder.image(*(f"{m['top']}{name}/{m[2]}" for name in ("mask_valid", "mask")))
+            source = image, depth, read_units(stated) if stated else _PREPARED_UNITS
+            entries.append(Entry(m[0], (), _read, (*source, mask) if mask else source))
+            assumed += [depth] if depth.suffix.lower() == ".png" and not stated else []
+    if assumed:
+        _refuse_millimetres(folder, assumed)
+    return folder.split_by_folder(entries)
 
 
-def _recordings(folder: Folder) -> Iterator[Entry]:
-    units = _stated_units(folder) or 1000
+def _recordings(folder: Folder) -> list[Entry]:
+    entries, read_units = [], functools.cache(_read_units)
     for m in folder.matches(r"sync_depth_(\d+)\.png"):
-        source = folder.image(f"{m['top']}rgb_{m[2]}"), folder.root / m[0], units
-        yield Entry(m[0], (split_in(m["top"]),), _read, source)
+        image, stated = folder.image(f"{m['top']}rgb_{m[2]}"), folder.nearest(m["top"], UNITS_FILE)
+        source = image, folder.root / m[0], read_units(stated) if stated else 1000
+        entries.append(Entry(m[0], (), _read, source))
+    return folder.split_by_folder(entries)
 
 
-def read(folder: Folder) -> Iterator[Collection]:
-    entries = _prepared(folder) + list(_recordings(folder))
+def read_mat(folder: Folder) -> Iterator[Collection]:
+    yield from folder.collect("depth", "NYUv2", list(_mat(folder)))
+
+
+def read(folder: Folder, taken: Container[Path]) -> Iterator[Collection]:
+    """Only one of its forms, since they show the same rooms. `taken` are captures' folders."""
+    forms = {
+        "prepared folders": _prepared(folder, taken),
+        ".mat file": list(folder.matches(_MAT)),
+        "recordings": _recordings(folder),
+    }
+    chosen, *others = [name for name, found in forms.items() if found] or ["recordings"]
+    if others:
+        _log.warning(f"{folder.root}: using NYUv2's {chosen}, and not its {' or '.join(others)}")
+    if chosen == ".mat file":
+        yield from read_mat(folder)
+        return
+    entries: Any = forms[chosen]
     files.for_each(
         images.read_depth_size, (e.source[1] for e in entries if e.name.lower().endswith(".png"))
     )
-    # A `.mat` file beside folders is what they were made from.
-    yield from folder.collect("depth", "NYUv2", entries or list(_mat(folder)))
+    yield from folder.collect("depth", "NYUv2", entries)

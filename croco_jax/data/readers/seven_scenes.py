@@ -11,7 +11,7 @@ from croco_jax.geometry.cameras import Camera
 _FILE = re.compile(
     r"frame-(\d+)\.(color(?=\.(?:png|jpe?g)$)|depth(?=\.png$)|pose(?=\.txt$))", re.IGNORECASE
 )
-_SEQUENCE = re.compile(r"seq-?\d+", re.IGNORECASE)
+SEQUENCE = re.compile(r"seq-?\d+", re.IGNORECASE)
 # The release's colour is not registered to its depth, and fits a shorter focal length.
 _DEPTH_CAMERA, _COLOR_CAMERA = (
     Camera(585.0, 585.0, 320.0, 240.0),
@@ -24,7 +24,7 @@ def _has_frames(entries: list[Path]) -> bool:
 
 
 def _sequences(entries: list[Path]) -> list[Path]:
-    folders = (entry for entry in entries if _SEQUENCE.fullmatch(entry.name) and entry.is_dir())
+    folders = (entry for entry in entries if SEQUENCE.fullmatch(entry.name) and entry.is_dir())
     return [folder for folder in folders if _has_frames(files.listing(folder))]
 
 

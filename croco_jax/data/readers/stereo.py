@@ -59,7 +59,7 @@ def _scene_flow(folder: Folder) -> Iterator[Entry]:
                 folder.image(*(f"{clip}/{side}/{m[3]}" for clip in clips))
                 for side in ("left", "right")
             )
-            source, splits = (left, right, folder.root / m[0]), (split_in(m[2]), rendering)
+            source, splits = (left, right, folder.root / m[0]), (split_in(m[2]) or TRAIN, rendering)
             yield Entry(f"{m[0]}#{rendering}", splits, _read, source, rendering)
 
 

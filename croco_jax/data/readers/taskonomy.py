@@ -1,6 +1,7 @@
 """Taskonomy: `<target>/<building>/point_<p>_view_<v>_domain_<target>.png`."""
 
 import functools
+import logging
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -10,6 +11,8 @@ from croco_jax.data.labelled.collection import TEST, TRAIN, VALIDATION, Collecti
 from croco_jax.data.readers.folder import Folder
 from croco_jax.errors import InputError
 from croco_jax.formats import images, tables
+
+_log = logging.getLogger(__name__)
 
 CHANNELS_OF_8_BIT = {"principal_curvature": 2, "normal": 3, "reshading": 1}
 # The paper takes the first rows of these lists.
@@ -72,9 +75,15 @@ def _splits_by_building(views: list[_View]) -> dict[_View, str]:
 def read(folder: Folder, target: str) -> Iterator[Collection]:
     found = list(folder.matches(rf"{target}/(.+/)?(point_(\d+)_view_(\d+)_domain_){target}\.png"))
     views = [
-        ((m[2] or "").rstrip("/").rpartition("/")[2].lower(), int(m[4]), int(m[5])) for m in found
+        ((m[2] or m["top"]).rstrip("/").rpartition("/")[2].lower(), int(m[4]), int(m[5]))
+        for m in found
     ]
     splits = (_listed_splits(folder) or _splits_by_building(views)) if found else {}
+    if absent := splits.keys() - set(views):
+        _log.warning(
+            f"{folder.root}: lacks the {target} of {len(absent)} of the {len(splits)} listed "
+            "views, so its splits are not the published ones"
+        )
     entries = []
     for m, view in zip(found, views, strict=True):
         stem = (m[2] or "") + m[3]
