@@ -5,6 +5,7 @@ import math
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
+import jax
 import numpy as np
 
 from croco_jax.data.labelled.collection import VIEWS
@@ -42,7 +43,8 @@ def run(
 ) -> Iterator[tuple[Tile, Example]]:
     """Each tile with its outputs. A batch's size is a power of two, so few sizes are compiled."""
     waiting = list(chosen)
-    most = max(1, PIXELS_AT_ONCE // math.prod(waiting[0].size))
+    pixels = PIXELS_AT_ONCE // (8 if jax.default_backend() == "cpu" else 1)  # For its caches.
+    most = max(1, pixels // math.prod(waiting[0].size))
     count = 2 ** int(math.log2(min(most, len(waiting))))
     for start in range(0, len(waiting), count):
         some = waiting[start : start + count]
