@@ -13,7 +13,12 @@ from croco_jax.cli import model_flags
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     model_flags.add_arguments(parser)
     add = parser.add_argument
-    add("--out", required=True, metavar="FILE", help="ending in .pth or .safetensors")
+    add(
+        "--out",
+        required=True,
+        metavar="FILE",
+        help="ending in .pth or .safetensors; for Depth Hints, also a folder",
+    )
     add("--format", choices=("croco", "timm"), default="croco", help="timm: the encoder alone")
     add("--overwrite", action="store_true", help="replace a file that is not an earlier export")
 

@@ -9,12 +9,13 @@ from typing import Any
 
 import croco_jax
 from croco_jax import host
-from croco_jax.cli import benchmark, evaluate, export, pack, pairs, plan, predict, train
+from croco_jax.cli import benchmark, evaluate, export, hints, pack, pairs, plan, predict, train
 from croco_jax.errors import DivergedError, InputError, RunError, StoppedError
 
 # A verb's module imports its work inside `run`, so that --help answers at once.
 _VERBS = {
     "pairs": pairs,
+    "hints": hints,
     "pack": pack,
     "train": train,
     "evaluate": evaluate,

@@ -32,7 +32,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("first", metavar="IMAGE")
     add("second", metavar="IMAGE", nargs="?", help="the second view, for a two-view model")
     add("--out", required=True, metavar="DIR", help="a folder for the results and their picture")
-    add("--intrinsics", type=_intrinsics, metavar="fx,fy,cx,cy", help="pose: of both images")
+    add("--intrinsics", type=_intrinsics, metavar="fx,fy,cx,cy", help="for pose and Depth Hints")
     add("--seed", type=int, metavar="N", help="completion: of the choice of hidden patches (0)")
 
 
@@ -60,4 +60,6 @@ def run(flags: argparse.Namespace) -> dict[str, Any]:
     for name in given.keys() - set(loaded.options):
         _log.info(f"--{name} is not used by {loaded.config['task']['name']}")
     picture = loaded.task.picture({"first": views[0], "second": views[-1]}, outputs)
-    return results.write(out, {k: v[0] for k, v in outputs.items()} | {"picture": picture}, paths)
+    return results.write(
+        out, {k: v[0] for k, v in outputs.items()} | {"picture": picture}, paths, views[0][0]
+    )

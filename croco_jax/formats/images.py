@@ -92,6 +92,12 @@ def read_size(path: Path) -> tuple[int, int]:
         return image.height, image.width
 
 
+def read_notes(path: Path) -> dict:
+    """The text that a PNG has before its pixels."""
+    with _opened(path) as image:
+        return dict(image.info)
+
+
 def read_values(path: Path) -> np.ndarray:
     """The numbers as they are stored: 8 or 16 bits, or a palette's indices."""
     with _opened(path) as image:

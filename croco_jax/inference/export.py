@@ -8,12 +8,14 @@ from typing import Any
 from croco_jax.errors import InputError
 from croco_jax.inference.opening import Opened, open_model
 from croco_jax.tasks.compute import Compute
-from croco_jax.weights import names, official, tables, tensor_files
+from croco_jax.weights import monodepth, names, official, tables, tensor_files
 
 _log = logging.getLogger(__name__)
 
 
 def _for_croco(opened: Opened) -> tensor_files.TensorFile:
+    if monodepth.is_used_by(opened.saved.config):
+        return monodepth.contents(opened.saved)
     content, name = official.contents(opened.saved), opened.saved.config["task"].get("name")
     unscripted = name in ("flow", "stereo") and "args" not in content.extras
     if unscripted or not official.has_twin(opened.saved.config):
@@ -26,6 +28,8 @@ def _for_croco(opened: Opened) -> tensor_files.TensorFile:
 
 def _for_timm(opened: Opened) -> tensor_files.TensorFile:
     encoder = opened.module.encoder
+    if monodepth.is_used_by(opened.saved.config):
+        raise InputError("--format=timm: is for a ViT, and this encoder is a ResNet")
     if encoder.positions == "rope":
         raise InputError(
             "--format=timm: timm's VisionTransformer cannot express this encoder's RoPE"
@@ -58,6 +62,21 @@ def _for_timm(opened: Opened) -> tensor_files.TensorFile:
 FORMATS = {"croco": _for_croco, "timm": _for_timm}
 
 
+def _to_folder(opened: Opened, model: str, out: Path) -> None:
+    """The official layout of Depth Hints."""
+    config = opened.saved.config
+    if not monodepth.is_used_by(config):
+        raise InputError(f"{out}: a model's file must end in .pth or .safetensors")
+    tensor_files.check_usable(out / "encoder.pth")
+    if out.resolve() == Path(model).resolve():
+        raise InputError(f"{out}: is the model itself")
+    if config["model"]["resnet"]["width"] != 64 or config["task"].get("hint_loss") == "uncertain":
+        _log.warning("The official code cannot express this model's widths")
+    if (unit := config["task"].get("unit")) != 5.4:
+        _log.warning(f"The official code multiplies depth by 5.4; this model needs {unit:.4g}")
+    monodepth.write_folder(out, opened.saved)
+
+
 def _is_an_export(path: Path) -> bool:
     try:
         return official.OURS in tensor_files.read(path).extras
@@ -69,6 +88,9 @@ def export(
     model: str, out: Path, layout: str, settings: Mapping[str, Any], overwrite: bool
 ) -> None:
     """Replaces an earlier export at `out`, and any other file only with `overwrite`."""
+    if not out.suffix and layout == "croco":
+        _to_folder(open_model(model, settings, Compute()), model, out)
+        return
     tensor_files.check_usable(out)
     if out.is_dir():
         raise InputError(f"{out}: is a folder")

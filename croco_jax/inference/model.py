@@ -20,6 +20,7 @@ from croco_jax.formats import images
 from croco_jax.inference.opening import Opened, open_model
 from croco_jax.metrics import pooling
 from croco_jax.models import patches
+from croco_jax.models.encoder import Encoder
 from croco_jax.tasks.compute import Compute
 from croco_jax.tasks.task import PIXELS_AT_ONCE
 
@@ -71,7 +72,7 @@ class Model:
 
     def _run(self, function: Callable[..., Any], batch: dict[str, np.ndarray]) -> Any:
         pixels = max(math.prod(array.shape[1:3]) for array in batch.values() if array.ndim == 4)
-        if (count := pixels // self.module.encoder.patch_size**2) > MOST_PATCHES:
+        if (count := pixels // getattr(self.module.encoder, "patch_size", 16) ** 2) > MOST_PATCHES:
             raise InputError(
                 f"an image has {count:,} patches, more than {MOST_PATCHES:,}; shrink it"
             )
@@ -148,6 +149,8 @@ class Model:
             class_token: Gives the class token, [width], of an encoder that has one.
         """
         encoder, decoder = self.module.encoder, getattr(self.module, "decoder", None)
+        if not isinstance(encoder, Encoder):
+            raise InputError("features: this model's encoder is a ResNet, which has no tokens")
         if reference is not None and (decoder is None or decoder.kind == "single" or class_token):
             raise InputError("reference: needs a model with a two-view decoder, and no class_token")
         if class_token and not encoder.class_token:

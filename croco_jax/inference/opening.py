@@ -16,7 +16,7 @@ from croco_jax.models.encoder import Encoder
 from croco_jax.tasks.architecture import Architecture
 from croco_jax.tasks.compute import Compute
 from croco_jax.tasks.task import Task
-from croco_jax.weights import official, reading
+from croco_jax.weights import monodepth, official, reading
 from croco_jax.weights.saved import Saved
 
 
@@ -44,6 +44,8 @@ def _build(saved: Saved, compute: Compute) -> tuple[Opened, Any]:
     if "name" in saved.config["task"]:
         task = tasks.build(saved.config, compute)
         return Opened(saved, task.module, task), jax.eval_shape(task.init, key)
+    if monodepth.is_used_by(saved.config):
+        raise InputError("is a ResNet alone, which serves only as init_from for depth_hints")
     architecture = Architecture.checked(saved.config["model"], "model.")
     module = EncoderAlone(architecture.make_encoder(official.grid_of(saved.config), compute))
     patch = jnp.zeros((1, architecture.patch_size, architecture.patch_size, 3))

@@ -22,9 +22,19 @@ def _as_file(name: str, array: np.ndarray) -> tuple[str, bytes]:
     return f"{name}.npy", buffer.getvalue()
 
 
-def write(out: Path, outputs: dict[str, np.ndarray], inputs: Sequence[Path]) -> dict[str, Any]:
+def _point_cloud(points: np.ndarray, image: images.Image) -> bytes:
+    import trimesh
+
+    return trimesh.PointCloud(points.reshape(-1, 3), image.reshape(-1, 3)).export(file_type="ply")
+
+
+def write(
+    out: Path, outputs: dict[str, np.ndarray], inputs: Sequence[Path], image: images.Image
+) -> dict[str, Any]:
     """Images become PNG files and other arrays `.npy`. Returns "files", and any single numbers."""
     contents = dict(_as_file(name, array) for name, array in outputs.items() if array.ndim)
+    if contents.pop("points.npy", None):
+        contents["points.ply"] = _point_cloud(outputs["points"], image)
     if "flow" in outputs:
         contents["flow.flo"] = displacements.encode_flo(outputs["flow"])
     for path in inputs:

@@ -7,6 +7,7 @@ from croco_jax.errors import InputError
 from croco_jax.tasks.completion import Completion
 from croco_jax.tasks.compute import Compute
 from croco_jax.tasks.depth import Depth
+from croco_jax.tasks.depth_hints import DepthHints
 from croco_jax.tasks.flow import Flow
 from croco_jax.tasks.pose import Pose
 from croco_jax.tasks.probe import Probe
@@ -24,6 +25,7 @@ TASKS: dict[str, Callable[[Mapping[str, Any], Mapping[str, Any], Compute], Task]
     "segmentation": Segmentation,
     "taskonomy": Taskonomy,
     "probe": Probe,
+    "depth_hints": DepthHints,
 }
 
 

@@ -28,6 +28,7 @@ from croco_jax.geometry import rigid
 from croco_jax.geometry.cameras import Camera
 from croco_jax.losses.pose import pose_loss
 from croco_jax.metrics import pooling
+from croco_jax.tasks import intrinsics as given_intrinsics
 from croco_jax.tasks import retrieval
 from croco_jax.tasks.supervised import Supervised, SupervisedSettings
 from croco_jax.tasks.task import Batch, Predict, Score
@@ -183,23 +184,11 @@ class Pose(Supervised[PoseSettings]):
 
 
 def _checked(intrinsics: Any, size: tuple[int, ...], field_of_view: float) -> Camera:
-    values = np.asarray(intrinsics)
-    if (
-        values.shape != (4,)
-        or values.dtype.kind not in "fiu"
-        or not np.isfinite(values).all()
-        or values.min() <= 0
-    ):
-        raise InputError(f"intrinsics={intrinsics}: must be fx, fy, cx, cy in pixels")
-    if (np.abs(values[2:] / size[::-1] - 0.5) > 0.25).any():
-        raise InputError(
-            f"intrinsics={intrinsics}: its centre does not fit an image of {size[1]}x{size[0]}; "
-            "was that resized?"
-        )
-    degrees = math.degrees(2 * math.atan(size[1] / 2 / values[0]))
+    camera = given_intrinsics.checked(intrinsics, size)
+    degrees = math.degrees(2 * math.atan(size[1] / 2 / camera.fx))
     if not field_of_view / 2 <= degrees <= 160:
         raise InputError(
             f"intrinsics={intrinsics}: the image would span {degrees:.0f} degrees, and this model "
             f"looks at {field_of_view:g}; it takes {field_of_view / 2:g} to 160"
         )
-    return Camera(*values.tolist())
+    return camera

@@ -16,6 +16,8 @@ Variables = dict[str, Any]  # Flax collections. "params" is trained; any others 
 Predict = Callable[[Example], Example]  # A task's `predict`, compiled, with its variables.
 Score = Callable[[Sequence[Dataset]], dict[str, Any]]  # Its `summarize` of all their examples.
 
+PROGRESS = "progress"  # In a training batch: for each example, the share of the run that is done.
+LOGGED = "logged"  # Among the collections that `loss` gives: scalars for the run's log.
 PIXELS_AT_ONCE = 32 * 224 * 224  # Of the images in one call of a `Predict`.
 
 

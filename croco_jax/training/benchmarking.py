@@ -48,7 +48,9 @@ class Bench:
         task = tasks.build(settings.model_dump(), self.compute._replace(remat=settings.remat))
         self.recipe = recipe = Recipe(settings, task, sharding.make_mesh(settings.fsdp), _STEPS)
         if with_input:
-            data = pipeline.Mixture.open(settings.data.path, task.open, "data.path")
+            data = pipeline.Mixture.open(
+                settings.data.path, settings.data.opener(task), "data.path"
+            )
             self._batches = recipe.batches(data, range(_STEPS))
         else:
             self._batches = self._resident()

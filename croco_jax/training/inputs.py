@@ -1,6 +1,5 @@
 """A run's config, data and folder, checked against each other. It needs no accelerator."""
 
-import functools
 from pathlib import Path
 from typing import Any
 
@@ -28,7 +27,7 @@ class Inputs:
         self.origin = starting.read_origin(self.config, workdir)
         compute = compute._replace(remat=settings.remat)
         task = tasks.build(self.config, compute)
-        self.data = pipeline.Mixture.open(data.path, task.open, "data.path")
+        self.data = pipeline.Mixture.open(data.path, data.opener(task), "data.path")
         self.config["task"] |= task.settings_from(self.data.datasets)
         self.task = task = tasks.build(self.config, compute)
         self.total_steps = settings.total_steps(self.data.size)
@@ -38,7 +37,7 @@ class Inputs:
         self.validation = None
         if data.validation_path:
             key = "data.validation_path"
-            held_out = functools.partial(task.open, use="validation")
+            held_out = data.opener(task, "validation")
             self.validation = pipeline.Mixture.open(data.validation_path, held_out, key)
             identities[key] = self.validation.identity()
         self.about = {"config": self.config, "data": identities, "total_steps": self.total_steps}

@@ -11,7 +11,10 @@ from croco_jax.training.settings import OptimizerSettings
 
 
 def make_schedule(settings: OptimizerSettings, batch_size: int, steps: int) -> optax.Schedule:
-    """A linear rise, then a cosine that ends at `cosine_span` times the run's length."""
+    """A linear rise, then a cosine that ends at `cosine_span` times the run's length.
+
+    With `drop_every`, the rate instead falls to a tenth after each such share of the run.
+    """
     peak = settings.learning_rate * batch_size / (settings.reference_batch_size or batch_size)
     warmup, end = settings.warmup_fraction * steps, settings.cosine_span * steps
     start, floor = settings.initial_learning_rate, settings.final_learning_rate
@@ -20,6 +23,8 @@ def make_schedule(settings: OptimizerSettings, batch_size: int, steps: int) -> o
     def schedule(step: jax.typing.ArrayLike) -> jax.Array:
         step = jnp.asarray(step, jnp.float32)
         falling = 0.5 * (1 + jnp.cos(jnp.pi * (step - warmup) / (end - warmup)))
+        if settings.drop_every:  # The small term keeps rounding from putting a drop off.
+            falling = 0.1 ** jnp.floor(step / (settings.drop_every * steps) + 1e-6)
         rising = start + (peak - start) * step / (warmup or 1)
         return jnp.where(step < warmup, rising, floor + (peak - floor) * falling)
 
@@ -40,7 +45,7 @@ def _layer_rates(params: Any, decay: float) -> Any:
 
     def rate(path: tuple, _: Any) -> float:
         stack, part = path[0].key, path[1].key
-        if stack == "head":
+        if stack not in ("encoder", "decoder"):
             return 1.0
         layer, depth = (0, encoder) if stack == "encoder" else (encoder, decoder)
         if part.startswith("block_"):

@@ -22,6 +22,7 @@ class Recipe:
     def __init__(self, settings: TrainSettings, task: Task, mesh: Any, total_steps: int):
         settings.check_batch(mesh.size)
         self.settings, self.task, self.mesh = settings, task, mesh
+        self.total_steps = total_steps
         self.schedule = make_schedule(settings.optimizer, settings.data.batch_size, total_steps)
         self.optimizer = make_optimizer(settings.optimizer, self.schedule, settings.frozen)
 
@@ -66,7 +67,7 @@ class Recipe:
     def make_step(self) -> Any:
         settings, layout = self.settings, sharding.layout_of(self.state_shapes)
         options = settings.seed, settings.optimizer.accumulate, settings.frozen
-        return make_step(self.task, self.optimizer, self.mesh, *options, layout=layout)
+        return make_step(self.task, self.optimizer, self.mesh, *options, layout, self.total_steps)
 
     def compile_step(self, options: dict[str, Any] | None = None) -> Any:
         compiled = self.make_step().lower(self.state_shapes, self.batch_shapes).compile(options)

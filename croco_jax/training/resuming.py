@@ -23,6 +23,7 @@ _FREE = {
     "optimizer.accumulate",
     "data.workers",
     "data.path",
+    "data.hints",
     "data.validation_path",
     "steps",
     "epochs",

@@ -1,6 +1,7 @@
 """The keys that every training config has. `docs/training.md` gives their meanings."""
 
-from collections.abc import Mapping
+import functools
+from collections.abc import Callable, Mapping
 from typing import Annotated, Any, Literal, Self
 
 import pydantic
@@ -20,6 +21,13 @@ class DataSettings(Settings):
     validation_examples: PositiveInt | None
     workers: NonNegativeInt | None
     block_size: Annotated[int, pydantic.Field(gt=0, le=256)] = 1
+    hints: Text = ""
+
+    def opener(self, task: Any, use: str = "train") -> Callable[[str], Any]:
+        """Opens a dataset for `task`. Only the configs of a task that takes hints have that key."""
+        return functools.partial(
+            task.open, use=use, **({"hints": self.hints} if self.hints else {})
+        )
 
 
 class OptimizerSettings(Settings):
@@ -35,6 +43,7 @@ class OptimizerSettings(Settings):
     kind: Literal["adamw", "lars"] = "adamw"
     initial_learning_rate: NonNegativeFloat = 0.0
     layer_decay: Annotated[float, pydantic.Field(gt=0, le=1)] = 1.0
+    drop_every: Annotated[float, pydantic.Field(gt=0, le=1)] | None = None
     clip_norm: PositiveFloat | None = None
 
 

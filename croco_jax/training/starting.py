@@ -15,7 +15,7 @@ from croco_jax.errors import InputError
 from croco_jax.tasks.architecture import Architecture
 from croco_jax.tasks.task import Variables
 from croco_jax.training.settings import TrainSettings
-from croco_jax.weights import checkpoints, official, reading, transfer
+from croco_jax.weights import checkpoints, monodepth, official, reading, transfer
 from croco_jax.weights.saved import Saved
 
 _log = logging.getLogger(__name__)
@@ -39,6 +39,17 @@ def _inherit(config: dict[str, Any], theirs: dict[str, Any]) -> None:
         _log.info(f"From init_from, since inherit_sizes is True: {', '.join(changed)}")
 
 
+def _read_resnet(config: dict[str, Any]) -> Saved:
+    origin = reading.read_model(config["init_from"])
+    if origin.config["model"] != config["model"]:
+        theirs = flatten(origin.config["model"]) if monodepth.is_used_by(origin.config) else {}
+        flags = " ".join(f"--config.model.{key}={value}" for key, value in theirs.items())
+        raise InputError(
+            f"init_from={config['init_from']}: needs {flags or 'a ViT (depth_hints/croco_b16)'}"
+        )
+    return origin._replace(variables=transfer.with_pose_encoder(origin.variables))
+
+
 def read_origin(config: dict[str, Any], workdir: Path | None) -> Saved | None:
     """The model of `init_from`, whose encoder family `config` takes if it names none.
 
@@ -47,6 +58,8 @@ def read_origin(config: dict[str, Any], workdir: Path | None) -> Saved | None:
     """
     if not config["init_from"]:
         return None
+    if monodepth.is_used_by(config):
+        return None if workdir and checkpoints.latest(workdir) else _read_resnet(config)
     Architecture.checked(config["model"], "model.")
     origin = None
     if latest := workdir and checkpoints.latest(workdir):
@@ -58,6 +71,8 @@ def read_origin(config: dict[str, Any], workdir: Path | None) -> Saved | None:
         assumed["pos_embed"] = f"RoPE{config['model']['rope_base']}"
         origin = reading.read_model(config["init_from"], fallback=assumed)
         known = origin.config
+        if monodepth.is_used_by(known):
+            raise InputError(f"init_from={config['init_from']}: is a ResNet, and this model a ViT")
     if config["inherit_sizes"]:
         _inherit(config, known["model"])
     encoder = config["model"]["encoder"]
@@ -120,21 +135,9 @@ def _report(name: str, done: transfer.Transfer, unplaced: Sequence[str]) -> None
     )
 
 
-def start_from(
-    origin: Saved | None, fresh: Variables, config: dict[str, Any], frozen: Sequence[str]
-) -> Variables:
-    parts = set(fresh["params"])
-    if frozen and not set(frozen) < parts:
-        raise InputError(
-            f"freeze={config['freeze']}: name some, not all, of {', '.join(sorted(parts))}"
-        )
-    if origin is None:
-        if frozen:
-            raise InputError(f"freeze={config['freeze']}: needs init_from, or it would stay random")
-        return fresh
-
-    name, done = config["init_from"], transfer.transfer(fresh, _usable(origin, config))
-    theirs, ours = origin.config["model"], config["model"]
+def _require_same_meaning(
+    name: str, done: transfer.Transfer, theirs: dict[str, Any], ours: dict[str, Any]
+) -> None:
     stacks = [
         s
         for s in ("encoder", "decoder")
@@ -159,6 +162,24 @@ def start_from(
             f"init_from={name}: its weights have the right shapes, but would compute something "
             f"else in this model; they need {' '.join(sorted(flags))}"
         )
+
+
+def start_from(
+    origin: Saved | None, fresh: Variables, config: dict[str, Any], frozen: Sequence[str]
+) -> Variables:
+    parts = set(fresh["params"])
+    if frozen and not set(frozen) < parts:
+        raise InputError(
+            f"freeze={config['freeze']}: name some, not all, of {', '.join(sorted(parts))}"
+        )
+    if origin is None:
+        if frozen:
+            raise InputError(f"freeze={config['freeze']}: needs init_from, or it would stay random")
+        return fresh
+
+    name, done = config["init_from"], transfer.transfer(fresh, _usable(origin, config))
+    if not monodepth.is_used_by(config):
+        _require_same_meaning(name, done, origin.config["model"], config["model"])
     if untrained := [n for n in done.new if n.split("/")[1] in frozen and n.startswith("params/")]:
         raise InputError(
             f"freeze={config['freeze']}: {name} has no weights for "

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import optax
 from jaxtyping import Array
 
-from croco_jax.tasks.task import Batch, Task, Variables
+from croco_jax.tasks.task import LOGGED, PROGRESS, Batch, Task, Variables
 from croco_jax.training import sharding
 
 
@@ -31,7 +31,10 @@ def gradients(
     accumulate: int = 1,
     frozen: Sequence[str] = (),
 ) -> tuple[Array, Variables, Any]:
-    """The loss, the task's new state and the gradient, taken in `accumulate` pieces."""
+    """The loss, the task's new state and the gradient, taken in `accumulate` pieces.
+
+    The state has the task's scalars under `LOGGED`.
+    """
     params = variables["params"]
     state = {name: tree for name, tree in variables.items() if name != "params"}
 
@@ -39,7 +42,7 @@ def gradients(
     def differentiate(params: Any, state: Variables, piece: Batch, key: Array) -> Any:
         params = params | {name: jax.lax.stop_gradient(params[name]) for name in frozen}
         loss, updated = task.loss({**state, "params": params}, piece, key)
-        return loss, state | updated
+        return loss, state | {LOGGED: {}} | updated
 
     if accumulate == 1:
         (loss, state), grads = differentiate(params, state, batch, key)
@@ -48,15 +51,17 @@ def gradients(
     def add_piece(carry: Any, inputs: Any) -> Any:
         state, total = carry
         (loss, state), grads = differentiate(params, state, *inputs)
-        return (state, jax.tree.map(lambda a, b: a + b / accumulate, total, grads)), loss
+        scalars = loss, state.pop(LOGGED)
+        return (state, jax.tree.map(lambda a, b: a + b / accumulate, total, grads)), scalars
 
     # A piece is every n-th example, not a run of them, so that it spans all devices.
     pieces = jax.tree.map(lambda x: x.reshape(-1, accumulate, *x.shape[1:]).swapaxes(0, 1), batch)
     start = (state, optax.tree.zeros_like(params))
-    (state, grads), losses = jax.lax.scan(
+    (state, grads), scalars = jax.lax.scan(
         add_piece, start, (pieces, jax.random.split(key, accumulate))
     )
-    return losses.mean(), state, grads
+    loss, logged = jax.tree.map(jnp.mean, scalars)
+    return loss, state | {LOGGED: logged}, grads
 
 
 def make_step(
@@ -67,22 +72,25 @@ def make_step(
     accumulate: int = 1,
     frozen: Sequence[str] = (),
     layout: Any = None,
+    steps: int = 1,
 ) -> Any:
     """A jitted `(state, batch) -> (state, scalars)` that reuses the memory of the given state.
 
-    `layout` holds the state's shardings. By default, every device has all of it.
+    `layout` holds the state's shardings. By default, every device has all of it. `steps` is the
+    run's length.
     """
 
     def train_step(state: State, batch: Batch) -> tuple[State, dict[str, Array]]:
         key = jax.random.fold_in(jax.random.key(seed), state.step)
+        batch = {**batch, PROGRESS: jnp.full(len(batch["first"]), state.step / steps)}
         with sharding.examples_stay(mesh):
             loss, collections, grads = gradients(
                 task, state.variables, batch, key, accumulate, frozen
             )
-        params = state.variables["params"]
+        params, logged = state.variables["params"], collections.pop(LOGGED)
         updates, moments = optimizer.update(grads, state.optimizer, params)
         variables = {**collections, "params": optax.apply_updates(params, updates)}
-        scalars = {"loss": loss, "gradient_norm": optax.tree.norm(grads)}
+        scalars = {"loss": loss, "gradient_norm": optax.tree.norm(grads), **logged}
         return State(state.step + 1, variables, moments), scalars
 
     everywhere = sharding.replicated(mesh)

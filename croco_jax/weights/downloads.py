@@ -47,7 +47,7 @@ def read_released(name: str) -> tuple[Path, tensor_files.TensorFile]:
 
 def hub_repository(name: str) -> str | None:
     """Only what is plainly meant for Hugging Face: a mistyped path stays off the network."""
-    match = re.fullmatch(r"hf:(.+)|(facebook/(?:vit-mae|dinov2)-[\w.-]+)", name)
+    match = re.fullmatch(r"hf:(.+)|(facebook/(?:vit-mae|dinov2)-[\w.-]+|timm/resnet[\w.]+)", name)
     return (match[1] or match[2]) if match else None
 
 

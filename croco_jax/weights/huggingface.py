@@ -1,10 +1,10 @@
-"""The encoders of MAE and DINOv2, as the `transformers` library saves them."""
+"""The encoders of MAE and DINOv2, as `transformers` saves them, and timm's ResNets."""
 
 from pathlib import Path
 
 from croco_jax import files
 from croco_jax.errors import InputError
-from croco_jax.weights import names, official, tables, tensor_files
+from croco_jax.weights import monodepth, names, official, tables, tensor_files
 from croco_jax.weights.saved import Saved
 
 CONFIG, WEIGHTS = "config.json", "model.safetensors"
@@ -16,6 +16,8 @@ _POSITIONS, _CLASS_TOKEN = "embeddings.position_embeddings", "embeddings.cls_tok
 
 def read(config_path: Path, weights_path: Path) -> Saved:
     theirs = files.read_json(config_path)
+    if isinstance(theirs, dict) and theirs.get("architecture") in ("resnet18", "resnet50"):
+        return monodepth.read_timm(weights_path)
     kind = theirs.get("model_type") if isinstance(theirs, dict) else None
     if kind not in _KINDS:
         raise InputError(f"{config_path}: model_type is {kind!r}, not one of {', '.join(_KINDS)}")

@@ -8,8 +8,21 @@ from typing import Any
 
 from croco_jax import buckets, files
 from croco_jax.errors import InputError
-from croco_jax.weights import checkpoints, downloads, huggingface, official, tensor_files
+from croco_jax.weights import checkpoints, downloads, huggingface, monodepth, official, tensor_files
 from croco_jax.weights.saved import Saved
+
+
+def _read_file(
+    path: Path,
+    content: tensor_files.TensorFile,
+    given: Mapping[str, Any],
+    fallback: Mapping[str, Any],
+) -> Saved:
+    if "encoder.encoder.conv1.weight" in content.tensors and monodepth.OURS in content.extras:
+        return monodepth.read_file(path, content)
+    if "encoder.conv1.weight" in content.tensors or "decoder.0.conv.conv.weight" in content.tensors:
+        raise InputError(f"{path}: is a part of a Depth Hints model; give its folder")
+    return official.read(path, content, given, fallback)
 
 
 def read_model(
@@ -30,9 +43,9 @@ def read_model(
         with tempfile.TemporaryDirectory() as folder:
             copy = Path(folder, path.name)
             copy.write_bytes(path.read_bytes())
-            return official.read(path, tensor_files.read(copy), given, fallback)
+            return _read_file(path, tensor_files.read(copy), given, fallback)
     if path.is_file():
-        return official.read(path, tensor_files.read(path), given, fallback)
+        return _read_file(path, tensor_files.read(path), given, fallback)
     if name in downloads.RELEASED and not path.exists():
         return official.read(*downloads.read_released(name), given, fallback)
     repository = None if path.exists() else downloads.hub_repository(name)
@@ -46,6 +59,8 @@ def read_model(
     if repository:
         fetch = functools.partial(downloads.hub_file, repository)
         return huggingface.read(fetch(huggingface.CONFIG), fetch(huggingface.WEIGHTS))
+    if not buckets.holds(path) and monodepth.holds(path):
+        return monodepth.read_folder(path)
     weights = path / huggingface.WEIGHTS
     if not buckets.holds(path) and weights.is_file() and not checkpoints.latest(path):
         return huggingface.read(path / huggingface.CONFIG, weights)

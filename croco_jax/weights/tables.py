@@ -82,11 +82,49 @@ def _dpt() -> Table:
     ]
 
 
+def _resnet(ours: str) -> Table:
+    def conv_and_norm(at: str, end: str, conv: str, batch_norm: str) -> list[Entry]:
+        at, conv, batch_norm = (
+            f"{ours}{at}",
+            f"{ours}.encoder.{conv}",
+            f"{ours}.encoder.{batch_norm}",
+        )
+        return [
+            array(f"params/{at}/conv{end}/kernel", f"{conv}.weight", CONV),
+            *norm(f"{at}/norm{end}", batch_norm),
+            array(f"batch_stats/{at}/norm{end}/mean", f"{batch_norm}.running_mean"),
+            array(f"batch_stats/{at}/norm{end}/var", f"{batch_norm}.running_var"),
+        ]
+
+    table = conv_and_norm("", "1", "conv1", "bn1")
+    for stage in (1, 2, 3, 4):
+        at, block = f"/stage{stage}_#", f"layer{stage}.#"
+        table += conv_and_norm(at, "_shortcut", f"{block}.downsample.0", f"{block}.downsample.1")
+        for n in "123":
+            table += conv_and_norm(at, n, f"{block}.conv{n}", f"{block}.bn{n}")
+    return table
+
+
+def _pose_network() -> Table:
+    return [*_resnet("pose_encoder"), *dense("pose_head/layer_#", "pose.net.#", layout=CONV)]
+
+
+def monodepth() -> Table:
+    """Each name starts with that of its official file."""
+    table = [*_resnet("encoder"), *_pose_network()]
+    for level in range(5):
+        for name, number in (("before", 8 - 2 * level), ("after", 9 - 2 * level)):
+            table += dense(f"head/{name}_{level}", f"depth.decoder.{number}.conv.conv", layout=CONV)
+        table += dense(f"head/out_{level}", f"depth.decoder.{10 + level}.conv", layout=CONV)
+    return table
+
+
 def downstream(grid: tuple[int, int]) -> Table:
     """With any head. Only DPT has an official twin; ConvNeXt's names are MultiMAE's."""
     return [
         *croco(grid),
         *_dpt(),
+        *_pose_network(),
         *dense("head/unfold", "head.proj_dec"),
         *dense("head/conv_#", "head.blocks.#.dwconv", layout=CONV),
         *norm("head/norm_#", "head.blocks.#.norm"),

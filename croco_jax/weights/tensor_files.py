@@ -60,7 +60,12 @@ def _read_pickle(path: Path) -> TensorFile:
             f"{path}: is not a PyTorch file of plain weights, or is truncated or damaged"
         ) from error
     extras = dict(content) if isinstance(content, Mapping) else {}
-    state, extras = (extras.pop("model"), extras) if "model" in extras else (extras, {})
+    if "model" in extras:
+        state = extras.pop("model")
+    else:  # Depth Hints keeps the image's size among its tensors.
+        state = {
+            k: extras.pop(k) for k in list(extras) if k not in ("height", "width", "use_stereo")
+        }
     if not isinstance(state, Mapping) or not all(map(torch.is_tensor, state.values())):
         raise InputError(f"{path}: holds no state dict, by itself or under 'model'")
     if isinstance(extras.get("args"), argparse.Namespace):

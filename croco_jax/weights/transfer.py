@@ -65,3 +65,13 @@ def transfer(fresh: dict[str, Any], given: dict[str, Any]) -> Transfer:
         new=[name for name in ours if name not in taken],
         unused=[name for name in theirs if name not in taken],
     )
+
+
+def with_pose_encoder(variables: dict[str, Any]) -> dict[str, Any]:
+    """Offers a ResNet also as an encoder of two stacked frames, unless the model has one."""
+    if "pose_encoder" in variables["params"]:
+        return variables
+    both = {name: parts | {"pose_encoder": parts["encoder"]} for name, parts in variables.items()}
+    stem = np.tile(variables["params"]["encoder"]["conv1"]["kernel"], (1, 1, 2, 1)) / 2
+    both["params"]["pose_encoder"] = both["params"]["encoder"] | {"conv1": {"kernel": stem}}
+    return both

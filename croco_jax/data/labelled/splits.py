@@ -11,6 +11,7 @@ from croco_jax.errors import InputError
 _log = logging.getLogger(__name__)
 
 ALL = "all"
+LISTS = (".txt", ".csv")  # A split of stereo footage may be a file.
 # What each use takes, in order of preference, unless a split is named.
 DEFAULTS = {TRAIN: (TRAIN,), VALIDATION: (VALIDATION, TEST, ALL), TEST: (TEST, VALIDATION, ALL)}
 
@@ -18,7 +19,8 @@ DEFAULTS = {TRAIN: (TRAIN,), VALIDATION: (VALIDATION, TEST, ALL), TEST: (TEST, V
 def of_path(path: str) -> tuple[str, str | None]:
     """Parts `DIR@SPLIT`. A folder that exists keeps an @ in its name."""
     folder, _, split = path.rpartition("@")
-    named = folder and re.fullmatch(r"[\w+-]+", split) and not files.any_path(path).exists()
+    is_split = re.fullmatch(r"[\w+-]+", split) or split.lower().endswith(LISTS)
+    named = folder and is_split and not files.any_path(path).exists()
     return (folder, split) if named else (path, None)
 
 

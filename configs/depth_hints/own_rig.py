@@ -1,0 +1,58 @@
+"""Depth Hints on any calibrated stereo footage: ResNet-18 from ImageNet (arXiv:1909.09051).
+
+The other recipes start from this one.
+
+croco-jax hints footage --out=hints
+croco-jax train --config=depth_hints/own_rig --config.data.path=footage --config.data.hints=hints
+"""
+
+from ml_collections import ConfigDict
+from ml_collections.config_dict import placeholder
+
+from croco_jax.config import load
+from croco_jax.data.photometric import Photometric
+
+
+def get_config() -> ConfigDict:
+    config = load("pretrain/croco_b16")
+    config.epochs = 20
+    config.eval_every = config.checkpoint_every = 2000
+    config.init_from = "timm/resnet18.tv_in1k"
+    config.data.update(batch_size=12, hints="")
+    jitter = (0.8, 1.2)
+    config.task = dict(
+        name="depth_hints",
+        image_size=(288, 448),
+        frames="stereo",
+        hint_loss="selective",
+        distance="log_l1",
+        hints="fused",
+        left_right_check=placeholder(float),
+        automask=True,
+        smoothness=0.0,
+        mirror=0.5,
+        color=Photometric(
+            chance=0.5, brightness=jitter, contrast=jitter, saturation=jitter, hue=0.1
+        ).model_dump(),
+        start_depth=2.0,
+        # These two come from the calibration.
+        unit=placeholder(float),
+        focal=placeholder(float),
+        shared_focal_y=placeholder(float),
+        post_process=False,
+        test_post_process=True,
+        max_depth=80.0,
+        median_scaling=False,
+        improved_truth="",
+    )
+    config.model = dict(resnet=dict(depth=18, width=64))
+    config.optimizer.update(
+        learning_rate=1e-4,
+        reference_batch_size=None,
+        warmup_fraction=0.0,
+        cosine_span=1.0,
+        drop_every=5 / 20,
+        weight_decay=0.0,
+        b2=0.999,
+    )
+    return config

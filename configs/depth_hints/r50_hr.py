@@ -1,0 +1,16 @@
+"""Depth Hints on KITTI: stereo, ResNet-50, 320x1024. The best of the paper.
+
+croco-jax train --config=depth_hints/r50_hr --config.data.hints=hints \
+    --config.data.path=kitti_raw@splits/eigen_full/train_files.txt
+"""
+
+from ml_collections import ConfigDict
+
+from croco_jax.config import load
+
+
+def get_config() -> ConfigDict:
+    config = load("depth_hints/r50")
+    config.task.image_size = (320, 1024)
+    config.data.batch_size = 6
+    return config

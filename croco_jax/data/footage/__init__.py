@@ -1,0 +1,1 @@
+"""Stereo footage without labels, and the hints that are computed from it."""

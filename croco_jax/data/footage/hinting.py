@@ -1,0 +1,110 @@
+"""Making the hints of some footage, on all cores, and only those that are missing or stale."""
+
+import concurrent.futures
+import functools
+import math
+from pathlib import Path
+from typing import Any
+
+import cv2
+import numpy as np
+
+from croco_jax import files, host
+from croco_jax.data import warps
+from croco_jax.data.footage import hints, selection, sgm
+from croco_jax.data.footage.hints import HintSettings
+from croco_jax.data.footage.rig import Rig
+from croco_jax.data.footage.selection import Shot
+from croco_jax.data.labelled.collection import TRAIN, spread
+from croco_jax.errors import InputError
+from croco_jax.formats import colors, images, sheets
+
+PREVIEW = "preview.png"
+
+
+def ranges(rig: Rig, width: int, nearest: float | None = None) -> list[int]:
+    """For its images at that width, and things no closer than `nearest` metres."""
+    baselines = nearest / rig.baseline if nearest else sgm.NEAREST_IN_BASELINES
+    return sgm.ranges(rig.camera.fx * width / rig.size[1] / baselines, width)
+
+
+def _matched_size(size: tuple[int, int], width: int) -> warps.Size:
+    """For KITTI, the paper's 320x1024."""
+    return (
+        size
+        if size[1] <= width
+        else (min(size[0], 32 * math.ceil(size[0] * width / size[1] / 32)), width)
+    )
+
+
+def _make(out: Path, settings: HintSettings, shot: Shot) -> int:
+    """Both views of the shot's pair. Returns how many it had to make."""
+    clip, rig = shot.clip, shot.clip.rig
+    source = hints.source_of(clip, shot.position)
+    paths = [out / hints.name_of(name) for name in clip.pairs[shot.position]]
+    missing = [side for side in (0, 1) if not hints.is_current(paths[side], source, settings)]
+    if missing:
+        size = _matched_size(rig.size, settings.width)
+        views = [
+            images.resize(rig.read(p, n), size) for n, p in enumerate(clip.paths(shot.position))
+        ]
+    for side in missing:
+        disparity = sgm.fused(
+            views[side], views[1 - side], side, ranges(rig, size[1], settings.nearest)
+        )
+        shares = warps.resize_map(disparity / size[1], rig.size, nearest=True)
+        files.write_atomically(paths[side], hints.encode(shares, source, settings))
+    return len(missing)
+
+
+def _preview(out: Path, shots: list[Shot]) -> float:
+    """Returns the share of the pictured pixels that have a hint."""
+    rows, covered = [], []
+    for shot in spread(shots, 4):
+        image = shot.clip.rig.read(shot.clip.paths(shot.position)[0], 0)
+        both = [
+            hints.read_shares(out / hints.name_of(name)) for name in shot.clip.pairs[shot.position]
+        ]
+        both = [np.where(shares > 0, shares, np.nan) for shares in both]
+        rows.append(
+            [image, *(colors.of_values(shares, 0, colors.span(*both)[1]) for shares in both)]
+        )
+        covered.append(np.isfinite(both).mean())
+    sheet = sheets.grid(
+        rows, [["left view, rectified", "its hint: near is red, none is black", "the right view's"]]
+    )
+    files.write_atomically(out / PREVIEW, images.encode_png(sheet))
+    return float(np.mean(covered))
+
+
+def build(source: str, out: Path, settings: HintSettings) -> dict[str, Any]:
+    _, _, shots = selection.select(source, "all", TRAIN)
+    shots = list({shot.clip.pairs[shot.position]: shot for shot in shots}.values())
+    root = shots[0].clip.root
+    if out.resolve() == root or root in out.resolve().parents:
+        raise InputError(f"--out={out}: lies in {root}, where hints would pass for images")
+    tops = {name.partition("/")[0] for shot in shots for name in shot.clip.pairs[shot.position]}
+    with files.output_folder(out, hints.MARKER, [PREVIEW, *tops]):
+        if (out / hints.MARKER).exists():
+            files.check_format(
+                out / hints.MARKER, files.read_json(out / hints.MARKER), hints.FORMAT
+            )
+        files.write_json(
+            out / hints.MARKER, {"format": hints.FORMAT, "settings": settings.model_dump()}
+        )
+        # OpenCV and NumPy leave Python's lock free, so threads fill the cores.
+        threads, pool = cv2.getNumThreads(), concurrent.futures.ThreadPoolExecutor(host.cores())
+        cv2.setNumThreads(1)
+        try:
+            made = pool.map(functools.partial(_make, out, settings), shots)
+            count = sum(host.progress_bar("hints", "pair", iterable=made, total=len(shots)))
+        finally:
+            pool.shutdown(cancel_futures=True)
+            cv2.setNumThreads(threads)
+        covered = _preview(out, shots)
+    return {
+        "images": 2 * len(shots),
+        "made": count,
+        "covered": round(covered, 3),
+        "preview": str(out / PREVIEW),
+    }

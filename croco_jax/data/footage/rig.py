@@ -1,0 +1,165 @@
+"""A stereo camera: its rectified geometry, and the checks that its images fit that."""
+
+import dataclasses
+import functools
+import logging
+import math
+from collections.abc import Sequence
+from pathlib import Path
+
+import cv2
+import numpy as np
+
+from croco_jax import files
+from croco_jax.data import warps
+from croco_jax.errors import InputError
+from croco_jax.formats import images
+from croco_jax.formats.stereo_calibration import Calibration, Lens
+from croco_jax.geometry.cameras import Camera
+
+_log = logging.getLogger(__name__)
+
+_BASELINES = (0.003, 3.0)  # Metres.
+_MATCHED_WIDTH, _LEAST_MATCHES = 640, 20
+_MOST_ROW_ERROR = 0.8  # Pixels, at that width.
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Rig:
+    """Both rectified views have `camera`. The right one is `baseline` metres to the right.
+
+    Attributes:
+        lenses: If the stored images have yet to be rectified.
+    """
+
+    camera: Camera
+    baseline: float
+    size: tuple[int, int]
+    lenses: tuple[Lens, Lens] | None = None
+
+    @functools.cached_property
+    def digest(self) -> str:
+        lenses = [np.asarray(part, float).tolist() for lens in self.lenses or () for part in lens]
+        return files.digest([self.camera, self.baseline, self.size, lenses])
+
+    def read(self, path: Path, side: int) -> images.Image:
+        """The rectified image of the left (0) or the right (1) camera."""
+        image = images.read_image(path)
+        if image.shape[:2] != self.size:
+            raise InputError(
+                f"{path}: is {image.shape[1]}x{image.shape[0]}, and its calibration is for "
+                f"{self.size[1]}x{self.size[0]}"
+            )
+        if not self.lenses:
+            return image
+        return cv2.remap(
+            image, *_maps(self, side), cv2.INTER_LINEAR, borderMode=cv2.BORDER_REPLICATE
+        )
+
+
+@functools.lru_cache(16)
+def _maps(rig: Rig, side: int) -> tuple[np.ndarray, np.ndarray]:
+    assert rig.lenses
+    lens = rig.lenses[side]
+    make = cv2.fisheye.initUndistortRectifyMap if lens.fisheye else cv2.initUndistortRectifyMap
+    return make(*lens[:3], rig.camera.matrix, rig.size[::-1], cv2.CV_32FC1)  # type: ignore[call-overload]
+
+
+def _camera(where: Path, matrix: np.ndarray, size: tuple[int, int]) -> Camera:
+    camera = Camera(*matrix[[0, 1, 0, 1], [0, 1, 2, 2]].tolist())
+    centred = 0.2 < camera.cx / size[1] < 0.8 and 0.2 < camera.cy / size[0] < 0.8
+    degrees = math.degrees(2 * math.atan2(size[1] / 2, camera.fx))
+    if not (centred and 5 < degrees < 160 and 0.5 * camera.fx < camera.fy < 2 * camera.fx):
+        shown = ", ".join(f"{name}={value:.4g}" for name, value in camera._asdict().items())
+        raise InputError(
+            f"{where}: the intrinsics {shown} are impossible for images of {size[1]}x{size[0]}; "
+            "they must be in pixels of that size"
+        )
+    return camera
+
+
+def rectified(where: Path, left: np.ndarray, right: np.ndarray, size: tuple[int, int]) -> Rig:
+    """From the projection matrices of images that need no more rectifying."""
+    cameras = [_camera(where, matrix, size) for matrix in (left, right)]
+    across, down = (left[:2, 3] - right[:2, 3]) / cameras[1][:2]
+    if abs(down) > abs(across):
+        raise InputError(f"{where}: its cameras are above each other; they must be side by side")
+    if across < 0:
+        raise InputError(f"{where}: its cameras are swapped: the right one is on the left")
+    if not _BASELINES[0] <= across <= _BASELINES[1]:
+        raise InputError(
+            f"{where}: its baseline is {across:.4g} m. The translation must be in metres, not in "
+            "millimetres or squares of the board"
+        )
+    lenses = None
+    if not np.allclose(*cameras, atol=0.01):  # Then depth would not be f b / disparity.
+        first, second = (Lens(camera.matrix, np.zeros(5), np.eye(3)) for camera in cameras)
+        lenses = first, second
+    return Rig(cameras[0], float(across), size, lenses)
+
+
+def _offsets(rig: Rig, pairs: Sequence[tuple[Path, Path]]) -> np.ndarray:
+    """Left minus right (x, y) of matched features."""
+    sift, found = cv2.SIFT.create(600), []
+    size = warps.with_short_side(
+        rig.size, round(min(rig.size) * min(1, _MATCHED_WIDTH / rig.size[1]))
+    )
+    for pair in pairs:
+        views = (images.resize(rig.read(path, side), size) for side, path in enumerate(pair))
+        (left, a), (right, b) = (sift.detectAndCompute(view, None) for view in views)  # type: ignore[call-overload]
+        if min(len(left), len(right)) > 1:
+            found += [
+                np.subtract(left[best.queryIdx].pt, right[best.trainIdx].pt)
+                for best, next_best in cv2.BFMatcher().knnMatch(a, b, 2)
+                if best.distance < 0.7 * next_best.distance
+            ]
+    return np.reshape(found, (-1, 2))
+
+
+def _row_error(offsets: np.ndarray) -> float:
+    return float(np.median(np.abs(offsets[:, 1]))) if len(offsets) >= _LEAST_MATCHES else math.inf
+
+
+def verified(where: Path, readings: Sequence[Rig], pairs: Sequence[tuple[Path, Path]]) -> Rig:
+    """The first of `readings`, unless another puts the images' rows far better in line."""
+    offsets = [_offsets(rig, pairs) for rig in readings]
+    errors = [_row_error(found) for found in offsets]
+    if math.isinf(min(errors)):
+        _log.warning(f"{where}: has too little texture to check its calibration against")
+        return readings[0]
+    best = 0 if errors[0] < 1.5 * min(errors) + 0.1 else int(np.argmin(errors))
+    if np.median(offsets[best][:, 0]) < -0.5:
+        raise InputError(
+            f"{where}: its cameras are swapped: things lie further right in the right image than "
+            "in the left"
+        )
+    if errors[best] > _MOST_ROW_ERROR:
+        pixels = errors[best] * max(1, readings[best].size[1] / _MATCHED_WIDTH)
+        raise InputError(
+            f"{where}: the rows of its two views are {pixels:.1f} pixels out of line. The "
+            "calibration is not of these images, or they are swapped or not taken together"
+        )
+    return readings[best]
+
+
+def of_calibration(
+    where: Path, calibration: Calibration, size: tuple[int, int], pairs: Sequence[tuple[Path, Path]]
+) -> Rig:
+    """The images say whether they have been rectified already."""
+    for lens in calibration.lenses or ():
+        _camera(where, lens.matrix, size)
+        counts = (4,) if lens.fisheye else (0, 4, 5, 8, 12, 14)
+        if len(lens.distortion) not in counts or not np.isfinite(lens.distortion).all():
+            raise InputError(f"{where}: {lens.distortion.tolist()} is no lens distortion")
+    as_stored = rectified(where, *calibration.projections, size)
+    if not calibration.lenses:
+        return verified(where, [as_stored], pairs)
+    chosen = verified(
+        where, [dataclasses.replace(as_stored, lenses=calibration.lenses), as_stored], pairs
+    )
+    if chosen is as_stored and not calibration.stated:
+        raise InputError(
+            f"{where}: its images are rectified already, so the calibration needs the P1 and P2 "
+            "that they were rectified with"
+        )
+    return chosen

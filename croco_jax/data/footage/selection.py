@@ -1,0 +1,87 @@
+"""Which frames of some footage are used: all, a folder's, or those of an Eigen split list."""
+
+import logging
+from pathlib import Path
+from typing import NamedTuple
+
+from croco_jax import files
+from croco_jax.data.footage import sequences
+from croco_jax.data.footage.sequences import Clip
+from croco_jax.data.labelled import splits
+from croco_jax.data.labelled.collection import TRAIN, split_in, split_named
+from croco_jax.errors import InputError
+from croco_jax.formats import tables
+
+_log = logging.getLogger(__name__)
+
+_SIDES = {"l": 0, "r": 1, "2": 0, "3": 1}
+
+
+class Shot(NamedTuple):
+    """One view of a pair: 0 is the left and 1 the right."""
+
+    clip: Clip
+    position: int
+    side: int
+
+    @property
+    def name(self) -> str:
+        return self.clip.pairs[self.position][self.side]
+
+
+def _listed(path: Path, clips: list[Clip]) -> list[Shot]:
+    """Rows are `<date>/<drive> <frame> <l|r>`."""
+    known = {
+        (clip.folder.name.lower(), int(stem)): (clip, position)
+        for clip in clips
+        for position, (left, _) in enumerate(clip.pairs)
+        if (stem := Path(left).stem).isdecimal()
+    }
+    shots, absent = [], []
+    for place, line in tables.read_lines(path):
+        fields = tables.split_fields(line.lower())
+        if len(fields) == 3 and fields[1].isdecimal() and fields[2] in _SIDES:
+            drive = fields[0].replace("\\", "/").rstrip("/").rpartition("/")[2]
+            if frame := known.get((drive, int(fields[1]))):
+                shots.append(Shot(*frame, _SIDES[fields[2]]))
+            else:
+                absent.append(place)
+        elif shots or absent:
+            raise InputError(f"{place}: is not '<date>/<drive> <frame> <l|r>'")
+    if not shots:
+        raise InputError(
+            f"{path}: lists no frame that {clips[0].root} has, as '<date>/<drive> <frame> <l|r>'"
+        )
+    if absent:
+        _log.warning(
+            f"{len(absent)} of {len(absent) + len(shots)} listed frames are missing, such as "
+            f"that of {absent[0]}"
+        )
+    return shots
+
+
+def _in_split(clip: Clip, split: str) -> bool:
+    folder = clip.folder.relative_to(clip.root).as_posix().lower()
+    if named := split_named(split):
+        return (split_in(folder) or TRAIN) == named
+    return split == splits.ALL or split.lower() in folder.split("/")
+
+
+def select(path: str, split: str | None, use: str) -> tuple[str, str, list[Shot]]:
+    """The folder, the split's name and its shots. Without a list, only training has right views."""
+    path, own = splits.of_path(path)
+    clips, split = sequences.find(path), own or split
+    if split and split.lower().endswith(splits.LISTS):
+        return path, split, _listed(files.local_path(split), clips)
+    sides = (0, 1) if use == TRAIN else (0,)
+    for name in (split,) if split else splits.DEFAULTS[use]:
+        if chosen := [clip for clip in clips if _in_split(clip, name)]:
+            return (
+                path,
+                name,
+                [Shot(c, n, side) for c in chosen for n in range(len(c.pairs)) for side in sides],
+            )
+    raise InputError(
+        f"{path}: has no split '{split or use}'; name a folder in it, a list or all, "
+        f"as in {path}@all"
+    )

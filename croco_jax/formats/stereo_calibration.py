@@ -1,0 +1,160 @@
+"""The calibration of a stereo camera, as OpenCV and ROS save it."""
+
+import re
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import cv2
+import numpy as np
+import yaml
+
+from croco_jax.errors import InputError
+
+SUFFIXES = (".yml", ".yaml", ".xml", ".json")
+_MOST_BYTES = 16_000_000
+
+# Names without case or underscores. {} is 1 or 2, "left" or "right", or "l" or "r".
+_OF_A_CAMERA = {
+    "K": ("m{}", "k{}", "cameramatrix{}", "mtx{}"),
+    "D": ("d{}", "distcoeffs{}", "dist{}"),
+    "R": ("r{}",),
+    "P": ("p{}",),
+}
+
+
+class Lens(NamedTuple):
+    """One camera before rectification, and the rotation that rectifies it."""
+
+    matrix: np.ndarray
+    distortion: np.ndarray
+    rotation: np.ndarray
+    fisheye: bool = False
+
+
+class Calibration(NamedTuple):
+    """Attributes:
+    lenses: Left and right. None if the file describes only rectified images.
+    projections: 3x4 each, of the rectified images.
+    stated: Whether those are the file's, and not computed here.
+    """
+
+    lenses: tuple[Lens, Lens] | None
+    projections: tuple[np.ndarray, np.ndarray]
+    stated: bool
+
+
+def _text(path: Path) -> str:
+    if path.stat().st_size > _MOST_BYTES:
+        return ""
+    return path.read_text(encoding="utf-8-sig", errors="replace")
+
+
+def _is_ros(text: str) -> bool:
+    return "projection_matrix" in text and "opencv-matrix" not in text
+
+
+def is_calibration(path: Path) -> bool:
+    text = _text(path) if path.suffix.lower() in SUFFIXES and path.is_file() else ""
+    return _is_ros(text) or "opencv-matrix" in text
+
+
+def _require_size(path: Path, width: Any, height: Any, size: tuple[int, int]) -> None:
+    if width and height and (height, width) != size:
+        raise InputError(
+            f"{path}: is for images of {width:g}x{height:g}, and these are {size[1]}x{size[0]}"
+        )
+
+
+def _read_ros(path: Path, size: tuple[int, int]) -> tuple[Lens, np.ndarray]:
+    try:
+        stored = yaml.safe_load(_text(path))
+        matrix, distortion, rotation, projection = (
+            np.array(stored[name]["data"], float).reshape(shape)
+            for name, shape in (
+                ("camera_matrix", (3, 3)),
+                ("distortion_coefficients", -1),
+                ("rectification_matrix", (3, 3)),
+                ("projection_matrix", (3, 4)),
+            )
+        )
+        sides = [float(stored.get(name, 0)) for name in ("image_width", "image_height")]
+    except (yaml.YAMLError, KeyError, TypeError, ValueError) as error:
+        raise InputError(f"{path}: is no ROS camera_info file ({error!r})") from error
+    _require_size(path, sides[0], sides[1], size)
+    fisheye = stored.get("distortion_model") in ("equidistant", "fisheye")
+    return Lens(matrix, distortion, rotation, fisheye), projection
+
+
+def _from_ros(paths: Sequence[Path], size: tuple[int, int]) -> Calibration:
+    sides = [[p for p in paths if side in p.stem.lower()] for side in ("left", "right")]
+    if [len(found) for found in sides] != [1, 1]:
+        raise InputError(f"{paths[0].parent}: needs one left.yaml and one right.yaml from ROS")
+    (left, first), (right, second) = (_read_ros(found[0], size) for found in sides)
+    return Calibration((left, right), (first, second), stated=True)
+
+
+def _read_opencv(path: Path, size: tuple[int, int]) -> dict[str, np.ndarray]:
+    values: dict[str, Any] = {}
+    try:
+        storage = cv2.FileStorage(_text(path), cv2.FILE_STORAGE_READ | cv2.FILE_STORAGE_MEMORY)
+        for key in storage.root().keys():  # noqa: SIM118  It is no dict.
+            node, name = storage.getNode(key), re.sub(r"[_\W]", "", key.lower())
+            if node.isMap() and not node.getNode("dt").empty():
+                values[name] = node.mat().astype(float)
+            elif node.isInt() or node.isReal():
+                values[name] = node.real()
+    except (cv2.error, SystemError, AttributeError) as error:
+        raise InputError(f"{path}: is not as OpenCV's FileStorage writes it") from error
+    width, height = (values.get(f"image{side}", values.get(side)) for side in ("width", "height"))
+    _require_size(path, width, height, size)
+    return {name: value for name, value in values.items() if isinstance(value, np.ndarray)}
+
+
+def _from_opencv(paths: Sequence[Path], size: tuple[int, int]) -> Calibration:
+    values: dict[str, np.ndarray] = {}
+    for path in paths:
+        for name, value in _read_opencv(path, size).items():
+            if not np.array_equal(values.setdefault(name, value), value):
+                raise InputError(f"{path}: has another '{name}' than a file beside it")
+
+    def both(kind: str) -> list[Any]:
+        sides = ("1", "left", "l"), ("2", "right", "r")
+        found = [
+            [
+                values[n]
+                for form in _OF_A_CAMERA[kind]
+                for s in side
+                if (n := form.format(s)) in values
+            ]
+            for side in sides
+        ]
+        return [one[0] for one in found] if all(found) else []
+
+    matrices, rotations, projections = both("K"), both("R"), both("P")
+    stated = bool(projections)
+    try:
+        distortions = [d.ravel() for d in both("D")] or [np.zeros(5)] * 2
+        if matrices and not (rotations and stated) and {"r", "t"} <= values.keys():
+            if stated:
+                raise InputError(f"{paths[0]}: has P1 and P2, but not their R1 and R2")
+            motion = values["r"], values["t"].reshape(3, 1)
+            lenses = matrices[0], distortions[0], matrices[1], distortions[1]
+            rectified = cv2.stereoRectify(*lenses, size[::-1], *motion, alpha=0)
+            rotations, projections = list(rectified[:2]), list(rectified[2:4])
+        if not projections:
+            raise InputError(f"{paths[0]}: needs M1, D1, M2, D2, R and T, or P1 and P2")
+        first, second = (p.reshape(3, 4) for p in projections)
+        each = zip(matrices, distortions, rotations, strict=False)
+        pair = [Lens(k.reshape(3, 3), d, r.reshape(3, 3)) for k, d, r in each]
+    except InputError:
+        raise
+    except (cv2.error, ValueError) as error:
+        raise InputError(f"{paths[0]}: its matrices have impossible shapes or values") from error
+    return Calibration((pair[0], pair[1]) if pair else None, (first, second), stated)
+
+
+def read(paths: Sequence[Path], size: tuple[int, int]) -> Calibration:
+    """From the calibration files of one folder, for images of (height, width) `size`."""
+    ros = [path for path in paths if _is_ros(_text(path))]
+    return _from_ros(ros, size) if ros else _from_opencv(paths, size)

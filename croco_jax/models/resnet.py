@@ -1,0 +1,86 @@
+"""torchvision's ResNet-18 and -50 (arXiv:1512.03385), without the classifier."""
+
+import functools
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+from jax.typing import DTypeLike
+from jaxtyping import Array, Float
+
+from croco_jax.models.layers import Conv
+
+Map = Float[Array, "b h w c"]
+
+BLOCKS = {18: (2, 2, 2, 2), 50: (3, 4, 6, 3)}
+_KERNEL = nn.initializers.variance_scaling(2, "fan_out", "normal")
+
+
+class BatchNorm(nn.Module):
+    """PyTorch's, whose running variance is unbiased. It trains when "batch_stats" is mutable.
+
+    Under `jax.jit` its statistics are those of the whole batch, however that is split.
+    """
+
+    @nn.compact
+    def __call__(self, x: Map) -> Map:
+        shape, wide = x.shape[-1:], x.astype(jnp.float32)
+        stored_mean = self.variable("batch_stats", "mean", jnp.zeros, shape)
+        stored_variance = self.variable("batch_stats", "var", jnp.ones, shape)
+        mean, variance = stored_mean.value, stored_variance.value
+        if self.is_mutable_collection("batch_stats") and not self.is_initializing():
+            rows = wide.reshape(-1, *shape)
+            mean, variance = rows.mean(axis=0), rows.var(axis=0)
+            stored_mean.value += 0.1 * (mean - stored_mean.value)
+            unbiased = variance * len(rows) / max(1, len(rows) - 1)
+            stored_variance.value += 0.1 * (unbiased - stored_variance.value)
+        gain = self.param("scale", nn.initializers.ones, shape) * jax.lax.rsqrt(variance + 1e-5)
+        return ((wide - mean) * gain + self.param("bias", nn.initializers.zeros, shape)).astype(
+            x.dtype
+        )
+
+
+def _conv_and_norm(x: Map, width: int, side: int, stride: int, name: str) -> Map:
+    conv = functools.partial(Conv, use_bias=False, kernel_init=_KERNEL, dtype=x.dtype)
+    x = conv(width, (side, side), stride, side // 2, name=f"conv{name}")(x)
+    return BatchNorm(name=f"norm{name}")(x)
+
+
+class _Block(nn.Module):
+    width: int
+    stride: int
+    bottleneck: bool
+
+    @nn.compact
+    def __call__(self, x: Map) -> Map:
+        width, stride, y = self.width, self.stride, x
+        layers = [(width, 3, stride), (width, 3, 1)]
+        if self.bottleneck:
+            layers = [(width, 1, 1), (width, 3, stride), (4 * width, 1, 1)]
+        for number, layer in enumerate(layers, 1):
+            y = _conv_and_norm(nn.relu(y) if number > 1 else y, *layer, str(number))
+        if y.shape != x.shape:
+            x = _conv_and_norm(x, y.shape[-1], 1, stride, "_shortcut")
+        return nn.relu(x + y)
+
+
+class ResNet(nn.Module):
+    depth: int = 18
+    width: int = 64
+    dtype: DTypeLike = jnp.float32
+    remat: bool = False
+
+    @nn.compact
+    def __call__(self, images: Map) -> list[Map]:
+        """Five maps, at 1/2 to 1/32 of the size."""
+        maps = [nn.relu(_conv_and_norm(images.astype(self.dtype), self.width, 7, 2, "1"))]
+        x = nn.max_pool(maps[0], (3, 3), (2, 2), ((1, 1), (1, 1)))
+        block = nn.remat(_Block) if self.remat else _Block
+        for stage, count in enumerate(BLOCKS[self.depth]):
+            for n in range(count):
+                stride = 2 if stage and not n else 1
+                x = block(
+                    self.width << stage, stride, self.depth >= 50, name=f"stage{stage + 1}_{n}"
+                )(x)
+            maps.append(x)
+        return maps

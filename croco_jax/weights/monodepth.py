@@ -1,0 +1,119 @@
+"""The ResNet models of Depth Hints: the official folder, one whole file, and timm's ResNets."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from croco_jax import files
+from croco_jax.errors import InputError
+from croco_jax.weights import names, tables, tensor_files
+from croco_jax.weights.names import Arrays
+from croco_jax.weights.saved import Saved
+from croco_jax.weights.tensor_files import TensorFile
+
+FORMAT = 1
+OURS = "croco_jax"
+SETTINGS = f"{OURS}.json"
+FILES = ("encoder", "depth", "pose_encoder", "pose")
+_KITTI = {"unit": 5.4, "focal": 0.58, "shared_focal_y": 1.92}  # What the official weights assume.
+
+
+def is_used_by(config: Mapping[str, Any]) -> bool:
+    return "resnet" in config["model"]
+
+
+def _variables(path: Path, tensors: Arrays) -> tuple[dict[str, Any], dict[str, Any], list[str]]:
+    """The `model` section too, and the tensors that have no place."""
+    if "encoder.encoder.conv1.weight" not in tensors:
+        raise InputError(f"{path}: is no ResNet; its tensors are named like {list(tensors)[:3]}")
+    used = {n: t for n, t in tensors.items() if ".fc." not in n and "num_batches_tracked" not in n}
+    try:
+        variables, unplaced = names.from_torch(used, tables.monodepth())
+    except ValueError as error:
+        raise InputError(f"{path}: its tensors make no ResNet ({error})") from error
+    encoder = variables["params"]["encoder"]
+    resnet = {
+        "depth": 50 if "conv3" in encoder.get("stage1_0", ()) else 18,
+        "width": encoder["conv1"]["kernel"].shape[-1],
+    }
+    if sum(name.startswith("stage") for name in encoder) != {18: 8, 50: 16}[resnet["depth"]]:
+        raise InputError(f"{path}: is neither ResNet-18 nor ResNet-50")
+    return {"resnet": resnet}, variables, unplaced
+
+
+def read_timm(path: Path) -> Saved:
+    tensors = {f"encoder.encoder.{name}": t for name, t in tensor_files.read(path).tensors.items()}
+    model, variables, unplaced = _variables(path, tensors)
+    if unplaced:
+        raise InputError(f"{path}: is not a plain ResNet; it has {unplaced[0]}")
+    return Saved({"model": model, "task": {}}, variables)
+
+
+def read_file(path: Path, content: TensorFile) -> Saved:
+    files.check_format(path, content.extras[OURS], FORMAT)
+    model, variables, unplaced = _variables(path, content.tensors)
+    return Saved(
+        {"model": model, "task": content.extras[OURS]["task"]}, variables, None, tuple(unplaced)
+    )
+
+
+def holds(folder: Path) -> bool:
+    return (folder / "encoder.pth").is_file()
+
+
+def read_folder(folder: Path) -> Saved:
+    if not (folder / "depth.pth").is_file():
+        raise InputError(f"{folder}: has encoder.pth but no depth.pth")
+    posed = all((folder / f"{name}.pth").is_file() for name in FILES)
+    parts = {name: tensor_files.read(folder / f"{name}.pth") for name in FILES[: 4 if posed else 2]}
+    tensors = {f"{file}.{n}": t for file, part in parts.items() for n, t in part.tensors.items()}
+    stated = parts["encoder"].extras
+    if (folder / SETTINGS).is_file():
+        ours = files.read_json(folder / SETTINGS)
+    elif {"height", "width"} <= stated.keys():
+        task = {"name": "depth_hints", "image_size": [stated["height"], stated["width"]], **_KITTI}
+        ours = {
+            "format": FORMAT,
+            "task": task | {"median_scaling": not stated.get("use_stereo", True)},
+        }
+    else:
+        raise InputError(f"{folder / 'encoder.pth'}: does not say its height and width")
+    saved = read_file(folder, TensorFile(tensors, {OURS: ours}))
+    saved.config["task"]["frames"] = "mono_stereo" if posed else "stereo"
+    return saved
+
+
+def contents(saved: Saved) -> TensorFile:
+    """Each name starts with that of its official file."""
+    tensors = names.to_torch(saved.variables, tables.monodepth())
+    return TensorFile(tensors, {OURS: {"format": FORMAT, "task": saved.config["task"]}})
+
+
+def write_folder(folder: Path, saved: Saved) -> None:
+    import torch
+
+    tensors, extras = contents(saved)
+    height, width = saved.config["task"]["image_size"]
+    with files.output_folder(folder, SETTINGS, [f"{name}.pth" for name in FILES]):
+        files.write_json(folder / SETTINGS, extras[OURS])
+        for file in FILES:  # All first, so that a stopped export is not half of an earlier one.
+            (folder / f"{file}.pth").unlink(missing_ok=True)
+        for file in reversed(FILES):
+            own = {n.partition(".")[2]: t for n, t in tensors.items() if n.startswith(f"{file}.")}
+            if file.endswith("encoder") and own:  # torchvision's classifier, which nothing calls.
+                features = max(len(tensor) for tensor in own.values())
+                own |= {
+                    "encoder.fc.weight": np.zeros((1000, features), np.float32),
+                    "encoder.fc.bias": np.zeros(1000, np.float32),
+                }
+            state: dict[str, Any] = {name: torch.tensor(tensor) for name, tensor in own.items()}
+            for name in [name for name in own if name.endswith("running_var")]:
+                state[name.replace("running_var", "num_batches_tracked")] = torch.tensor(0)
+            if file == "encoder":
+                stereo = not saved.config["task"].get("median_scaling")
+                state |= {"height": height, "width": width, "use_stereo": stereo}
+            if state:
+                with files.replacing(folder / f"{file}.pth") as partial, partial.open("wb") as out:
+                    torch.save(state, out)
