@@ -25,7 +25,8 @@ def official_step(batch):
     import options
     import trainer
 
-    flags = f"--batch_size {batch} --frame_ids 0 --use_stereo --use_depth_hints --disparity_smoothness 0"
+    flags = f"--batch_size {batch} --frame_ids 0 --use_stereo --use_depth_hints"
+    flags += " --disparity_smoothness 0"
     made = trainer.Trainer.__new__(trainer.Trainer)
     made.opt = options.MonodepthOptions().parser.parse_args(flags.split())
     made.opt.frame_ids.append("s")

@@ -1,4 +1,4 @@
-"""Trains `depth_hints/tiny` on one KITTI drive, with and without hints, and scores two against LiDAR.
+"""Trains `depth_hints/tiny` on one KITTI drive, with and without hints, and scores it on two.
 
 python benchmarks/depth_hints_tiny.py TRAINED_DRIVE OTHER_DRIVE OUT [SEED...]
 """

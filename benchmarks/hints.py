@@ -2,7 +2,7 @@
 
 python benchmarks/hints.py OFFICIAL KITTI_RAW DRIVE
 
-It takes the frames of DRIVE that have a LiDAR scan. The images must be JPEG, for the official script.
+It takes the frames of DRIVE that have a LiDAR scan. The official script needs JPEG images.
 """
 
 import os

@@ -67,14 +67,15 @@ def terms(
     With `automask`, a pixel that an unmoved source explains best has no photometric term. `key`
     breaks those ties.
     """
-    hinted, unmoved, of_hint = views.hint > 0, jnp.inf, jnp.inf
+    hinted = views.hint > 0
+    unmoved = of_hint = jnp.full_like(views.hint, jnp.inf)
     if automask:
         unmoved = jnp.stack(
             [photometric.error(image, views.target) for image, _ in views.sources]
-        ).min(axis=0)  # type: ignore[assignment]
+        ).min(axis=0)
         unmoved += 0 if key is None else 1e-5 * jax.random.normal(key, views.hint.shape)
     if rule == "selective":
-        of_hint = jnp.where(hinted, views.error(views.hint, slice(1)), jnp.inf)  # type: ignore[assignment]
+        of_hint = jnp.where(hinted, views.error(views.hint, slice(1)), jnp.inf)
     found = []
     for depth in depths:
         error = jnp.zeros_like(depth) if rule == "proxy" else views.error(depth)

@@ -166,7 +166,7 @@ class DepthHints:
 
     def blank_example(self) -> Example:
         image, (height, width) = np.zeros((*self.size, 3), np.uint8), self.size
-        example = {
+        example: Any = {
             "target": image,
             "other": image,
             "hint": np.ones((*self.size, 1), np.float32),

@@ -3,17 +3,27 @@
 import os
 
 import jax
+import jaxlib
 
 from croco_jax import host
 from croco_jax.tasks.compute import Compute
 from croco_jax.training import cluster
 
 
+def _add_flag(flag: str) -> None:
+    """Unless the user has set it."""
+    flags = os.environ.get("XLA_FLAGS", "")
+    if flag.partition("=")[0] not in flags:
+        os.environ["XLA_FLAGS"] = f"{flags} {flag}".strip()
+
+
 def configure(dtype: str = "auto", deterministic: bool = False) -> Compute:
     """Call it before anything touches a device: XLA reads its flags once."""
     if deterministic:
-        flags = os.environ.get("XLA_FLAGS", "")
-        os.environ["XLA_FLAGS"] = f"{flags} --xla_gpu_deterministic_ops=true".strip()
+        _add_flag("--xla_gpu_deterministic_ops=true")
+    # In this release, YNNPACK's convolutions take up to four times as long as the plain ones.
+    if jaxlib.__version__ == "0.10.2":
+        _add_flag("--xla_cpu_experimental_ynn_fusion_type=-individual_convolution")
     cluster.join()
     if jax.config.values["jax_compilation_cache_dir"] is None:
         jax.config.update("jax_compilation_cache_dir", str(host.cache_folder() / "xla"))

@@ -52,6 +52,8 @@ def _make(out: Path, settings: HintSettings, shot: Shot) -> int:
         disparity = sgm.fused(
             views[side], views[1 - side], side, ranges(rig, size[1], settings.nearest)
         )
+        # The last bit of its sixteenths is noise, and a seventh of the file.
+        disparity = np.maximum(np.round(8 * disparity), disparity > 0) / 8
         shares = warps.resize_map(disparity / size[1], rig.size, nearest=True)
         files.write_atomically(paths[side], hints.encode(shares, source, settings))
     return len(missing)

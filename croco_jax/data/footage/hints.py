@@ -49,7 +49,7 @@ def encode(shares: np.ndarray, source: str, settings: HintSettings) -> bytes:
     text.add_text(_SOURCE, source)
     text.add_text(_SETTINGS, settings.digest)
     values = (shares * 65535).round().astype(np.uint16)
-    PIL.Image.fromarray(values).save(buffer, "PNG", pnginfo=text)
+    PIL.Image.fromarray(values).save(buffer, "PNG", pnginfo=text, compress_type=zlib.Z_RLE)
     return buffer.getvalue()
 
 

@@ -62,7 +62,7 @@ def _maps(rig: Rig, side: int) -> tuple[np.ndarray, np.ndarray]:
     assert rig.lenses
     lens = rig.lenses[side]
     make = cv2.fisheye.initUndistortRectifyMap if lens.fisheye else cv2.initUndistortRectifyMap
-    return make(*lens[:3], rig.camera.matrix, rig.size[::-1], cv2.CV_32FC1)  # type: ignore[call-overload]
+    return make(*lens[:3], rig.camera.matrix, rig.size[::-1], cv2.CV_32FC1)
 
 
 def _camera(where: Path, matrix: np.ndarray, size: tuple[int, int]) -> Camera:
@@ -92,7 +92,9 @@ def rectified(where: Path, left: np.ndarray, right: np.ndarray, size: tuple[int,
             "millimetres or squares of the board"
         )
     lenses = None
-    if not np.allclose(*cameras, atol=0.01):  # Then depth would not be f b / disparity.
+    if not np.allclose(
+        cameras[0], cameras[1], atol=0.01
+    ):  # Then depth would not be f b / disparity.
         first, second = (Lens(camera.matrix, np.zeros(5), np.eye(3)) for camera in cameras)
         lenses = first, second
     return Rig(cameras[0], float(across), size, lenses)
@@ -106,7 +108,7 @@ def _offsets(rig: Rig, pairs: Sequence[tuple[Path, Path]]) -> np.ndarray:
     )
     for pair in pairs:
         views = (images.resize(rig.read(path, side), size) for side, path in enumerate(pair))
-        (left, a), (right, b) = (sift.detectAndCompute(view, None) for view in views)  # type: ignore[call-overload]
+        (left, a), (right, b) = (sift.detectAndCompute(view, None) for view in views)
         if min(len(left), len(right)) > 1:
             found += [
                 np.subtract(left[best.queryIdx].pt, right[best.trainIdx].pt)
