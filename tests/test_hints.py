@@ -65,6 +65,8 @@ def calibrated(focal=250.0, baseline=0.063, centre=128.0):
         (calibrated(baseline=63), "millimetres"),
         (calibrated(focal=0.58), "impossible"),
         (calibrated(centre=640), "impossible"),
+        (calibrated(centre=85), "resized"),
+        (calibrated(focal=np.nan), "not finite"),
         (lambda footage: (footage / "left.yaml").unlink(), "left.yaml"),
         (lambda footage: (footage / "left.yaml").write_text("projection_matrix: ["), "camera_info"),
         (
@@ -166,3 +168,42 @@ def test_flying_things_has_its_own_camera_and_truth(real_data, cli, tmp_path):
     assert np.nanmedian(stored_depth(tmp_path, shot) / truth.reader(shot, "")()) == pytest.approx(
         1, abs=0.02
     )
+
+
+def test_where_rows_cannot_tell_whether_images_are_rectified_the_user_says(cli, tmp_path):
+    """The cameras differ only in their centres, which moves no row."""
+    matrix = np.array([[250, 0, 128], [0, 250, 96], [0, 0, 1.0]])
+    for side, name in enumerate(("left", "right")):
+        save(tmp_path / f"rig/{name}/0.png", rigs.view(0, matrix, x=0.063 * side))
+    lenses = {"M1": matrix, "M2": matrix - 4 * np.eye(3, k=2), "R1": np.eye(3), "R2": np.eye(3)}
+    left, shift = matrix @ np.eye(3, 4), 250 * 0.063 * np.eye(3, 4, 3)
+    write_opencv(tmp_path / "rig/a.yml", **lenses, P1=left, P2=left - shift)
+    hints = "hints", tmp_path / "rig", f"--out={tmp_path / 'out'}"
+    assert "D1 and D2" in cli.refuses(*hints)
+    zeros = "[0, 0, 0, 0, 0]"
+    with (tmp_path / "rig/a.yml").open("a") as file:
+        file.write(f"D1: {zeros}\nD2: {zeros}\nimageSize: [256, 192]\n")
+    assert "rectified.txt" in cli.refuses(*hints)
+    (tmp_path / "rig/rectified.txt").touch()
+    cli(*hints)
+    assert "baseline 0.063 m" in cli.stderr
+    [shot] = selection.select(str(tmp_path / "rig"), None, "test")[2]
+    assert np.nanmedian(stored_depth(tmp_path / "out", shot)) == pytest.approx(2, rel=0.02)
+
+
+def test_bad_files_and_other_footage_of_the_same_names_cost_no_hints(cli, tmp_path):
+    from croco_jax.data.footage.dataset import Footage
+
+    footage, out = write_rig(tmp_path / "rig", count=6), tmp_path / "out"
+    content = (footage / "left/left_10.png").read_bytes()
+    (footage / "left/left_10.png").write_bytes(b"")
+    assert "left_10.png" in cli.refuses("hints", footage, f"--out={out}")
+    (footage / "left/left_10.png").write_bytes(content)
+    (out / "left/left_9.png").write_bytes((out / "left/left_9.png").read_bytes()[:500])
+    assert cli("hints", footage, f"--out={out}")["made"] == 3
+
+    other = write_rig(tmp_path / "other", baseline=0.1)
+    assert "same names" in cli.refuses("hints", other, f"--out={out}")
+    validation = Footage(str(other), None, "validation", (64, 64), False, str(out))
+    assert not validation.hint(validation.shots[0]).any()
+    assert cli("hints", footage.rename(tmp_path / "moved"), f"--out={out}")["made"] == 0

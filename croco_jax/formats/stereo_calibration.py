@@ -17,7 +17,7 @@ _MOST_BYTES = 16_000_000
 # Names without case or underscores. {} is 1 or 2, "left" or "right", or "l" or "r".
 _OF_A_CAMERA = {
     "K": ("m{}", "k{}", "cameramatrix{}", "mtx{}"),
-    "D": ("d{}", "distcoeffs{}", "dist{}"),
+    "D": ("d{}", "distcoeffs{}", "dist{}", "distortion{}"),
     "R": ("r{}",),
     "P": ("p{}",),
 }
@@ -37,11 +37,13 @@ class Calibration(NamedTuple):
     lenses: Left and right. None if the file describes only rectified images.
     projections: 3x4 each, of the rectified images.
     stated: Whether those are the file's, and not computed here.
+    sized: Whether it says the size of its images.
     """
 
     lenses: tuple[Lens, Lens] | None
     projections: tuple[np.ndarray, np.ndarray]
     stated: bool
+    sized: bool = True
 
 
 def _text(path: Path) -> str:
@@ -94,6 +96,10 @@ def _from_ros(paths: Sequence[Path], size: tuple[int, int]) -> Calibration:
     return Calibration((left, right), (first, second), stated=True)
 
 
+def _is_number(node: cv2.FileNode) -> bool:
+    return node.isInt() or node.isReal()
+
+
 def _read_opencv(path: Path, size: tuple[int, int]) -> dict[str, np.ndarray]:
     values: dict[str, Any] = {}
     try:
@@ -102,13 +108,22 @@ def _read_opencv(path: Path, size: tuple[int, int]) -> dict[str, np.ndarray]:
             node, name = storage.getNode(key), re.sub(r"[_\W]", "", key.lower())
             if node.isMap() and not node.getNode("dt").empty():
                 values[name] = node.mat().astype(float)
-            elif node.isInt() or node.isReal():
-                values[name] = node.real()
+            elif _is_number(node):
+                values[name] = np.array(node.real())
+            elif node.isSeq() and all(_is_number(node.at(n)) for n in range(node.size())):
+                values[name] = np.array([node.at(n).real() for n in range(node.size())])
     except (cv2.error, SystemError, AttributeError) as error:
         raise InputError(f"{path}: is not as OpenCV's FileStorage writes it") from error
-    width, height = (values.get(f"image{side}", values.get(side)) for side in ("width", "height"))
-    _require_size(path, width, height, size)
-    return {name: value for name, value in values.items() if isinstance(value, np.ndarray)}
+    sides: Any = [values.get(f"image{side}", values.get(side)) for side in ("width", "height")]
+    sides = values.get("imagesize", values.get("size", sides))
+    matrices = {name: value for name, value in values.items() if value.size > 2}
+    if odd := [name for name, value in matrices.items() if not np.isfinite(value).all()]:
+        raise InputError(f"{path}: its '{odd[0]}' is not finite")
+    if np.size(sides) == 2 and all(np.ravel(sides)):
+        width, height = map(float, np.ravel(sides))
+        _require_size(path, width, height, size)
+        matrices["size"] = np.array(size)
+    return matrices
 
 
 def _from_opencv(paths: Sequence[Path], size: tuple[int, int]) -> Calibration:
@@ -133,8 +148,10 @@ def _from_opencv(paths: Sequence[Path], size: tuple[int, int]) -> Calibration:
 
     matrices, rotations, projections = both("K"), both("R"), both("P")
     stated = bool(projections)
+    distortions = [d.ravel() for d in both("D")]
+    if matrices and not distortions:
+        raise InputError(f"{paths[0]}: needs D1 and D2 too; it has {', '.join(values)}")
     try:
-        distortions = [d.ravel() for d in both("D")] or [np.zeros(5)] * 2
         if matrices and not (rotations and stated) and {"r", "t"} <= values.keys():
             if stated:
                 raise InputError(f"{paths[0]}: has P1 and P2, but not their R1 and R2")
@@ -143,7 +160,9 @@ def _from_opencv(paths: Sequence[Path], size: tuple[int, int]) -> Calibration:
             rectified = cv2.stereoRectify(*lenses, size[::-1], *motion, alpha=0)
             rotations, projections = list(rectified[:2]), list(rectified[2:4])
         if not projections:
-            raise InputError(f"{paths[0]}: needs M1, D1, M2, D2, R and T, or P1 and P2")
+            raise InputError(
+                f"{paths[0]}: needs M1, D1, M2, D2, R and T, or P1 and P2; it has {list(values)}"
+            )
         first, second = (p.reshape(3, 4) for p in projections)
         each = zip(matrices, distortions, rotations, strict=False)
         pair = [Lens(k.reshape(3, 3), d, r.reshape(3, 3)) for k, d, r in each]
@@ -151,7 +170,9 @@ def _from_opencv(paths: Sequence[Path], size: tuple[int, int]) -> Calibration:
         raise
     except (cv2.error, ValueError) as error:
         raise InputError(f"{paths[0]}: its matrices have impossible shapes or values") from error
-    return Calibration((pair[0], pair[1]) if pair else None, (first, second), stated)
+    return Calibration(
+        (pair[0], pair[1]) if pair else None, (first, second), stated, "size" in values
+    )
 
 
 def read(paths: Sequence[Path], size: tuple[int, int]) -> Calibration:

@@ -18,6 +18,25 @@ _log = logging.getLogger(__name__)
 _MOST_CACHED_BYTES = 512e6
 
 
+def _hints_of(shots: list[Shot], path: str, use: str) -> hints.Store | None:
+    """Training needs all of them. Validation can do without."""
+    store = hints.Store(path)
+    try:
+        lacking = [
+            s
+            for s, has in zip(shots, files.for_each(store.seems_to_have, shots), strict=True)
+            if not has
+        ]
+        for shot in lacking[:1] + spread(shots, 8):
+            store.read(shot)
+    except InputError:
+        if use == TRAIN:
+            raise
+        _log.info(f"{path}: lacks hints of {shots[0].clip.root}, which is scored without any")
+        return None
+    return store
+
+
 class Footage:
     """A record is the dataset and a shot, from which a task reads the views that it needs."""
 
@@ -36,14 +55,7 @@ class Footage:
             if not shots:
                 raise InputError(f"{path}: has no frame with one before and one after it")
         self.shots, self.size = shots, size
-        self._store = hints.Store(hints_path) if hints_path else None
-        if self._store and not all(map(self._store.find, shots)):
-            if use == TRAIN:
-                self._store.read(next(shot for shot in shots if not self._store.find(shot)))
-            _log.info(f"{hints_path}: lacks hints of {path}, which is scored without any")
-            self._store = None
-        for shot in spread(shots, 8) if self._store else ():
-            self._store.read(shot)  # type: ignore[union-attr]
+        self._store = _hints_of(shots, hints_path, use) if hints_path else None
         self._cache: dict[Any, np.ndarray] | None = None
         if len(shots) * size[0] * size[1] * 10 < _MOST_CACHED_BYTES:
             self._cache = {}

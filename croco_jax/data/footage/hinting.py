@@ -42,7 +42,7 @@ def _make(out: Path, settings: HintSettings, shot: Shot) -> int:
     clip, rig = shot.clip, shot.clip.rig
     source = hints.source_of(clip, shot.position)
     paths = [out / hints.name_of(name) for name in clip.pairs[shot.position]]
-    missing = [side for side in (0, 1) if not hints.is_current(paths[side], source, settings)]
+    missing = [side for side in (0, 1) if hints.stored_source(paths[side], settings) != source]
     if missing:
         size = _matched_size(rig.size, settings.width)
         views = [
@@ -57,6 +57,30 @@ def _make(out: Path, settings: HintSettings, shot: Shot) -> int:
         shares = warps.resize_map(disparity / size[1], rig.size, nearest=True)
         files.write_atomically(paths[side], hints.encode(shares, source, settings))
     return len(missing)
+
+
+def _try(out: Path, settings: HintSettings, shot: Shot) -> int | InputError:
+    try:
+        return _make(out, settings, shot)
+    except InputError as error:
+        return error
+
+
+def _sources(out: Path, shots: list[Shot]) -> list[str]:
+    """The folders that `out` has hints of, with this one, which must not replace another's."""
+    root, known = str(shots[0].clip.root), []
+    if (out / hints.MARKER).exists():
+        stored = files.read_json(out / hints.MARKER)
+        files.check_format(out / hints.MARKER, stored, hints.FORMAT)
+        known = stored.get("sources", [])
+    for shot in shots if known and root not in known else ():
+        there = hints.stored_source(out / hints.name_of(shot.name))
+        if there and there != hints.source_of(shot.clip, shot.position):
+            raise InputError(
+                f"{out}: has hints of {known[0]} under the same names; choose another --out, or "
+                "give a folder above both as the source"
+            )
+    return list(dict.fromkeys([*known, root]))
 
 
 def _preview(out: Path, shots: list[Shot]) -> float:
@@ -87,26 +111,25 @@ def build(source: str, out: Path, settings: HintSettings) -> dict[str, Any]:
         raise InputError(f"--out={out}: lies in {root}, where hints would pass for images")
     tops = {name.partition("/")[0] for shot in shots for name in shot.clip.pairs[shot.position]}
     with files.output_folder(out, hints.MARKER, [PREVIEW, *tops]):
-        if (out / hints.MARKER).exists():
-            files.check_format(
-                out / hints.MARKER, files.read_json(out / hints.MARKER), hints.FORMAT
-            )
-        files.write_json(
-            out / hints.MARKER, {"format": hints.FORMAT, "settings": settings.model_dump()}
-        )
+        marker = {"format": hints.FORMAT, "settings": settings.model_dump()}
+        files.write_json(out / hints.MARKER, marker | {"sources": _sources(out, shots)})
         # OpenCV and NumPy leave Python's lock free, so threads fill the cores.
         threads, pool = cv2.getNumThreads(), concurrent.futures.ThreadPoolExecutor(host.cores())
         cv2.setNumThreads(1)
         try:
-            made = pool.map(functools.partial(_make, out, settings), shots)
-            count = sum(host.progress_bar("hints", "pair", iterable=made, total=len(shots)))
+            made = pool.map(functools.partial(_try, out, settings), shots)
+            results = list(host.progress_bar("hints", "pair", iterable=made, total=len(shots)))
         finally:
             pool.shutdown(cancel_futures=True)
             cv2.setNumThreads(threads)
+        if errors := [str(result) for result in results if isinstance(result, InputError)]:
+            raise InputError(
+                "\n".join([f"{len(errors)} pairs have no hints; the others are done", *errors[:10]])
+            )
         covered = _preview(out, shots)
     return {
         "images": 2 * len(shots),
-        "made": count,
+        "made": sum(result for result in results if isinstance(result, int)),
         "covered": round(covered, 3),
         "preview": str(out / PREVIEW),
     }

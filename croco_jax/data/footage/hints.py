@@ -34,10 +34,14 @@ class HintSettings(Settings):
         return files.digest([FORMAT, self.model_dump()])
 
 
+def _outline(clip: Clip, position: int) -> str:
+    return files.digest([clip.rig.digest, [path.stat().st_size for path in clip.paths(position)]])
+
+
 def source_of(clip: Clip, position: int) -> str:
-    return files.digest(
-        [clip.rig.digest, [zlib.crc32(p.read_bytes()) for p in clip.paths(position)]]
-    )
+    """It starts with what can be had without reading the images."""
+    sums = [zlib.crc32(path.read_bytes()) for path in clip.paths(position)]
+    return _outline(clip, position) + files.digest(sums)
 
 
 def name_of(image: str | Path) -> Path:
@@ -53,12 +57,20 @@ def encode(shares: np.ndarray, source: str, settings: HintSettings) -> bytes:
     return buffer.getvalue()
 
 
-def is_current(path: Path, source: str, settings: HintSettings) -> bool:
+def stored_source(path: Path, settings: HintSettings | None = None) -> str:
+    """Empty if the file is missing, cut short, or made with other `settings`."""
     try:
         notes = images.read_notes(path)
     except images.UnreadableImageError:
-        return False
-    return (notes.get(_SOURCE), notes.get(_SETTINGS)) == (source, settings.digest)
+        return ""
+    with path.open("rb") as file:
+        file.seek(-12, io.SEEK_END)
+        whole = b"IEND" in file.read()
+    return (
+        notes.get(_SOURCE, "")
+        if whole and (not settings or notes.get(_SETTINGS) == settings.digest)
+        else ""
+    )
 
 
 def read_shares(path: Path) -> np.ndarray:
@@ -77,17 +89,20 @@ class Store:
             )
         stored = files.read_json(self.folder / MARKER)
         files.check_format(self.folder / MARKER, stored, FORMAT)
-        self.settings = HintSettings.checked(stored["settings"], f"{self.folder / MARKER}: ")
+        self.settings = HintSettings.checked(stored.get("settings"), f"{self.folder / MARKER}: ")
 
-    def find(self, shot: Shot) -> Path | None:
-        """By the longest end of the image's path that is here."""
+    def _find(self, shot: Shot, source: str) -> Path | None:
+        """Under some end of the image's path."""
         parts = name_of(shot.clip.root / shot.name).parts
         paths = (self.folder.joinpath(*parts[start:]) for start in range(1, len(parts) - 1))
-        return next(filter(Path.exists, paths), None)
+        found = filter(Path.exists, paths)
+        return next((p for p in found if stored_source(p, self.settings).startswith(source)), None)
+
+    def seems_to_have(self, shot: Shot) -> bool:
+        return bool(self._find(shot, _outline(shot.clip, shot.position)))
 
     def read(self, shot: Shot) -> np.ndarray:
-        path = self.find(shot)
-        if not path or not is_current(path, source_of(shot.clip, shot.position), self.settings):
+        if not (path := self._find(shot, source_of(shot.clip, shot.position))):
             raise InputError(
                 f"{self.folder}: has no hint for {shot.clip.root / shot.name} as it and its "
                 "calibration are now; run `croco-jax hints` again"

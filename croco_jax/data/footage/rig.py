@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import logging
 import math
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from pathlib import Path
 
 import cv2
@@ -19,6 +19,7 @@ from croco_jax.geometry.cameras import Camera
 
 _log = logging.getLogger(__name__)
 
+RAW, RECTIFIED = "raw.txt", "rectified.txt"
 _BASELINES = (0.003, 3.0)  # Metres.
 _MATCHED_WIDTH, _LEAST_MATCHES = 640, 20
 _MOST_ROW_ERROR = 0.8  # Pixels, at that width.
@@ -41,6 +42,17 @@ class Rig:
     def digest(self) -> str:
         lenses = [np.asarray(part, float).tolist() for lens in self.lenses or () for part in lens]
         return files.digest([self.camera, self.baseline, self.size, lenses])
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Rig) and self.digest == other.digest
+
+    def __hash__(self) -> int:
+        return hash(self.digest)
+
+    def __str__(self) -> str:
+        degrees = math.degrees(2 * math.atan(self.size[1] / 2 / self.camera.fx))
+        state = "rectified here" if self.lenses else "already rectified"
+        return f"baseline {self.baseline:.3g} m, {degrees:.0f} degrees across, {state}"
 
     def read(self, path: Path, side: int) -> images.Image:
         """The rectified image of the left (0) or the right (1) camera."""
@@ -122,14 +134,30 @@ def _row_error(offsets: np.ndarray) -> float:
     return float(np.median(np.abs(offsets[:, 1]))) if len(offsets) >= _LEAST_MATCHES else math.inf
 
 
-def verified(where: Path, readings: Sequence[Rig], pairs: Sequence[tuple[Path, Path]]) -> Rig:
-    """The first of `readings`, unless another puts the images' rows far better in line."""
+def verified(
+    where: Path, readings: Sequence[Rig], pairs: Sequence[tuple[Path, Path]], decisive: bool = False
+) -> Rig:
+    """The first of `readings`, unless another puts the images' rows far better in line.
+
+    With `decisive`, two that do so alike must also agree on the disparity.
+    """
     offsets = [_offsets(rig, pairs) for rig in readings]
     errors = [_row_error(found) for found in offsets]
     if math.isinf(min(errors)):
         _log.warning(f"{where}: has too little texture to check its calibration against")
         return readings[0]
     best = 0 if errors[0] < 1.5 * min(errors) + 0.1 else int(np.argmin(errors))
+    disparities = [
+        np.median(o[:, 0])
+        for o, e in zip(offsets, errors, strict=True)
+        if e <= min(_MOST_ROW_ERROR, 1.5 * min(errors) + 0.1)
+    ]
+    if decisive and disparities and np.ptp(disparities) > 0.3 + 0.02 * abs(disparities[0]):
+        raise InputError(
+            f"{where}: its rows are in line whether or not its images are rectified already, but "
+            f"its depth differs. Say which, by an empty file {RAW} or {RECTIFIED} beside the "
+            "calibration"
+        )
     if np.median(offsets[best][:, 0]) < -0.5:
         raise InputError(
             f"{where}: its cameras are swapped: things lie further right in the right image than "
@@ -145,20 +173,31 @@ def verified(where: Path, readings: Sequence[Rig], pairs: Sequence[tuple[Path, P
 
 
 def of_calibration(
-    where: Path, calibration: Calibration, size: tuple[int, int], pairs: Sequence[tuple[Path, Path]]
+    where: Path,
+    calibration: Calibration,
+    size: tuple[int, int],
+    pairs: Sequence[tuple[Path, Path]],
+    said: Container[str],
 ) -> Rig:
-    """The images say whether they have been rectified already."""
+    """The images tell whether they are rectified already, unless `said` has RAW or RECTIFIED."""
     for lens in calibration.lenses or ():
         _camera(where, lens.matrix, size)
         counts = (4,) if lens.fisheye else (0, 4, 5, 8, 12, 14)
         if len(lens.distortion) not in counts or not np.isfinite(lens.distortion).all():
             raise InputError(f"{where}: {lens.distortion.tolist()} is no lens distortion")
     as_stored = rectified(where, *calibration.projections, size)
-    if not calibration.lenses:
-        return verified(where, [as_stored], pairs)
-    chosen = verified(
-        where, [dataclasses.replace(as_stored, lenses=calibration.lenses), as_stored], pairs
-    )
+    own = calibration.lenses[0].matrix if calibration.lenses else calibration.projections[0]
+    if not calibration.sized and np.abs(own[:2, 2] / size[::-1] - 0.5).max() > 0.1:
+        raise InputError(
+            f"{where}: the centre ({own[0, 2]:.0f}, {own[1, 2]:.0f}) of its calibration is far "
+            f"from that of its {size[1]}x{size[0]} images. Were they resized? If not, add "
+            "image_width and image_height to the calibration"
+        )
+    readings = [as_stored]
+    if calibration.lenses and RECTIFIED not in said:
+        raw = dataclasses.replace(as_stored, lenses=calibration.lenses)
+        readings = [raw] if RAW in said else [raw, as_stored]
+    chosen = verified(where, readings, pairs, calibration.stated)
     if chosen is as_stored and not calibration.stated:
         raise InputError(
             f"{where}: its images are rectified already, so the calibration needs the P1 and P2 "

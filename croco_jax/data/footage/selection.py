@@ -76,6 +76,11 @@ def select(path: str, split: str | None, use: str) -> tuple[str, str, list[Shot]
     sides = (0, 1) if use == TRAIN else (0,)
     for name in (split,) if split else splits.DEFAULTS[use]:
         if chosen := [clip for clip in clips if _in_split(clip, name)]:
+            if not split and len(chosen) < len(clips):
+                _log.info(
+                    f"{path}: {len(chosen)} of its {len(clips)} sequences are for "
+                    f"'{name}', by their folders' names"
+                )
             return (
                 path,
                 name,

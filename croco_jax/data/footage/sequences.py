@@ -93,7 +93,11 @@ def _own_rig(folder: Path, root: Path, size: tuple[int, int], some: list[tuple[P
     """By the nearest calibration, up to one folder above the root."""
     for parent in (folder, *(p for p in folder.parents if p not in root.parent.parents)):
         if paths := _calibration_files(parent):
-            return rigs.of_calibration(folder, stereo_calibration.read(paths, size), size, some)
+            calibration, said = (
+                stereo_calibration.read(paths, size),
+                files.by_lowercase_name(parent),
+            )
+            return rigs.of_calibration(folder, calibration, size, some, said)
     raise InputError(
         f"{folder}: has no stereo calibration; put OpenCV's (.yml, .xml or .json) or ROS's "
         "left.yaml and right.yaml beside left/ and right/"
@@ -132,6 +136,14 @@ def find(path: str) -> list[Clip]:
         )
     checked = set(spread(range(len(found)), _CHECKED))
     with concurrent.futures.ThreadPoolExecutor(host.cores()) as pool:
-        return list(
+        clips = list(
             pool.map(lambda n: _clip(folder.root, *found[n], n in checked), range(len(found)))
         )
+    for rig, clip in list({clip.rig: clip for clip in clips if clip.layout == OWN}.items())[
+        :_CHECKED
+    ]:
+        doubt = ". That is wide: is it in metres, and not in the board's squares?" * (
+            rig.baseline > 1
+        )
+        _log.info(f"{clip.folder}: {rig}{doubt}")
+    return clips
