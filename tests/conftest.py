@@ -7,6 +7,7 @@ import pytest
 
 from croco_jax import files, host
 from croco_jax.cli.main import main
+from croco_jax.training import devices
 from tests import bucket, oracles
 from tests.helpers import SMALL, copy_folder, flags, write_seven_scenes
 
@@ -15,6 +16,7 @@ QUICK = "--xla_backend_optimization_level=0"
 if jax.__version_info__ < (0, 11):  # A flag that XLA does not know is fatal.
     QUICK += " --xla_cpu_use_fusion_emitters=false"
 os.environ.setdefault("XLA_FLAGS", QUICK)
+devices.set_flags()
 # Accelerators round the inputs of float32 products unless told not to.
 jax.config.update("jax_default_matmul_precision", "highest")
 # Tests compile the same small programs again and again.
@@ -24,7 +26,7 @@ jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
 def pytest_collection_modifyitems(items):
     """The slowest files go first, so that no core is idle at the end."""
     slow = ("test_tpu_launcher", "test_crashes", "test_hosts", "test_parity", "test_training")
-    slow += ("test_fine_tuning",)
+    slow += ("test_fine_tuning", "test_depth_hints")
     items.sort(key=lambda item: item.path.stem not in slow)
 
 

@@ -17,13 +17,17 @@ def _add_flag(flag: str) -> None:
         os.environ["XLA_FLAGS"] = f"{flags} {flag}".strip()
 
 
-def configure(dtype: str = "auto", deterministic: bool = False) -> Compute:
-    """Call it before anything touches a device: XLA reads its flags once."""
+def set_flags(deterministic: bool = False) -> None:
     if deterministic:
         _add_flag("--xla_gpu_deterministic_ops=true")
     # In this release, YNNPACK's convolutions take up to four times as long as the plain ones.
     if jaxlib.__version__ == "0.10.2":
         _add_flag("--xla_cpu_experimental_ynn_fusion_type=-individual_convolution")
+
+
+def configure(dtype: str = "auto", deterministic: bool = False) -> Compute:
+    """Call it before anything touches a device: XLA reads its flags once."""
+    set_flags(deterministic)
     cluster.join()
     if jax.config.values["jax_compilation_cache_dir"] is None:
         jax.config.update("jax_compilation_cache_dir", str(host.cache_folder() / "xla"))
