@@ -42,7 +42,7 @@ def test_paths_arrays_and_a_row_of_a_batch_agree(model, photo, tmp_path, monkeyp
     assert single["grid"].tolist() == [5, 7]
     assert_same(single, model.predict(first, second, hidden=single["hidden"]))
     assert_same(single, model.predict(str(tmp_path / "a.png"), PIL.Image.open(tmp_path / "b.png")))
-    monkeypatch.setattr(model_module, "_PIXELS_AT_ONCE", 2 * 100 * 100)
+    monkeypatch.setattr(model_module, "PIXELS_AT_ONCE", 2 * 100 * 100)
     batch = model.predict([first[::-1], first[:, ::-1], tmp_path / "a.png"], np.stack([second] * 3))
     assert_same(single, {name: values[2] for name, values in batch.items()})
     # Visible patches keep the input's own pixels.

@@ -73,7 +73,7 @@ def read_origin(config: dict[str, Any], workdir: Path | None) -> Saved | None:
         known = origin.config
         if monodepth.is_used_by(known):
             raise InputError(f"init_from={config['init_from']}: is a ResNet, and this model a ViT")
-    if config["inherit_sizes"]:
+    if config.get("inherit_sizes"):
         _inherit(config, known["model"])
     encoder = config["model"]["encoder"]
     encoder["family"] = encoder.get("family") or known["model"]["encoder"].get("family")
