@@ -8,9 +8,13 @@ import time
 import jax
 import numpy as np
 import PIL.Image
+import pytest
 
 from croco_jax import config, files, tasks
+from croco_jax.errors import InputError
+from croco_jax.weights import downloads
 
+DINOV2 = "facebook/dinov2-small"
 SMALL = {
     "steps": 6,
     "log_every": 2,
@@ -165,6 +169,14 @@ def losses(run):
 
 def assert_trees_equal(a, b):
     jax.tree.map(np.testing.assert_array_equal, a, b)
+
+
+def fetched(repository):
+    try:
+        downloads.hub_file(repository, "config.json")
+        return downloads.hub_file(repository, "model.safetensors").parent
+    except InputError as error:
+        pytest.skip(str(error))
 
 
 def to_torch(images):

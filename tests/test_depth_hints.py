@@ -15,8 +15,7 @@ from croco_jax.training import starting
 from croco_jax.training.optimizer import make_schedule
 from croco_jax.training.settings import TrainSettings
 from tests import hosts, rigs
-from tests.helpers import flags, losses, make_config, read_metrics, save
-from tests.test_huggingface import fetched
+from tests.helpers import fetched, flags, losses, make_config, read_metrics, save
 
 SMALL = {"task.image_size": (64, 64), "model.resnet.width": 4, "data.batch_size": 4, "log_every": 1}
 
@@ -148,6 +147,8 @@ def test_a_croco_encoder_trains_on_kitti_and_is_scored_on_its_lidar(
         f"--config.task.improved_truth={real_data / 'kitti_depth'}",
     )
     assert improved["protocol"]["crop"] == "none" and improved["abs_rel"] != result["abs_rel"]
+    # Its sky is kilometres away, and no prediction is beyond 80 m.
+    assert cli("evaluate", exported, f"--data={real_data / 'FlyingThings3D'}")["rmse"] < 80
 
 
 def test_kittis_constants_are_refused_for_another_rig(footage, cli, tmp_path):

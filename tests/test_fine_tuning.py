@@ -16,9 +16,17 @@ from croco_jax.training.recipe import Recipe
 from croco_jax.training.settings import TrainSettings
 from croco_jax.weights import checkpoints
 from tests import hosts
-from tests.helpers import assert_trees_equal, flags, losses, make_config, save, write_seven_scenes
+from tests.helpers import (
+    DINOV2,
+    assert_trees_equal,
+    fetched,
+    flags,
+    losses,
+    make_config,
+    save,
+    write_seven_scenes,
+)
 from tests.labelled import texture, write_chairs, write_classes
-from tests.test_huggingface import DINOV2, fetched
 
 BRIEF = {"steps": 2, "data.batch_size": 4, "task.image_size": (32, 32), "log_every": 1}
 # Each task's main score, and the name and shape of its result for a 45x70 image.

@@ -10,18 +10,9 @@ import transformers
 
 import croco_jax
 from croco_jax.errors import InputError
-from croco_jax.weights import downloads
-from tests.helpers import to_torch
+from tests.helpers import DINOV2, fetched, to_torch
 
-MAE, DINOV2 = "facebook/vit-mae-base", "facebook/dinov2-small"
-
-
-def fetched(repository):
-    try:
-        downloads.hub_file(repository, "config.json")
-        return downloads.hub_file(repository, "model.safetensors").parent
-    except InputError as error:
-        pytest.skip(str(error))
+MAE = "facebook/vit-mae-base"
 
 
 def assert_close(ours, theirs):

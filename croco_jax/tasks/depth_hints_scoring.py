@@ -21,6 +21,16 @@ _log = logging.getLogger(__name__)
 _AT_ONCE = 16
 
 
+def _scored(true: np.ndarray, shot: Shot, settings: DepthHintsSettings) -> tuple[np.ndarray, str]:
+    """The part of the truth that counts, and that in words."""
+    below = f"truth below {settings.max_depth:g} m"
+    if shot.clip.layout != sequences.KITTI:
+        return np.where(true < settings.max_depth, true, np.nan), below
+    if settings.improved_truth:
+        return true, "none"
+    return eigen.cropped(true, settings.max_depth), f"Eigen's, and {below}"
+
+
 def evaluate(
     settings: DepthHintsSettings,
     datasets: Sequence[Footage],
@@ -45,9 +55,8 @@ def evaluate(
             for shot, inverse, true in zip(
                 shots, inverse_depths(footage, shots), truths, strict=True
             ):
-                lidar = shot.clip.layout == sequences.KITTI and not settings.improved_truth
-                crops.add(f"Eigen's, and truth below {settings.max_depth:g} m" if lidar else "none")
-                true = eigen.cropped(true, settings.max_depth) if lidar else true
+                true, crop = _scored(true, shot, settings)
+                crops.add(crop)
                 depth = 1 / warps.resize_map(inverse, true.shape)
                 rows.append(eigen.scores(depth, true, settings.max_depth, settings.median_scaling))
     rows = list(filter(None, rows))
