@@ -117,6 +117,12 @@ def check_format(path: Path, stored: Any, supported: int) -> None:
         )
 
 
+def stamp(name: str | Path) -> tuple[int, int] | None:
+    """What changes when a local file does. None for anything else."""
+    path = Path(name).expanduser()
+    return (path.stat().st_size, path.stat().st_mtime_ns) if path.is_file() else None
+
+
 def digest(value: Any) -> str:
     """A short, stable hash of anything that JSON can hold."""
     return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:16]

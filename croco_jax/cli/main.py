@@ -9,7 +9,18 @@ from typing import Any
 
 import croco_jax
 from croco_jax import host
-from croco_jax.cli import benchmark, evaluate, export, hints, pack, pairs, plan, predict, train
+from croco_jax.cli import (
+    benchmark,
+    evaluate,
+    export,
+    hints,
+    localize,
+    pack,
+    pairs,
+    plan,
+    predict,
+    train,
+)
 from croco_jax.errors import DivergedError, InputError, RunError, StoppedError
 
 # A verb's module imports its work inside `run`, so that --help answers at once.
@@ -21,6 +32,7 @@ _VERBS = {
     "evaluate": evaluate,
     "predict": predict,
     "export": export,
+    "localize": localize,
     "benchmark": benchmark,
     "plan": plan,
 }

@@ -7,17 +7,10 @@ Run it again to continue, or with other sources to add them.
 """
 
 import argparse
-import re
 from typing import Any
 
+from croco_jax.cli import values
 from croco_jax.errors import InputError
-
-
-def _frame_range(text: str) -> tuple[int, int]:
-    match = re.fullmatch(r"(\d+)-(\d+)", text)
-    if not match or int(match[1]) > int(match[2]):
-        raise argparse.ArgumentTypeError(f"'{text}' is not FIRST-LAST, such as 0-795")
-    return int(match[1]), int(match[2])
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -33,7 +26,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--min_overlap", type=float, metavar="X", help="least co-visibility (default 0.5)")
     add("--max_pairs", type=int, metavar="N", help="most for each scene (1000; for a room, 100)")
     add("--size", type=int, metavar="PIXELS", help="short side of the stored images (256)")
-    add("--frames", type=_frame_range, metavar="A-B", help="only these frames of each capture")
+    add(
+        "--frames", type=values.frame_range, metavar="A-B", help="only these frames of each capture"
+    )
     add("--spread", type=float, metavar="X", help="rooms: how far views are apart (1, the paper's)")
     add("--seed", type=int, metavar="N", help="of the choice of pairs (0)")
 

@@ -7,23 +7,13 @@ setting of the task.
 """
 
 import argparse
-import contextlib
 import logging
-import math
 from typing import Any
 
-from croco_jax.cli import model_flags
+from croco_jax.cli import model_flags, values
 from croco_jax.errors import InputError
 
 _log = logging.getLogger(__name__)
-
-
-def _intrinsics(text: str) -> list[float]:
-    with contextlib.suppress(ValueError):
-        values = [float(value) for value in text.split(",")]
-        if len(values) == 4 and all(map(math.isfinite, values)) and min(values[:2]) > 0:
-            return values
-    raise argparse.ArgumentTypeError(f"'{text}' is not fx,fy,cx,cy in pixels")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -32,7 +22,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("first", metavar="IMAGE")
     add("second", metavar="IMAGE", nargs="?", help="the second view, for a two-view model")
     add("--out", required=True, metavar="DIR", help="a folder for the results and their picture")
-    add("--intrinsics", type=_intrinsics, metavar="fx,fy,cx,cy", help="for pose and Depth Hints")
+    add(
+        "--intrinsics",
+        type=values.intrinsics,
+        metavar="fx,fy,cx,cy",
+        help="for pose and Depth Hints",
+    )
     add("--seed", type=int, metavar="N", help="completion: of the choice of hidden patches (0)")
 
 

@@ -1,8 +1,9 @@
 """Results of a long step, kept so that a stopped command continues."""
 
 import shutil
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -25,6 +26,28 @@ class Stage:
             with files.replacing(path) as partial, partial.open("wb") as file:
                 np.save(file, compute())
         return np.asarray(np.load(path, mmap_mode="r"))
+
+    def arrays(self, name: str, compute: Callable[[], Mapping[str, Any]]) -> dict[str, np.ndarray]:
+        """Computes some small arrays once."""
+        path = self.folder / f"{name}.npz"
+        if not path.exists():
+            with files.replacing(path) as partial, partial.open("wb") as file:
+                np.savez(file, **compute())
+        return self.stored(name)
+
+    def stored(self, name: str) -> dict[str, np.ndarray]:
+        with np.load(self.folder / f"{name}.npz") as stored:
+            return dict(stored)
+
+    def subfolder(self, name: str, fill: Callable[[Path], None]) -> Path:
+        """Fills a folder once."""
+        path, partial = self.folder / name, self.folder / f"{name}.partial"
+        if not path.exists():
+            shutil.rmtree(partial, ignore_errors=True)
+            partial.mkdir()
+            fill(partial)
+            partial.rename(path)
+        return path
 
     def clear(self) -> None:
         if self._root.exists():

@@ -4,6 +4,7 @@ from pathlib import Path
 
 import numpy as np
 
+from croco_jax import files
 from croco_jax.errors import InputError
 from croco_jax.formats.tables import read_matrix
 from croco_jax.geometry.cameras import Camera
@@ -16,6 +17,21 @@ def read_camera(path: Path) -> Camera:
     if not (np.isfinite(matrix).all() and min(camera) > 0):
         raise InputError(f"{path}: is not of the form 'fx 0 cx / 0 fy cy / 0 0 1', all positive")
     return camera
+
+
+def read_json_camera(path: Path) -> tuple[Camera, tuple[float, ...]]:
+    """From `fx`, `fy`, `cx` and `cy`, in any case, and OpenCV's distortion terms if it has any."""
+    stored = files.read_json(path)
+    values = {k.lower(): v for k, v in stored.items()} if isinstance(stored, dict) else {}
+    terms = ("k1", "k2", "p1", "p2", "k3", "k4", "k5", "k6")
+    try:
+        camera = Camera(*(float(values[name]) for name in Camera._fields))
+        distortion = tuple(float(values.get(name, 0)) for name in terms)
+    except (KeyError, TypeError, ValueError) as error:
+        raise InputError(f"{path}: needs the numbers fx, fy, cx and cy ({error!r})") from error
+    if not (np.isfinite([*camera, *distortion]).all() and min(camera) > 0):
+        raise InputError(f"{path}: fx, fy, cx and cy must be positive, and all values finite")
+    return camera, distortion if values.keys() & terms else ()
 
 
 def read_cam_from_world(path: Path) -> Pose | None:

@@ -1,12 +1,16 @@
 """Photos and depth maps."""
 
+import collections
 import contextlib
 import io
+import math
+import numbers
 from collections.abc import Iterator
 from pathlib import Path
 
 import cv2
 import numpy as np
+import PIL.ExifTags
 import PIL.Image
 import PIL.ImageOps
 from jaxtyping import Float, UInt8
@@ -90,6 +94,25 @@ def read_size(path: Path) -> tuple[int, int]:
     """(height, width), from the header alone."""
     with _opened(path) as image:
         return image.height, image.width
+
+
+def read_exif(path: Path) -> tuple[float | None, int]:
+    """The focal length in pixels, if it is stated, and the quarter turns (clockwise) to upright."""
+    with _opened(path) as image:
+        exif, (width, height) = image.getexif(), image.size
+        tags = {PIL.ExifTags.TAGS.get(k): v for k, v in exif.get_ifd(PIL.ExifTags.IFD.Exif).items()}
+    number = collections.defaultdict(
+        float, {k: float(v) for k, v in tags.items() if isinstance(v, numbers.Real)}
+    )
+    millimetres = {2: 25.4, 3: 10, 4: 1}.get(int(number["FocalPlaneResolutionUnit"]), 25.4)
+    captured = max(number["ExifImageWidth"], number["ExifImageHeight"]) or max(width, height)
+    on_sensor = number["FocalLength"] * number["FocalPlaneXResolution"] / millimetres
+    focals = (
+        number["FocalLengthIn35mmFilm"] * math.hypot(width, height) / math.hypot(36, 24),
+        on_sensor * max(width, height) / captured,
+    )
+    focal = next((f for f in focals if 0.1 < f / max(width, height) < 100), None)
+    return focal, {3: 2, 6: 1, 8: 3}.get(exif.get(PIL.ExifTags.Base.Orientation, 1), 0)
 
 
 def read_notes(path: Path) -> dict:

@@ -1,7 +1,9 @@
 """Text files of rows: matrices, lists of files, trajectories."""
 
+import csv
+import io
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
@@ -82,3 +84,34 @@ def read_matrix(path: Path, shapes: tuple[tuple[int, int], ...]) -> np.ndarray:
             return np.reshape(rows, (height, width))
     wanted = " or ".join(f"{height}x{width}" for height, width in shapes)
     raise InputError(f"{path}: is no {wanted} matrix; its rows have {lengths[:8]} numbers")
+
+
+def read_cells(path: Path) -> list[Row]:
+    """A CSV file, whose cells may hold spaces. Its last row shows what separates them."""
+    lines = [(place, line) for place, line in read_lines(path) if not line.startswith("sep=")]
+    if not lines:
+        raise InputError(f"{path}: is empty")
+    last = re.sub(r'"[^"]*"', "", lines[-1][1])
+    separator = next((mark for mark in "\t;|," if mark in last), None)
+    rows = []
+    for place, line in lines:
+        try:
+            [cells] = csv.reader([line], delimiter=separator or "\t", skipinitialspace=True)
+        except csv.Error as error:
+            raise InputError(f"{place}: {error}") from error
+        cells = [cell.strip() for cell in cells]
+        while cells and not cells[-1]:
+            cells.pop()
+        rows += [Row(place, cells)] * bool(cells)
+    return rows
+
+
+def as_text(name: str) -> str:
+    """The same path, in a form that a spreadsheet does not run as a formula."""
+    return f"./{name}" if name.lstrip().startswith(("=", "+", "-", "@")) else name
+
+
+def encode_csv(rows: Iterable[Iterable[object]]) -> bytes:
+    text = io.StringIO()
+    csv.writer(text, lineterminator="\n").writerows(rows)
+    return text.getvalue().encode(errors="surrogateescape")

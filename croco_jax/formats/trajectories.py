@@ -1,4 +1,4 @@
-"""Trajectories in the TUM format."""
+"""Trajectories in the formats of TUM and of KITTI."""
 
 from pathlib import Path
 
@@ -7,7 +7,7 @@ from scipy.spatial.transform import Rotation, Slerp
 
 from croco_jax.errors import InputError
 from croco_jax.formats.tables import read_rows
-from croco_jax.geometry.rigid import Pose, pose
+from croco_jax.geometry.rigid import Pose, is_rigid, pose
 
 
 def read_tum_poses(path: Path, times: np.ndarray, max_gap: float = 0.1) -> list[Pose | None]:
@@ -39,3 +39,23 @@ def read_tum_poses(path: Path, times: np.ndarray, max_gap: float = 0.1) -> list[
     positions = np.stack([np.interp(inside, stamps, axis) for axis in table[:, 1:4].T], axis=-1)
     poses = np.linalg.inv(pose(rotations, positions))
     return [matrix if ok else None for matrix, ok in zip(poses, known, strict=True)]
+
+
+def read_kitti_poses(path: Path) -> Pose:
+    """`cam_from_world`, from rows that are 3x4 camera-to-world matrices."""
+    poses = []
+    for row in read_rows(path, 12, "a 3x4 camera-to-world matrix"):
+        poses.append(np.reshape([*row.numbers(12), 0, 0, 0, 1], (4, 4)))
+        if not (np.isfinite(poses[-1]).all() and is_rigid(poses[-1])):
+            raise InputError(f"{row.place}: is not a rotation with the position beside it")
+    return np.linalg.inv(poses)
+
+
+def encode_tum(times: list[float], world_from_cam: Pose, remark: str) -> str:
+    quaternions = Rotation.from_matrix(world_from_cam[:, :3, :3]).as_quat(canonical=True)
+    table = np.hstack([world_from_cam[:, :3, 3], quaternions])
+    rows = (
+        f"{time:.6f} {' '.join(f'{value:.9f}' for value in row)}\n"
+        for time, row in zip(times, table, strict=True)
+    )
+    return f"# {remark}\n# timestamp tx ty tz qx qy qz qw\n{''.join(rows)}"

@@ -7,7 +7,9 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
-from jaxtyping import Array
+from jaxtyping import Array, Float
+
+Map = Float[Array, "b h w c"]
 
 TORCH_KERNEL = nn.initializers.variance_scaling(1 / 3, "fan_in", "uniform")  # PyTorch's default.
 
@@ -77,3 +79,27 @@ class LayerNorm(nn.Module):
         bias = self.param("bias", nn.initializers.zeros, (width,))
         rows = _standardize(x.reshape(-1, width).astype(jnp.float32), self.epsilon)
         return (rows * scale + bias).astype(self.dtype).reshape(x.shape)
+
+
+class BatchNorm(nn.Module):
+    """PyTorch's, whose running variance is unbiased. It trains when "batch_stats" is mutable.
+
+    Under `jax.jit` its statistics are those of the whole batch, however that is split.
+    """
+
+    @nn.compact
+    def __call__(self, x: Map) -> Map:
+        shape, wide = x.shape[-1:], x.astype(jnp.float32)
+        stored_mean = self.variable("batch_stats", "mean", jnp.zeros, shape)
+        stored_variance = self.variable("batch_stats", "var", jnp.ones, shape)
+        mean, variance = stored_mean.value, stored_variance.value
+        if self.is_mutable_collection("batch_stats") and not self.is_initializing():
+            rows = wide.reshape(-1, *shape)
+            mean, variance = rows.mean(axis=0), rows.var(axis=0)
+            stored_mean.value += 0.1 * (mean - stored_mean.value)
+            unbiased = variance * len(rows) / max(1, len(rows) - 1)
+            stored_variance.value += 0.1 * (unbiased - stored_variance.value)
+        gain = self.param("scale", nn.initializers.ones, shape) * jax.lax.rsqrt(variance + 1e-5)
+        return ((wide - mean) * gain + self.param("bias", nn.initializers.zeros, shape)).astype(
+            x.dtype
+        )

@@ -9,8 +9,8 @@ from jaxtyping import Array, Float
 
 from croco_jax.models import patches
 from croco_jax.models.encoder import Encoder
-from croco_jax.models.layers import Conv
-from croco_jax.models.resnet import Map, ResNet
+from croco_jax.models.layers import Conv, Map
+from croco_jax.models.resnet import ResNet
 
 
 def inverse_depth(raw: Array) -> Array:

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
 
-from croco_jax.models.resampling import cubic_weights
+from croco_jax.models.resampling import bicubic
 
 Grid = tuple[int, int]
 
@@ -23,11 +23,10 @@ def sine_cosine_table(width: int, grid: Grid) -> Float[np.ndarray, "rows columns
     return np.concatenate([np.sin(x), np.cos(x), np.sin(y), np.cos(y)], -1).astype(np.float32)
 
 
-def resize_table(table: Float[Array, "r c d"], grid: Grid) -> Float[Array, "R C d"]:
-    if table.shape[:2] == tuple(grid):
-        return jnp.asarray(table)
-    rows, columns = (cubic_weights(old, new) for old, new in zip(table.shape, grid, strict=False))
-    return jnp.einsum("Rr,Cc,rcd->RCd", rows, columns, table, precision="highest")
+def resize_table(
+    table: Float[Array, "r c d"], grid: Grid, offset: float = 0
+) -> Float[Array, "R C d"]:
+    return bicubic(jnp.asarray(table)[None], grid, offset)[0]
 
 
 class Rotation(NamedTuple):

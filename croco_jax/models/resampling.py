@@ -3,16 +3,18 @@
 The matrices are computed by NumPy, in float64, while tracing.
 """
 
+from collections.abc import Iterable
+
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
 
-def cubic_weights(old: int, new: int) -> Float[np.ndarray, "new old"]:
-    """With half-pixel centres."""
+def cubic_weights(old: int, new: int, offset: float = 0) -> Float[np.ndarray, "new old"]:
+    """With half-pixel centres, spaced as if there were `new + offset` of them."""
     # jax.image.resize has a = -0.5; the released weights are used with PyTorch's -0.75.
     a = -0.75
-    centres = (np.arange(new)[:, None] + 0.5) * old / new - 0.5
+    centres = (np.arange(new)[:, None] + 0.5) * old / (new + offset) - 0.5
     taps = np.floor(centres) + np.arange(-1, 3)
     t = np.abs(centres - taps)
     kernel = np.where(t <= 1, ((a + 2) * t - a - 3) * t**2 + 1, a * (((t - 5) * t + 8) * t - 4))
@@ -26,13 +28,28 @@ def _linear_weights(old: int, new: int, align_corners: bool) -> Float[np.ndarray
     return np.maximum(0, 1 - np.abs(centres[:, None] - np.arange(old)))
 
 
+def _along_axes(grid: Array, weights: Iterable[np.ndarray], precision: str | None) -> Array:
+    rows, columns = (jnp.asarray(matrix, grid.dtype) for matrix in weights)
+    wide = jnp.einsum("Ww,bhwc->bhWc", columns, grid, precision=precision)
+    return jnp.einsum("Hh,bhWc->bHWc", rows, wide, precision=precision)
+
+
 def bilinear(
-    grid: Float[Array, "b h w c"], size: tuple[int, ...], align_corners: bool = False
+    grid: Float[Array, "b h w c"],
+    size: tuple[int, ...],
+    align_corners: bool = False,
+    precision: str | None = None,
 ) -> Float[Array, "b H W c"]:
     if grid.shape[1:3] == tuple(size):
         return grid
-    rows, columns = (
-        jnp.asarray(_linear_weights(old, new, align_corners), grid.dtype)
-        for old, new in zip(grid.shape[1:3], size, strict=True)
-    )
-    return jnp.einsum("Hh,bhWc->bHWc", rows, jnp.einsum("Ww,bhwc->bhWc", columns, grid))
+    sides = zip(grid.shape[1:3], size, strict=True)
+    return _along_axes(grid, (_linear_weights(*side, align_corners) for side in sides), precision)
+
+
+def bicubic(
+    grid: Float[Array, "b h w c"], size: tuple[int, ...], offset: float = 0
+) -> Float[Array, "b H W c"]:
+    if grid.shape[1:3] == tuple(size):
+        return grid
+    sides = zip(grid.shape[1:3], size, strict=True)
+    return _along_axes(grid, (cubic_weights(*side, offset) for side in sides), "highest")

@@ -19,6 +19,7 @@ class Transformer(nn.Module):
         positions: A sine-cosine table, kept in the collection "fixed"; a table that is trained;
             or RoPE.
         grid: Rows and columns of the table, which is resized for inputs of another grid.
+        grid_offset: Of that resizing. DINOv2's own code has 0.1, and `transformers` 0.
         drop_path: The chance that an example skips a branch of the last block; that of earlier
             blocks falls to 0. It acts only when there is a "dropout" key.
         dtype: Of activations. Parameters are float32.
@@ -32,6 +33,7 @@ class Transformer(nn.Module):
     positions: Literal["cosine", "learned", "rope"] = "cosine"
     rope_base: float = 100.0
     grid: Grid = (14, 14)
+    grid_offset: float = 0
     norm_epsilon: float = 1e-6
     layer_scale: bool = False
     drop_path: float = 0.0
@@ -84,5 +86,5 @@ class Transformer(nn.Module):
         if table is None:
             rotation = Rotation.of_grid(grid, self.width // self.heads, self.rope_base)
             return tokens, rotation if indices is None else rotation.take(indices)
-        rows = resize_table(table, grid).reshape(-1, self.width)
+        rows = resize_table(table, grid, self.grid_offset).reshape(-1, self.width)
         return tokens + (rows if indices is None else rows[indices]).astype(self.dtype), None

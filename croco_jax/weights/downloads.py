@@ -22,6 +22,14 @@ RELEASED = (
 _ADDRESS = "https://download.europe.naverlabs.com/ComputerVision/CroCo"
 _LICENCE = "CC BY-NC-SA 4.0, non-commercial use only; see https://github.com/naver/croco#license"
 
+_PARSKATT = "https://github.com/Parskatt"
+MATCHERS = {
+    "roma_outdoor": f"{_PARSKATT}/storage/releases/download/roma",
+    "roma_indoor": f"{_PARSKATT}/storage/releases/download/roma",
+    "dedode_detector_L": f"{_PARSKATT}/DeDoDe/releases/download/dedode_pretrained_models",
+    "dedode_detector_L_v2": f"{_PARSKATT}/DeDoDe/releases/download/v2",
+}
+
 
 def read_released(name: str) -> tuple[Path, tensor_files.TensorFile]:
     """An official file and its content. A download that does not open is not kept."""
@@ -31,9 +39,11 @@ def read_released(name: str) -> tuple[Path, tensor_files.TensorFile]:
         return path, tensor_files.read(path)
     import pooch
 
-    address = os.environ.get("CROCO_JAX_WEIGHTS_URL", _ADDRESS).rstrip("/")
+    address = os.environ.get("CROCO_JAX_WEIGHTS_URL", MATCHERS.get(name, _ADDRESS)).rstrip("/")
     url = f"{address}/{'StereoFlow_models/' * (name in _FINE_TUNED)}{path.name}"
-    _log.warning(f"Downloading {url} to {path.parent}\nThese weights are NAVER's: {_LICENCE}")
+    _log.warning(f"Downloading {url} to {path.parent}")
+    if name in RELEASED:
+        _log.warning(f"These weights are NAVER's: {_LICENCE}")
     pooch.get_logger().setLevel(logging.WARNING)
     try:
         pooch.retrieve(url, None, path.name, path.parent, progressbar=True)

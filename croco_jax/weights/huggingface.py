@@ -1,6 +1,7 @@
 """The encoders of MAE and DINOv2, as `transformers` saves them, and timm's ResNets."""
 
 from pathlib import Path
+from typing import Any
 
 from croco_jax import files
 from croco_jax.errors import InputError
@@ -12,6 +13,25 @@ CONFIG, WEIGHTS = "config.json", "model.safetensors"
 # For each `model_type`: our family, its table and its layer norms' epsilon.
 _KINDS = {"vit_mae": ("mae", tables.mae, 1e-12), "dinov2": ("dinov2", tables.dinov2, 1e-6)}
 _POSITIONS, _CLASS_TOKEN = "embeddings.position_embeddings", "embeddings.cls_token"
+
+
+def encoder_config(
+    encoder: dict[str, Any], patch_size: int, mlp_ratio: float, image_side: int
+) -> dict[str, Any]:
+    model = {
+        "patch_size": patch_size,
+        "positions": "cosine",  # Not used: these families have their own table.
+        "rope_base": 100.0,
+        "mlp_ratio": mlp_ratio,
+        "encoder": encoder,
+        "decoder": None,
+    }
+    return {"model": model, "task": {"image_size": [image_side] * 2}}
+
+
+def without_class_position(tensors: names.Arrays, token: str, table: str) -> names.Arrays:
+    """The class token's position never changes, so it becomes part of the token."""
+    return tensors | {token: tensors[token] + tensors[table][:, :1], table: tensors[table][:, 1:]}
 
 
 def read(config_path: Path, weights_path: Path) -> Saved:
@@ -45,19 +65,11 @@ def read(config_path: Path, weights_path: Path) -> Saved:
             "width": width,
             "depth": theirs["num_hidden_layers"],
             "heads": theirs["num_attention_heads"],
+            "family": family,
         }
-        model = {
-            "patch_size": theirs["patch_size"],
-            "positions": "cosine",  # Not used: these families have their own table.
-            "rope_base": 100.0,
-            "mlp_ratio": theirs.get("mlp_ratio") or theirs["intermediate_size"] / width,
-            "encoder": encoder | {"family": family},
-            "decoder": None,
-        }
-        config = {"model": model, "task": {"image_size": [theirs["image_size"]] * 2}}
-        # The class token's position never changes, so it becomes part of the token.
-        tensors[_CLASS_TOKEN] = tensors[_CLASS_TOKEN] + tensors[_POSITIONS][:, :1]
-        tensors[_POSITIONS] = tensors[_POSITIONS][:, 1:]
+        mlp_ratio = theirs.get("mlp_ratio") or theirs["intermediate_size"] / width
+        config = encoder_config(encoder, theirs["patch_size"], mlp_ratio, theirs["image_size"])
+        tensors = without_class_position(tensors, _CLASS_TOKEN, _POSITIONS)
         variables, _ = names.from_torch(tensors, table(official.grid_of(config)))
     except (ArithmeticError, LookupError, TypeError, ValueError) as error:
         raise InputError(f"{weights_path}: does not fit its {CONFIG} ({error!r})") from error

@@ -70,6 +70,14 @@ def norm(ours: str, theirs: str) -> list[Entry]:
     ]
 
 
+def batch_norm(ours: str, theirs: str) -> list[Entry]:
+    return [
+        *norm(ours, theirs),
+        array(f"batch_stats/{ours}/mean", f"{theirs}.running_mean"),
+        array(f"batch_stats/{ours}/var", f"{theirs}.running_var"),
+    ]
+
+
 def _present(table: Table, names: Collection[str], side: Callable[[Entry], str]) -> Iterator[Entry]:
     """The entries, with block numbers filled in, whose `side` is among `names`."""
     for entry in table:

@@ -106,7 +106,7 @@ def read(
     if not {"patch_embed.proj.weight", "enc_blocks.0.mlp.fc1.weight"} <= tensors.keys():
         raise InputError(
             f"{path}: is not a CroCo model; its tensors are named like {list(tensors)[:3]}. MAE "
-            "and DINOv2 load from Hugging Face, by name or as a folder with config.json"
+            "loads from Hugging Face, by name or as a folder with config.json"
         )
     given = dict(given)
     try:

@@ -8,7 +8,15 @@ from typing import Any
 
 from croco_jax import buckets, files
 from croco_jax.errors import InputError
-from croco_jax.weights import checkpoints, downloads, huggingface, monodepth, official, tensor_files
+from croco_jax.weights import (
+    checkpoints,
+    dinov2,
+    downloads,
+    huggingface,
+    monodepth,
+    official,
+    tensor_files,
+)
 from croco_jax.weights.saved import Saved
 
 
@@ -22,6 +30,8 @@ def _read_file(
         return monodepth.read_file(path, content)
     if "encoder.conv1.weight" in content.tensors or "decoder.0.conv.conv.weight" in content.tensors:
         raise InputError(f"{path}: is a part of a Depth Hints model; give its folder")
+    if dinov2.holds(content.tensors):
+        return dinov2.read(path, content.tensors)
     return official.read(path, content, given, fallback)
 
 

@@ -9,13 +9,14 @@ from croco_jax.weights.names import (
     Entry,
     Table,
     array,
+    batch_norm,
     dense,
     norm,
     rows_of,
 )
 
 
-def _block(ours: str, theirs: str, mlp_norm: str = "norm2") -> list[Entry]:
+def block(ours: str, theirs: str, mlp_norm: str = "norm2") -> list[Entry]:
     """In timm's names, which CroCo's follow."""
     return [
         *norm(f"{ours}/attention_norm", f"{theirs}.norm1"),
@@ -33,12 +34,12 @@ def croco(grid: tuple[int, int]) -> Table:
     return [
         *dense("encoder/embed", "patch_embed.proj", layout=PATCH),
         array("fixed/encoder/positions", "enc_pos_embed", rows_of(grid)),
-        *_block("encoder/block_#", "enc_blocks.#"),
+        *block("encoder/block_#", "enc_blocks.#"),
         *norm("encoder/norm", "enc_norm"),
         *dense("decoder/embed", "decoder_embed"),
         array("params/decoder/mask_token", "mask_token"),
         array("fixed/decoder/positions", "dec_pos_embed", rows_of(grid)),
-        *_block("decoder/block_#", "dec_blocks.#", mlp_norm="norm3"),
+        *block("decoder/block_#", "dec_blocks.#", mlp_norm="norm3"),
         *norm("decoder/block_#/cross_norm", "dec_blocks.#.norm2"),
         *norm("decoder/block_#/reference_norm", "dec_blocks.#.norm_y"),
         *dense("decoder/block_#/cross/query", "dec_blocks.#.cross_attn.projq"),
@@ -83,25 +84,18 @@ def _dpt() -> Table:
 
 
 def _resnet(ours: str) -> Table:
-    def conv_and_norm(at: str, end: str, conv: str, batch_norm: str) -> list[Entry]:
-        at, conv, batch_norm = (
-            f"{ours}{at}",
-            f"{ours}.encoder.{conv}",
-            f"{ours}.encoder.{batch_norm}",
-        )
+    def conv_and_norm(at: str, end: str, conv: str, its_norm: str) -> list[Entry]:
         return [
-            array(f"params/{at}/conv{end}/kernel", f"{conv}.weight", CONV),
-            *norm(f"{at}/norm{end}", batch_norm),
-            array(f"batch_stats/{at}/norm{end}/mean", f"{batch_norm}.running_mean"),
-            array(f"batch_stats/{at}/norm{end}/var", f"{batch_norm}.running_var"),
+            array(f"params/{ours}{at}/conv{end}/kernel", f"{ours}.encoder.{conv}.weight", CONV),
+            *batch_norm(f"{ours}{at}/norm{end}", f"{ours}.encoder.{its_norm}"),
         ]
 
     table = conv_and_norm("", "1", "conv1", "bn1")
     for stage in (1, 2, 3, 4):
-        at, block = f"/stage{stage}_#", f"layer{stage}.#"
-        table += conv_and_norm(at, "_shortcut", f"{block}.downsample.0", f"{block}.downsample.1")
+        at, layer = f"/stage{stage}_#", f"layer{stage}.#"
+        table += conv_and_norm(at, "_shortcut", f"{layer}.downsample.0", f"{layer}.downsample.1")
         for n in "123":
-            table += conv_and_norm(at, n, f"{block}.conv{n}", f"{block}.bn{n}")
+            table += conv_and_norm(at, n, f"{layer}.conv{n}", f"{layer}.bn{n}")
     return table
 
 
@@ -147,7 +141,7 @@ def timm(grid: tuple[int, int]) -> Table:
         array("params/encoder/class_token", "cls_token", TOKEN),
         array("params/encoder/positions", "pos_embed", rows_of(grid, 1)),
         array("fixed/encoder/positions", "pos_embed", rows_of(grid, 1)),
-        *_block("encoder/block_#", "blocks.#"),
+        *block("encoder/block_#", "blocks.#"),
         *norm("encoder/norm", "norm"),
     ]
 

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 from croco_jax import files
 from croco_jax.data import shards
 from croco_jax.data.pairs import records
+from croco_jax.formats import tables
 
 FORMAT = 1
 RECEIPT = "part.json"
@@ -53,11 +54,6 @@ def shard_path(folder: Path, index: int, count: int) -> Path:
     return shards.path(folder, _NAME, index, count)
 
 
-def _as_text(name: str) -> str:
-    """The same path, in a form that a spreadsheet does not run as a formula."""
-    return f"./{name}" if name.lstrip().startswith(("=", "+", "-", "@")) else name
-
-
 def write_shard(path: Path, pairs: Iterable[records.Record]) -> Shard:
     digest, rows = hashlib.sha256(), []
 
@@ -65,7 +61,9 @@ def write_shard(path: Path, pairs: Iterable[records.Record]) -> Shard:
         for record in pairs:
             digest.update(record.first + record.second)
             overlap = "" if math.isnan(record.overlap) else f"{record.overlap:.4f}"
-            rows.append([_as_text(record.first_name), _as_text(record.second_name), overlap])
+            rows.append(
+                [tables.as_text(record.first_name), tables.as_text(record.second_name), overlap]
+            )
             yield records.serialize(record)
 
     shards.write(path, serialized())

@@ -1,0 +1,1 @@
+"""Methods of `croco-jax localize`."""

@@ -1,0 +1,14 @@
+"""Method II-B: Method II, and pairs that the user has chosen.
+
+croco-jax localize test.csv --out=test --config=localize/method_2b --config.pairs.extra=pairs.csv
+"""
+
+from ml_collections import ConfigDict
+
+from croco_jax.config import load
+
+
+def get_config() -> ConfigDict:
+    config = load("localize/method_2")
+    config.pairs.extra = ""  # Must be given.
+    return config

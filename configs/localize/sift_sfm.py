@@ -1,0 +1,30 @@
+"""RootSIFT and COLMAP: the default, which needs no weights and no accelerator.
+
+croco-jax localize photos --out=poses
+"""
+
+from ml_collections import ConfigDict
+from ml_collections.config_dict import placeholder
+
+
+def get_config() -> ConfigDict:
+    config = ConfigDict()
+    config.seed = 0
+    config.step = placeholder(float)  # Metres, of the median step.
+    config.travel = placeholder(str)
+    config.max_seconds = placeholder(float)
+    config.picture = dict(quarter_turns=placeholder(int), crop=(0, 0, 1, 1), longest_side=1600)
+    config.matcher = dict(name="sift", keypoints=8000, ratio=0.85)
+    config.effort = dict(crops="never", turn_above=12.0, enough=500)
+    config.verification = dict(threshold=1.5, min_inliers=25, min_share=0.15, standstill=True)
+    config.pairs = dict(neighbours=2, reach=32, extra=placeholder(str))
+    config.revisits = dict(
+        model=placeholder(str),
+        min_gap=5,
+        max_distance=0.35,
+        most=2,
+        min_certainty=0.05,
+        min_inliers=50,
+    )
+    config.sfm = dict(mapper="incremental", window=80, refine_distortion=True, join=True)
+    return config

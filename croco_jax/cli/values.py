@@ -1,0 +1,45 @@
+"""The values of flags that are more than one number."""
+
+import argparse
+import contextlib
+import math
+import re
+
+
+def _numbers(text: str) -> list[float]:
+    with contextlib.suppress(ValueError):
+        values = [float(value) for value in text.split(",")]
+        if all(map(math.isfinite, values)):
+            return values
+    return []
+
+
+def intrinsics(text: str) -> list[float]:
+    if len(values := _numbers(text)) != 4 or min(values[:2]) <= 0:
+        raise argparse.ArgumentTypeError(f"'{text}' is not fx,fy,cx,cy in pixels")
+    return values
+
+
+def distortion(text: str) -> tuple[float, ...]:
+    if not 1 <= len(values := _numbers(text)) <= 8:
+        raise argparse.ArgumentTypeError(f"'{text}' is not OpenCV's k1,k2,p1,p2,k3")
+    return tuple(values)
+
+
+def frame_range(text: str) -> tuple[int, int]:
+    match = re.fullmatch(r"(\d+)-(\d+)", text)
+    if not match or int(match[1]) > int(match[2]):
+        raise argparse.ArgumentTypeError(f"'{text}' is not FIRST-LAST, such as 0-795")
+    return int(match[1]), int(match[2])
+
+
+def frame_ranges(text: str) -> tuple[tuple[int, int], ...]:
+    """Numbers and ranges, with commas between."""
+    parts = (part.strip() for part in text.split(","))
+    return tuple(frame_range(f"{part}-{part}" if part.isdecimal() else part) for part in parts)
+
+
+def count(text: str) -> int:
+    if not text.isdecimal() or not int(text):
+        raise argparse.ArgumentTypeError(f"'{text}' is not a whole number above 0")
+    return int(text)

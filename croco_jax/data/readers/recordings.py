@@ -1,0 +1,233 @@
+"""Frames in the order of time: photos, a video, KITTI, an RGB-D capture or an AISG-SLA table."""
+
+import dataclasses
+import functools
+import itertools
+import math
+import re
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from croco_jax import files
+from croco_jax.data.readers import captures, rgbd, seven_scenes, video_frames
+from croco_jax.data.scene import View
+from croco_jax.errors import InputError
+from croco_jax.formats import calibration, challenge, images, kitti, times, trajectories, video
+from croco_jax.formats.frame_names import FrameNames
+from croco_jax.geometry.cameras import Camera
+
+_PHOTOS = (*images.SUFFIXES, ".bmp", ".pgm", ".ppm", ".tif", ".tiff", ".webp")
+_BLANK, _JSON_CAMERA = "submission_format.csv", "intrinsic_parameters.json"
+_KITTI_CAMERAS = (
+    "image_0",
+    "image_2",
+    "image_02",
+    "image_00",
+    "image_1",
+    "image_3",
+    "image_03",
+    "image_01",
+)
+
+
+class Selection(NamedTuple):
+    """Of frames: those whose numbers are in `ranges`, if any, and of these every n-th."""
+
+    ranges: Sequence[tuple[int, int]] = ()
+    every: int = 1
+
+    @property
+    def last(self) -> float:
+        return max((last for _, last in self.ranges), default=math.inf)
+
+    def filter(self) -> Callable[[int], bool]:
+        """To be called with each frame's number in turn."""
+        counter = itertools.count()
+
+        def wanted(number: int) -> bool:
+            inside = not self.ranges or any(a <= number <= b for a, b in self.ranges)
+            return inside and next(counter) % self.every == 0
+
+        return wanted
+
+
+@dataclasses.dataclass(frozen=True)
+class Recording:
+    """Attributes:
+    root: The folder that holds the images.
+    views: Their poses, where they have any, are the truth.
+    listed: The numbers of all frames, also those that were not selected.
+    distortion: Of the views' camera, as in `Lens`.
+    trajectories: For each view, the name of its unbroken stretch.
+    table: The challenge's rows, in the file's order, each with the position of its view.
+    """
+
+    root: Path
+    views: list[View]
+    listed: list[int]
+    trajectories: list[str]
+    distortion: tuple[float, ...] = ()
+    table: Sequence[tuple[challenge.Entry, int]] = ()
+
+    @functools.cached_property
+    def names(self) -> FrameNames:
+        return FrameNames([view.name for view in self.views], [view.index for view in self.views])
+
+    @functools.cached_property
+    def times(self) -> list[float] | None:
+        known = [view.time for view in self.views if view.time is not None]
+        return known if len(known) == len(self.views) else None
+
+    def consecutive(self) -> list[tuple[int, int]]:
+        steps = enumerate(itertools.pairwise(self.trajectories))
+        return [(n, n + 1) for n, (one, other) in steps if one == other]
+
+    def with_each(self, field: str, values: Sequence | np.ndarray) -> "Recording":
+        pairs = zip(self.views, values, strict=True)
+        return dataclasses.replace(
+            self, views=[dataclasses.replace(v, **{field: x}) for v, x in pairs]
+        )
+
+    def with_camera(self, camera: Camera, distortion: tuple[float, ...] = ()) -> "Recording":
+        changed = self.with_each("camera", [camera] * len(self.views))
+        return dataclasses.replace(changed, distortion=distortion)
+
+    def with_times(self, path: Path) -> "Recording":
+        return self.with_each("time", times.read_times(path, self.names, self.listed).tolist())
+
+    def with_kitti_poses(self, path: Path) -> "Recording":
+        poses = times.by_row(path, trajectories.read_kitti_poses(path), self.names, self.listed)
+        return self.with_each("cam_from_world", poses)
+
+
+def _view(path: Path, name: str, number: int, **known: Any) -> View:
+    read = functools.partial(images.read_image, path)
+    return View(name, number, read, files=(path,), **known)
+
+
+def _selected(
+    root: Path, views: list[View], selection: Selection, stretches: list[str]
+) -> Recording:
+    wanted = selection.filter()
+    kept = [n for n, view in enumerate(views) if wanted(view.index)]
+    listed = [view.index for view in views]
+    return Recording(root, [views[n] for n in kept], listed, [stretches[n] for n in kept])
+
+
+def _photos(folder: Path, selection: Selection) -> Recording:
+    """A frame's number is the last in its name, if those rise, and else its position."""
+    paths = [
+        path
+        for path in files.listing(folder)
+        if path.suffix.lower() in _PHOTOS
+        and ".depth." not in path.name.lower()
+        and not path.is_dir()
+    ]
+    digits = (re.findall(r"\d{1,18}", path.stem) for path in paths)
+    numbers = [int(found[-1]) if found else -1 for found in digits]
+    if -1 in numbers or any(a >= b for a, b in itertools.pairwise(numbers)):
+        numbers = list(range(len(paths)))
+    views = [_view(path, path.name, number) for path, number in zip(paths, numbers, strict=True)]
+    return _selected(folder, views, selection, [""] * len(views))
+
+
+def _with_camera_beside(recording: Recording, folder: Path) -> Recording:
+    beside = files.by_lowercase_name(folder)
+    if path := beside.get(_JSON_CAMERA):
+        return recording.with_camera(*calibration.read_json_camera(path))
+    path = beside.get(rgbd.INTRINSICS_FILE)
+    return recording.with_camera(calibration.read_camera(path)) if path else recording
+
+
+def _kitti(folder: Path, selection: Selection) -> Recording:
+    """From a camera's folder, with what lies around it in the odometry set or the raw one."""
+    own, sequence = files.by_lowercase_name(folder), folder.absolute().parent
+    recording, number = _photos(own.get("data", folder), selection), folder.name[6:]
+    around, above = files.by_lowercase_name(sequence), files.by_lowercase_name(sequence.parent)
+    if not recording.views:
+        return recording
+    if path := around.get("calib.txt") or above.get("calib_cam_to_cam.txt"):
+        key = f"P{number}" if len(number) == 1 else f"P_rect_{number}"
+        [matrix] = kitti.read_calibration(path, **{key: (3, 4)})
+        recording = recording.with_camera(Camera(*matrix[[0, 1, 0, 1], [0, 1, 2, 2]].tolist()))
+    if path := around.get("times.txt") or own.get("timestamps.txt"):
+        recording = recording.with_times(path)
+    poses = sequence.parent.parent / "poses" / f"{sequence.name}.txt"
+    return recording.with_kitti_poses(poses) if number == "0" and poses.is_file() else recording
+
+
+def _challenge(path: Path, selection: Selection) -> Recording:
+    entries, beside = challenge.read(path), files.by_lowercase_name(path.parent)
+    first_row = {entry.trajectory: -n for n, entry in enumerate(reversed(entries))}
+    order = sorted(
+        range(len(entries)), key=lambda n: (first_row[entries[n].trajectory], entries[n].seconds)
+    )
+    views = []
+    for number, entry in enumerate(entries[n] for n in order):
+        folders = [
+            beside.get(f"train_images-{entry.trajectory}".lower()),
+            beside.get("test_images"),
+        ]
+        places = [folder / entry.filename for folder in (*folders, path.parent) if folder]
+        image = next(filter(Path.is_file, places), places[0])
+        views.append(
+            _view(
+                image,
+                entry.filename,
+                number,
+                time=entry.seconds,
+                cam_from_world=entry.cam_from_world,
+            )
+        )
+    recording = _selected(path.parent, views, selection, [entries[n].trajectory for n in order])
+    rows = sorted((order[view.index], position) for position, view in enumerate(recording.views))
+    table = [(entries[row], position) for row, position in rows]
+    return _with_camera_beside(dataclasses.replace(recording, table=table), path.parent)
+
+
+def _folder(folder: Path, selection: Selection) -> Recording:
+    entries = files.listing(folder)
+    named = {entry.name.lower(): entry for entry in entries}
+    if _BLANK in named:
+        return _challenge(named[_BLANK], selection)
+    real = folder.resolve()
+    around = [real.parent] if real.name.lower() == "data" else []
+    inside = (named[name] for name in _KITTI_CAMERAS if name in named)
+    for camera in (real, *around, *inside):
+        if camera.name.lower() in _KITTI_CAMERAS and camera.is_dir():
+            return _kitti(camera, selection)
+    layout = next((layout for layout in captures.LAYOUTS if layout.recognizes(entries)), None)
+    photos = _photos(folder, selection)
+    posed = any(name.endswith(".pose.txt") for name in named)
+    if layout and (layout is not seven_scenes or posed or not photos.listed):
+        views = layout.read(folder, folder)
+        return _selected(folder, views, selection, [view.name.rpartition("/")[0] for view in views])
+    return _with_camera_beside(photos, folder)
+
+
+def read(source: Path, selection: Selection, frames_folder: Path) -> Recording:
+    """A video's frames are first saved in `frames_folder`."""
+    if source.is_dir():
+        recording = _folder(source, selection)
+    elif not source.exists():
+        raise InputError(f"{source}: no such file or folder")
+    elif source.suffix.lower() == ".csv":
+        recording = _challenge(source, selection)
+    elif source.suffix.lower() in video.SUFFIXES:
+        saved, count = video_frames.extract(
+            source, frames_folder, selection.filter(), selection.last, selection
+        )
+        views = [_view(path, f"{source.name}#{n}", n, time=time) for n, time, path in saved]
+        recording = Recording(frames_folder, views, list(range(count)), [""] * len(views))
+    else:
+        raise InputError(f"{source}: is no folder, video ({' '.join(video.SUFFIXES)}) or CSV file")
+    if not recording.consecutive():
+        chosen = f"{len(recording.views)} of its " * (len(recording.listed) > len(recording.views))
+        raise InputError(
+            f"{source}: gives {chosen}{len(recording.listed)} frames, and a motion needs two. "
+            f"Photos ({' '.join(_PHOTOS)}) must lie in the folder itself"
+        )
+    return recording

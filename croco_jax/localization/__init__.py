@@ -1,0 +1,1 @@
+"""The motion between the consecutive frames of a sequence."""

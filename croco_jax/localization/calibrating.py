@@ -1,0 +1,93 @@
+"""Finding the focal length and distortion of a lens from the frames that it took."""
+
+import concurrent.futures
+import functools
+import logging
+from collections.abc import Sequence
+
+import numpy as np
+
+from croco_jax import files, host
+from croco_jax.data.stage import Stage
+from croco_jax.geometry import rigid
+from croco_jax.geometry.cameras import Camera
+from croco_jax.geometry.lenses import Lens
+from croco_jax.localization import colmap, windows
+from croco_jax.localization.graph import Graph
+
+_log = logging.getLogger(__name__)
+
+_FRAMES = 30
+_STARTS = {"exif": (1.0,), "guessed": (0.6, 1.0, 1.7)}  # Times the first focal length.
+_AGREEMENT = 0.1
+
+
+def _most_turning(graph: Graph, frames: list[int]) -> list[int]:
+    """A straight drive does not show the focal length."""
+    edges = [graph.get((frame - 1, frame)) for frame in frames]
+    turns = [
+        rigid.separation(np.eye(4), edge.second_from_first)[1] + 0.1 if edge else 0
+        for edge in edges
+    ]
+    start = np.convolve(turns, np.ones(min(_FRAMES, len(frames))), "valid").argmax()
+    return frames[start : start + _FRAMES]
+
+
+def _attempt(
+    graph: Graph, names: Sequence[str], lens: Lens, how: colmap.Mapping, factor: float
+) -> list[float]:
+    """How well it went, the focal length and the distortion."""
+    focal = lens.camera.fx * factor
+    lenses = [lens._replace(camera=lens.camera._replace(fx=focal, fy=focal))] * len(names)
+    models = colmap.reconstruct(graph, names, lenses, how)
+    if not models or models[0].camera(1).has_bogus_params(0.15, 10, 1):
+        return [0, lens.camera.fx, 0]
+    found = colmap.lens_of(models[0].camera(1))
+    fit = sum(
+        m.compute_num_observations() / (how.noise + m.compute_mean_reprojection_error())
+        for m in models
+    )
+    return [fit, found.camera.fx, found.distortion[0]]
+
+
+def _refined(
+    lens: Lens, graph: Graph, names: Sequence[str], how: colmap.Mapping, stage: Stage
+) -> Lens:
+    def attempts() -> np.ndarray:
+        with concurrent.futures.ThreadPoolExecutor(host.cores()) as pool:
+            attempt = functools.partial(_attempt, graph, names, lens, how)
+            return np.array(list(pool.map(attempt, _STARTS[lens.origin])))
+
+    results = stage.array(files.digest([lens, [edge.key for edge in graph.values()]]), attempts)
+    fit, focal, distortion = results[results[:, 0].argmax()].tolist()
+    about = f"The focal length of the {lens.size[1]}x{lens.size[0]} images"
+    if not fit:
+        if lens.origin == "guessed":
+            _log.warning(f"{about} could not be found, so turns may be far off. Give --intrinsics")
+        return lens._replace(origin="kept")
+    rivals = results[results[:, 0] > 0.98 * fit, 1]
+    if np.ptp(rivals) > _AGREEMENT * focal:
+        _log.warning(
+            f"{about} is poorly determined, as on a straight drive: {rivals.min():.0f} fits as "
+            f"well as {rivals.max():.0f}. Give --intrinsics"
+        )
+    _log.info(f"{about} is taken as {focal:.1f} pixels, with k1 = {distortion:.3f}")
+    return Lens(Camera(focal, focal, *lens.camera[2:]), lens.size, (distortion,), "refined")
+
+
+def calibrated(
+    lenses: Sequence[Lens], graph: Graph, names: Sequence[str], how: colmap.Mapping, stage: Stage
+) -> list[Lens]:
+    """Each frame's lens. One that cannot be refined is kept as it is."""
+    how = how._replace(mapper="incremental", refine_focal=True, refine_distortion=True)
+    frames: dict[Lens, list[int]] = {}
+    for frame, lens in enumerate(lenses):
+        frames.setdefault(lens, []).append(frame)
+    better = {
+        lens: _refined(
+            lens, windows.among(graph, set(_most_turning(graph, own))), names, how, stage
+        )
+        for lens, own in frames.items()
+        if not lens.calibrated
+    }
+    return [better.get(lens, lens) for lens in lenses]

@@ -1,0 +1,165 @@
+"""Reconstructing some frames with COLMAP, whose first pixel's centre is at (0.5, 0.5).
+
+An image's id is its position in the sequence plus one.
+"""
+
+import collections
+import tempfile
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import pycolmap
+
+from croco_jax.geometry.cameras import Camera
+from croco_jax.geometry.lenses import Lens
+from croco_jax.localization.graph import Graph
+from croco_jax.matching.matcher import as_keys
+
+_SMALLEST_MODEL = 3
+_LEAST_ANGLE = 0.5  # Degrees, of a point's rays. COLMAP's 1.5 discards most of what lies ahead.
+
+pycolmap.logging.minloglevel = int(pycolmap.logging.FATAL)
+
+
+class Mapping(NamedTuple):
+    """Attributes:
+    noise: Of a good match, in pixels of the stored images.
+    images: The folder in which the points' colours are looked up.
+    """
+
+    mapper: str
+    seed: int
+    noise: float
+    refine_focal: bool
+    refine_distortion: bool
+    images: Path
+
+
+def _camera(lens: Lens, camera_id: int) -> pycolmap.Camera:
+    (fx, fy, cx, cy), terms = lens.camera, [*lens.distortion, *[0.0] * 8]
+    if fx == fy and not any(terms[1:]):
+        model, values = "SIMPLE_RADIAL", [fx, cx + 0.5, cy + 0.5, terms[0]]
+    else:
+        model, count = ("FULL_OPENCV", 8) if any(terms[4:]) else ("OPENCV", 4)
+        values = [fx, fy, cx + 0.5, cy + 0.5, *terms[:count]]
+    camera = pycolmap.Camera(model=model, width=lens.size[1], height=lens.size[0], params=values)
+    camera.camera_id, camera.has_prior_focal_length = camera_id, True
+    return camera
+
+
+def lens_of(camera: pycolmap.Camera) -> Lens:
+    centre = camera.principal_point_x - 0.5, camera.principal_point_y - 0.5
+    distortion = tuple(camera.params[camera.extra_params_idxs()].tolist())
+    pinhole = Camera(camera.focal_length_x, camera.focal_length_y, *centre)
+    return Lens(pinhole, (camera.height, camera.width), distortion, "refined")
+
+
+def _write_database(path: Path, graph: Graph, names: Sequence[str], lenses: Sequence[Lens]) -> None:
+    points = {pair: edge.points() for pair, edge in graph.items()}
+    seen = collections.defaultdict(list)
+    for (first, second), matches in points.items():
+        seen[first].append(as_keys(matches[:, :2]))
+        seen[second].append(as_keys(matches[:, 2:]))
+    keys = {frame: np.unique(np.concatenate(parts)) for frame, parts in sorted(seen.items())}
+    with pycolmap.Database.open(path) as database, pycolmap.DatabaseTransaction(database):
+        cameras: dict[Lens, int] = {}
+        for frame, own in keys.items():
+            if lenses[frame] not in cameras:
+                camera = _camera(lenses[frame], cameras.setdefault(lenses[frame], len(cameras) + 1))
+                rig = pycolmap.Rig(rig_id=camera.camera_id)
+                rig.add_ref_sensor(camera.sensor_id)
+                database.write_camera(camera, True)
+                database.write_rig(rig, True)
+            image = pycolmap.Image(
+                name=names[frame], camera_id=cameras[lenses[frame]], image_id=frame + 1
+            )
+            shot = pycolmap.Frame(frame_id=frame + 1, rig_id=image.camera_id)
+            shot.add_data_id(image.data_id)
+            database.write_image(image, True)
+            database.write_frame(shot, True)
+            database.write_keypoints(frame + 1, own[:, None].view(np.float32) + 0.5)
+        kinds = pycolmap.TwoViewGeometryConfiguration
+        for (first, second), edge in graph.items():
+            ends = zip((first, second), np.split(points[first, second], 2, axis=1), strict=True)
+            indices = np.stack([np.searchsorted(keys[n], as_keys(xy)) for n, xy in ends], axis=-1)
+            geometry = pycolmap.TwoViewGeometry()
+            geometry.config = kinds.PANORAMIC if edge.still else kinds.CALIBRATED
+            geometry.inlier_matches = indices.astype(np.uint32)
+            geometry.cam2_from_cam1 = pycolmap.Rigid3d(edge.second_from_first[:3])
+            database.write_two_view_geometry(first + 1, second + 1, geometry)
+
+
+def _shared(how: Mapping) -> dict[str, Any]:
+    # One thread, because several give another result each time.
+    return {"num_threads": 1, "random_seed": how.seed, "min_model_size": _SMALLEST_MODEL}
+
+
+def _incremental(how: Mapping) -> pycolmap.IncrementalPipelineOptions:
+    options = pycolmap.IncrementalPipelineOptions(**_shared(how))
+    options.ba_refine_focal_length = options.ba_refine_extra_params = how.refine_focal
+    options.ba_global_frames_ratio = options.ba_global_points_ratio = 1.5
+    options.ba_global_max_refinements, options.ba_local_max_refinements = 2, 1
+    options.ba_global_function_tolerance = options.ba_local_function_tolerance = 1e-4
+    mapper, triangulation = options.mapper, options.triangulation
+    # The defaults refuse to start from a camera that moves along its axis, as a car's does.
+    mapper.init_max_forward_motion, mapper.init_min_tri_angle = 1.0, 2.0
+    mapper.init_min_num_inliers, mapper.abs_pose_min_num_inliers = 50, 12
+    mapper.abs_pose_refine_focal_length = mapper.abs_pose_refine_extra_params = False
+    mapper.filter_min_tri_angle = triangulation.min_angle = _LEAST_ANGLE
+    mapper.init_max_error = mapper.filter_max_reproj_error = 4 * how.noise
+    triangulation.merge_max_reproj_error = triangulation.complete_max_reproj_error = 4 * how.noise
+    mapper.abs_pose_max_error, triangulation.ignore_two_view_tracks = 12 * how.noise, False
+    return options
+
+
+def _global(how: Mapping) -> pycolmap.GlobalPipelineOptions:
+    options = pycolmap.GlobalPipelineOptions(**_shared(how), decompose_relative_pose=False)
+    adjustment = options.mapper.bundle_adjustment
+    adjustment.refine_focal_length = adjustment.refine_extra_params = how.refine_focal
+    adjustment.min_track_length, adjustment.ceres.solver_options.num_threads = 2, 1
+    options.mapper.retriangulation.ignore_two_view_tracks = False
+    options.mapper.global_positioning.use_gpu = adjustment.ceres.use_gpu = False
+    return options
+
+
+def _polish(model: pycolmap.Reconstruction, how: Mapping) -> None:
+    """COLMAP's own last adjustment gives wrong matches their full weight."""
+    options = pycolmap.BundleAdjustmentOptions(print_summary=False)
+    options.refine_focal_length, options.refine_extra_params = (
+        how.refine_focal,
+        how.refine_distortion,
+    )
+    options.ceres.loss_function_type = pycolmap.LossFunctionType.CAUCHY
+    options.ceres.loss_function_scale = how.noise
+    solver = options.ceres.solver_options
+    solver.num_threads, solver.function_tolerance, solver.max_num_iterations = 1, 1e-5, 50
+    config = pycolmap.BundleAdjustmentConfig()
+    for image_id in sorted(model.reg_image_ids()):
+        config.add_image(image_id)
+    config.fix_gauge(pycolmap.BundleAdjustmentGauge.TWO_CAMS_FROM_WORLD)
+    pycolmap.create_default_bundle_adjuster(options, config, model).solve()
+    model.update_point_3d_errors()
+
+
+def reconstruct(
+    graph: Graph, names: Sequence[str], lenses: Sequence[Lens], how: Mapping
+) -> list[pycolmap.Reconstruction]:
+    """The models that the frames of `graph` form, the largest first."""
+    if all(edge.still for edge in graph.values()):
+        return []
+    with tempfile.TemporaryDirectory() as folder:
+        database = Path(folder, "database.db")
+        _write_database(database, graph, names, lenses)
+        pycolmap.set_random_seed(how.seed)
+        if how.mapper == "global":
+            found = pycolmap.global_mapping(database, how.images, folder, _global(how))
+        else:
+            found = pycolmap.incremental_mapping(database, how.images, folder, _incremental(how))
+    models = [
+        m for m in found.values() if m.num_reg_images() >= _SMALLEST_MODEL and m.num_points3D()
+    ]
+    for model in models:
+        _polish(model, how)
+    return sorted(models, key=lambda model: -model.num_reg_images())

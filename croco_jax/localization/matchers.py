@@ -1,0 +1,86 @@
+"""The matcher that a config describes, with its weights."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+from flax import traverse_util
+
+from croco_jax import files
+from croco_jax.data.stage import Stage
+from croco_jax.errors import InputError
+from croco_jax.localization.settings import LocalizeSettings, RomaSettings, SiftSettings
+from croco_jax.matching import dense, networks
+from croco_jax.matching.effort import CROPS
+from croco_jax.matching.matcher import Matcher, Recent
+from croco_jax.matching.pictures import Picture, Points
+from croco_jax.matching.sift import Sift
+from croco_jax.models.dedode import DeDoDe
+from croco_jax.models.roma import RoMa
+from croco_jax.tasks import describing
+from croco_jax.training import devices
+from croco_jax.weights import matchers as weights
+
+
+def _require_fit(name: str, kind: str, variables: Any, initialize: Callable[[], Any]) -> None:
+    found, wanted = (
+        {key: value.shape for key, value in traverse_util.flatten_dict(tree, sep="/").items()}
+        for tree in (variables, jax.eval_shape(initialize))
+    )
+    if odd := [key for key in wanted if found.get(key) != wanted[key]]:
+        raise InputError(f"{name}: does not hold the weights of {kind}; {odd[0]} does not fit")
+
+
+def _both_stages(model: nn.Module, image: jax.Array) -> Any:
+    encoding = model.encode(image, image)
+    return model(encoding, encoding)
+
+
+def load_roma(settings: RomaSettings) -> tuple[RoMa, dict[str, Any]]:
+    compute = devices.configure(settings.dtype)
+    variables = weights.read(settings.weights, weights.roma)
+    encoder, of_encoder = describing.read_encoder(settings.dinov2, compute)
+    if (encoder.width, encoder.patch_size, encoder.layer_scale) != (1024, 14, True):
+        raise InputError(f"{settings.dinov2}: is not DINOv2 ViT-L/14, which RoMa needs")
+    model = RoMa(encoder.clone(grid_offset=0.1), compute.dtype)
+    variables.setdefault("params", {})["encoder"] = of_encoder["params"]
+    blank = jnp.zeros((1, 28, 28, 3))
+    initialize = functools.partial(model.init, jax.random.key(0), blank, method=_both_stages)
+    _require_fit(settings.weights, "RoMa", variables, initialize)
+    return model, variables
+
+
+def load_dedode(name: str, dtype: str) -> tuple[DeDoDe, dict[str, Any]]:
+    model, variables = DeDoDe(devices.configure(dtype).dtype), weights.read(name, weights.dedode)
+    initialize = functools.partial(model.init, jax.random.key(0), jnp.zeros((1, 16, 16, 3)))
+    _require_fit(name, "the DeDoDe detector L", variables, initialize)
+    return model, variables
+
+
+def identity(settings: LocalizeSettings) -> list[Any]:
+    """What the matches depend on: the settings, and the state of any file that they name."""
+    values = settings.matcher.model_dump()
+    return [values, [files.stamp(value) for value in values.values() if isinstance(value, str)]]
+
+
+def build(settings: LocalizeSettings, keypoints: Stage) -> Matcher:
+    own, frames = settings.matcher, max(settings.pairs.neighbours, settings.pairs.reach) + 2
+    if isinstance(own, SiftSettings):
+        return Sift(own.keypoints, own.ratio, frames)
+    parts = 1 if settings.effort.crops == "never" else len(CROPS)
+    warper = networks.RomaWarper(*load_roma(own), (own.coarse_size, own.fine_size), frames * parts)
+    if not own.detector:
+        return dense.SamplesOfWarps(warper, own.keypoints, settings.seed)
+    detect = networks.DedodeDetector(
+        *load_dedode(own.detector, own.dtype), own.detector_size, own.keypoints
+    )
+
+    def stored(picture: Picture) -> Points:
+        return keypoints.array(picture.key, lambda: detect(picture))
+
+    return dense.KeypointsThroughWarps(
+        warper, Recent(stored, frames), own.min_certainty, own.tolerance
+    )

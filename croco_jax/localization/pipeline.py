@@ -1,0 +1,187 @@
+"""`localize`, stage by stage."""
+
+import collections
+import dataclasses
+import functools
+import logging
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+import croco_jax
+from croco_jax import files
+from croco_jax.data.readers.recordings import Recording
+from croco_jax.data.stage import Stage
+from croco_jax.errors import InputError
+from croco_jax.localization import (
+    calibrating,
+    colmap,
+    extra_pairs,
+    frames,
+    linking,
+    matchers,
+    motions,
+    outputs,
+    pieces,
+    retrieving,
+    scaling,
+    scoring,
+    showing,
+    windows,
+)
+from croco_jax.localization.graph import Graph, Pair
+from croco_jax.localization.request import Request
+from croco_jax.localization.settings import LocalizeSettings
+from croco_jax.matching.effort import Linker
+from croco_jax.matching.matcher import Matcher
+from croco_jax.matching.pictures import Picture
+
+_log = logging.getLogger(__name__)
+
+
+@dataclasses.dataclass
+class _Run:
+    out: Path
+    recording: Recording
+    pictures: list[Picture]
+    settings: LocalizeSettings
+
+    def stage(self, name: str, *inputs: Any) -> Stage:
+        signature = files.digest([croco_jax.__version__, *inputs])
+        return Stage(self.out / outputs.STAGES / name, signature)
+
+    @functools.cached_property
+    def names(self) -> list[str]:
+        """COLMAP's names: paths from the images' folder."""
+        paths = (
+            os.path.relpath(view.files[0], self.recording.root) for view in self.recording.views
+        )
+        return [os.fsencode(path).decode(errors="replace") for path in paths]
+
+    @functools.cached_property
+    def how(self) -> colmap.Mapping:
+        settings, first = self.settings, self.pictures[0]
+        return colmap.Mapping(
+            mapper=settings.sfm.mapper or "incremental",
+            seed=settings.seed,
+            noise=settings.verification.threshold / 1.5 * first.shrunk_by,
+            refine_focal=False,
+            refine_distortion=settings.sfm.refine_distortion
+            and first.lens.origin == "given"
+            and not first.lens.distortion,
+            images=self.recording.root,
+        )
+
+    def link(self, linker: Linker, extra: linking.Crops, revisits: Sequence[Pair]) -> Graph:
+        settings, how = self.settings, self.how
+        rules = settings.model_dump(include={"seed", "effort", "verification"})
+        stage = self.stage("links", matchers.identity(settings), rules)
+        sweep = linking.Sweep(
+            self.pictures, self.recording.trajectories, linker, stage, settings, extra
+        )
+        graph, lenses = sweep.run(revisits), [picture.lens for picture in self.pictures]
+        if all(lens.calibrated for lens in lenses):
+            return graph
+        lenses = calibrating.calibrated(
+            lenses, graph, self.names, how, self.stage("lenses", how.noise)
+        )
+        both = zip(self.pictures, lenses, strict=True)
+        self.pictures = [dataclasses.replace(picture, lens=lens) for picture, lens in both]
+        return linking.verified_again(graph, self.pictures, linker)
+
+    def reconstruct(self, graph: Graph, far: set[Pair]) -> list[Path]:
+        if not self.settings.sfm.mapper:
+            return []
+        stage, size = self.stage("models", self.how[:-1]), self.settings.sfm.window
+        lenses = [picture.lens for picture in self.pictures]
+        return windows.reconstruct(graph, far, self.names, lenses, size, self.how, stage)
+
+    def summary(
+        self, found: Sequence[motions.Motion], errors: scoring.Errors | None
+    ) -> dict[str, Any]:
+        counts, lens = collections.Counter(motion.source for motion in found), self.pictures[0].lens
+        result: dict[str, Any] = {
+            "pairs": len(found),
+            **{source: counts[source] for source in ("sfm", "essential", "none")},
+            "scale": "metres" if self.settings.step else "unknown",
+            "intrinsics": list(lens.camera),
+            "distortion": list(lens.distortion),
+        }
+        if errors:
+            result["mean_rotation_rad"] = float(np.nanmean(errors.rotation))
+            result["mean_translation_m"] = float(np.nanmean(errors.translation))
+        if counts["none"]:
+            pair = next(motion.pair for motion in found if motion.source == "none")
+            names = " to ".join(self.recording.views[n].name for n in pair)
+            _log.warning(
+                f"Nothing was measured for {counts['none']} of {len(found)} pairs, such as {names}"
+            )
+        if not self.settings.step:
+            _log.info(
+                "The motions have no scale: their median step is 1. --config.step=METRES gives it"
+                + ". For the errors, they were scaled to the true median step" * bool(errors)
+            )
+        return result
+
+
+def _localize(
+    request: Request, out: Path, settings: LocalizeSettings, matcher: Matcher | None
+) -> dict[str, Any]:
+    recording = request.recording(out / outputs.FRAMES)
+    if out.resolve() == recording.root.resolve():
+        raise InputError(f"{out}: holds the frames; choose another folder for the output")
+    if settings.max_seconds and recording.times is None:
+        _log.warning("max_seconds has no effect, since the frames have no times; give --times")
+    shown = [recording.names.require(name, "--show") for name in request.show or ()]
+    run = _Run(out, recording, frames.pictures(recording, settings.picture, request.mask), settings)
+    extra: linking.Crops = {}
+    if settings.pairs.extra:
+        extra = extra_pairs.read(
+            files.local_path(settings.pairs.extra), recording.names, run.pictures
+        )
+    if not (out / outputs.RECEIPT).exists():
+        files.write_json(out / outputs.RECEIPT, {"format": outputs.FORMAT})
+
+    matcher = matcher or matchers.build(
+        settings, run.stage("keypoints", matchers.identity(settings))
+    )
+    linker = Linker(matcher, settings.effort, settings.verification, settings.seed)
+    revisits = retrieving.revisits(run.pictures, settings.revisits, run.stage)
+    graph = run.link(linker, extra, revisits)
+    models = run.reconstruct(graph, {*revisits, *extra})
+    steps, times = recording.consecutive(), recording.times
+    found = motions.choose(steps, pieces.read(models, settings.sfm.join), graph, times, settings)
+    found = scaling.scaled(found, settings.step or 1.0, times if settings.sfm.join else None)
+    errors = scoring.errors(
+        found, [view.cam_from_world for view in recording.views], not settings.step
+    )
+
+    outputs.clear(out)
+    outputs.write_models(out, models)
+    outputs.write_motions(out, recording, found, run.pictures[0], bool(settings.step), errors)
+    showing.write(out, recording, run.pictures, graph, linker, shown)
+    result = run.summary(found, errors) | {"models": len(models)}
+    receipt = {
+        "images": os.path.relpath(recording.root.resolve(), out.resolve()),
+        "config": settings.model_dump(),
+    }
+    files.write_json(out / outputs.RECEIPT, {"format": outputs.FORMAT, **receipt, "result": result})
+    return result | {"file": str(out / outputs.MOTIONS)}
+
+
+def localize(
+    request: Request, out: Path, settings: LocalizeSettings, matcher: Matcher | None = None
+) -> dict[str, Any]:
+    """Writes all results into `out`. A `matcher` replaces the one that `settings` describe."""
+    ours = (*outputs.FILES, outputs.MODELS, outputs.FRAMES, outputs.STAGES)
+    with files.output_folder(out, outputs.RECEIPT, ours):
+        if (out / outputs.RECEIPT).exists():
+            files.check_format(
+                out / outputs.RECEIPT, files.read_json(out / outputs.RECEIPT), outputs.FORMAT
+            )
+        elif request.source.is_file():  # A video's frames are written before anything is checked.
+            files.write_json(out / outputs.RECEIPT, {"format": outputs.FORMAT})
+        return _localize(request, out, settings, matcher)

@@ -1,0 +1,1 @@
+"""Matching two images, and the motion between them. A network is always passed in."""

@@ -1,0 +1,163 @@
+"""The motion between two pictures, up to scale, from their matches."""
+
+from typing import Annotated, NamedTuple
+
+import cv2
+import numpy as np
+import pydantic
+from jaxtyping import Bool, Float
+
+from croco_jax.config import Settings
+from croco_jax.geometry import rigid
+from croco_jax.matching.pictures import Picture
+
+_CONFIDENCE, _MOST_TRIALS = 0.99999, 10_000
+_GRID = 8  # Cells along each side, by which the spread of matches is judged.
+_OVERLAY = 0.3  # Of the cells. Matches that stay put in fewer are on the vehicle, or a caption.
+_STILL = 0.85  # Of the cells with inliers. A turn that explains as many leaves no translation.
+_TURNS_TRIED = 64
+
+Rays = Float[np.ndarray, "n 3"]
+
+
+class Verification(Settings):
+    """Attributes:
+    threshold: Distance from the epipolar line, in pixels of the picture.
+    min_inliers, min_share: With fewer, or a smaller share of the matches, nothing is measured.
+    standstill: Whether to look for no translation, and for things that move with the camera.
+    """
+
+    threshold: pydantic.PositiveFloat
+    min_inliers: Annotated[int, pydantic.Field(ge=5)]
+    min_share: Annotated[float, pydantic.Field(ge=0, le=1)]
+    standstill: bool
+
+    def accepts(self, inliers: int, share: float) -> bool:
+        return inliers >= self.min_inliers and share >= self.min_share
+
+
+class Link(NamedTuple):
+    """Attributes:
+    points: The inliers, as in `Matches`.
+    second_from_first: Its translation has length 1 or, if none can be seen, 0.
+    parallax: The median angle between the two rays to a point, in degrees.
+    share: Of the matches that are inliers.
+    """
+
+    points: Float[np.ndarray, "n 4"]
+    second_from_first: rigid.Pose
+    parallax: float
+    share: float
+
+    @classmethod
+    def none(cls) -> "Link":
+        return cls(np.zeros((0, 4), np.float32), np.eye(4), 0.0, 0.0)
+
+
+def _rays(points: np.ndarray) -> Rays:
+    rays = np.pad(points, ((0, 0), (0, 1)), constant_values=1)
+    return rays / np.linalg.norm(rays, axis=-1, keepdims=True)
+
+
+def _cells(picture: Picture, points: np.ndarray) -> np.ndarray:
+    shares = (picture.whole.place(points) + 0.5) / picture.whole.size[::-1]
+    return (shares * _GRID).astype(int).clip(0, _GRID - 1) @ [1, _GRID]
+
+
+def _counts(cells: np.ndarray) -> np.ndarray:
+    return np.bincount(cells, minlength=_GRID**2)
+
+
+def _without_overlay(points: np.ndarray, picture: Picture, threshold: float) -> np.ndarray:
+    unmoved = np.linalg.norm(points[:, :2] - points[:, 2:], axis=-1) < threshold * picture.shrunk_by
+    spread = np.mean(_counts(_cells(picture, points[unmoved, :2])) > 1)
+    return points[~unmoved] if spread < _OVERLAY else points
+
+
+def _best_rotations(a: np.ndarray, b: np.ndarray) -> np.ndarray:
+    u, _, vt = np.linalg.svd(b.mT @ a)
+    u[..., 2] *= np.linalg.det(u @ vt)[..., None]
+    return u @ vt
+
+
+def _turn(
+    a: Rays, b: Rays, limit: float, rng: np.random.Generator
+) -> tuple[np.ndarray, np.ndarray]:
+    """The rotation that alone explains most matches, and which those are."""
+    samples = rng.integers(len(a), size=(_TURNS_TRIED, 2))
+    fits = np.linalg.norm(a @ _best_rotations(a[samples], b[samples]).mT - b, axis=-1) < limit
+    inliers = fits[fits.sum(axis=-1).argmax()]
+    for _ in range(2):
+        rotation = _best_rotations(a[inliers], b[inliers])
+        inliers = np.linalg.norm(a @ rotation.T - b, axis=-1) < limit
+    return rotation, inliers
+
+
+def _epipolar(
+    a: np.ndarray, b: np.ndarray, limit: float, calibrated: bool
+) -> tuple[rigid.Pose, Bool[np.ndarray, " n"]]:
+    """By Graph-Cut RANSAC. Without a calibration the pose is rough, but the inliers are right."""
+    # USAC gives None, silently, for arrays that are not contiguous. These are all new.
+    if calibrated:
+        matrix, mask = cv2.findEssentialMat(
+            a, b, np.eye(3), cv2.USAC_ACCURATE, _CONFIDENCE, limit, _MOST_TRIALS
+        )
+    else:
+        matrix, mask = cv2.findFundamentalMat(
+            a / limit, b / limit, cv2.USAC_ACCURATE, 1.0, _CONFIDENCE, _MOST_TRIALS
+        )
+    if matrix is None or mask is None or matrix.shape != (3, 3):
+        return np.eye(4), np.zeros(len(a), bool)
+    if not calibrated:
+        to_pixels = np.diag([1 / limit, 1 / limit, 1])
+        matrix = to_pixels @ matrix @ to_pixels
+    _, rotation, translation, in_front, _ = cv2.recoverPose(
+        matrix, a, b, np.eye(3), distanceThresh=1e9, mask=mask.copy()
+    )
+    # Noise puts half of the points at the horizon behind the cameras.
+    far = np.linalg.norm(_rays(a) @ rotation.T - _rays(b), axis=-1) < 2 * limit
+    possible = (in_front.ravel() > 0) | far | (not calibrated)
+    return rigid.pose(rotation, translation.ravel()), (mask.ravel() > 0) & possible
+
+
+def _refined(motion: rigid.Pose, a: Rays, b: Rays) -> rigid.Pose:
+    import pycolmap
+
+    result = pycolmap.refine_relative_pose(
+        pycolmap.Rigid3d(motion[:3]), a, b, np.ones(len(a), bool)
+    )
+    return np.vstack([result["cam2_from_cam1"].matrix(), motion[3]]) if result else motion
+
+
+def estimate(
+    points: Float[np.ndarray, "n 4"],
+    first: Picture,
+    second: Picture,
+    settings: Verification,
+    seed: int,
+) -> Link:
+    """The best fit, however poor: ask `settings` whether it is accepted."""
+    rng, calibrated = np.random.default_rng(seed), first.lens.calibrated and second.lens.calibrated
+    if settings.standstill:
+        points = _without_overlay(points, first, settings.threshold)
+    if len(points) < 8:
+        return Link.none()
+    points = points[rng.permutation(len(points))]
+    a, b = first.lens.undistort(points[:, :2]), second.lens.undistort(points[:, 2:])
+    limit = settings.threshold * max(p.shrunk_by / p.lens.camera.fx for p in (first, second))
+    # A fundamental matrix must also absorb the distortion that is not yet known.
+    motion, inliers = _epipolar(a, b, limit if calibrated else 2 * limit, calibrated)
+    a, b = _rays(a), _rays(b)
+    if calibrated and inliers.sum() > 5:
+        motion = _refined(motion, a[inliers], b[inliers])
+    if settings.standstill:
+        rotation, turned = _turn(a, b, limit / 2, rng)
+        cells = _cells(first, points[:, :2])
+        explained, moved = _counts(cells[turned]), _counts(cells[inliers & ~turned])
+        seen = explained + moved > 1
+        if seen.any() and np.mean(explained[seen] >= moved[seen]) >= _STILL:
+            motion, inliers = rigid.pose(rotation, np.zeros(3)), turned
+    if not inliers.any():
+        return Link.none()
+    apart = np.linalg.norm(a[inliers] @ motion[:3, :3].T - b[inliers], axis=-1)
+    return Link(points[inliers], motion, float(np.degrees(np.median(apart))), float(inliers.mean()))
