@@ -2,11 +2,11 @@
 
 python benchmarks/roma.py OFFICIAL FIRST SECOND [COARSE FINE]
 
-OFFICIAL is a checkout of RoMa, which needs einops and loguru. Both sides get the stand-in weights of
-the tests, since the time does not depend on them. The sides default to the paper's 560 and 864.
+OFFICIAL is a checkout of RoMa, which needs einops and loguru. Both get the stand-in weights of
+the tests, since time does not depend on them. The sides default to the paper's 560 and 864.
 
-Our time is that of a pair in a sequence: it includes encoding the new frame's three crops, detecting
-its keypoints, carrying the keypoints through all nine warps and verifying the matches.
+Our time is that of a pair in a sequence: it includes encoding the new frame's three crops,
+detecting its keypoints, carrying them through all nine warps and verifying the matches.
 """
 
 import itertools

@@ -26,5 +26,7 @@ def get_config() -> ConfigDict:
         min_certainty=0.05,
         min_inliers=50,
     )
-    config.sfm = dict(mapper="incremental", window=80, refine_distortion=True, join=True)
+    config.sfm = dict(
+        mapper="incremental", window=60, enough=300, refine_distortion=True, join=True
+    )
     return config

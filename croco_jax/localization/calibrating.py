@@ -40,14 +40,20 @@ def _attempt(
     focal = lens.camera.fx * factor
     lenses = [lens._replace(camera=lens.camera._replace(fx=focal, fy=focal))] * len(names)
     models = colmap.reconstruct(graph, names, lenses, how)
-    if not models or models[0].camera(1).has_bogus_params(0.15, 10, 1):
+    models = [
+        model
+        for model in models
+        if 2 * model.num_reg_images() >= models[0].num_reg_images()
+        and not model.camera(1).has_bogus_params(0.15, 10, 1)
+    ]
+    if not models:
         return [0, lens.camera.fx, 0]
-    found = colmap.lens_of(models[0].camera(1))
-    fit = sum(
-        m.compute_num_observations() / (how.noise + m.compute_mean_reprojection_error())
-        for m in models
-    )
-    return [fit, found.camera.fx, found.distortion[0]]
+    fits = [
+        model.compute_num_observations() / (how.noise + model.compute_mean_reprojection_error())
+        for model in models
+    ]
+    found = [(model.camera(1).focal_length, model.camera(1).params[-1]) for model in models]
+    return [sum(fits), *np.average(found, axis=0, weights=fits)]
 
 
 def _refined(

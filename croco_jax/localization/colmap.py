@@ -3,7 +3,6 @@
 An image's id is its position in the sequence plus one.
 """
 
-import collections
 import tempfile
 from collections.abc import Sequence
 from pathlib import Path
@@ -12,10 +11,9 @@ from typing import Any, NamedTuple
 import numpy as np
 import pycolmap
 
-from croco_jax.geometry.cameras import Camera
 from croco_jax.geometry.lenses import Lens
+from croco_jax.localization import tracks
 from croco_jax.localization.graph import Graph
-from croco_jax.matching.matcher import as_keys
 
 _SMALLEST_MODEL = 3
 _LEAST_ANGLE = 0.5  # Degrees, of a point's rays. COLMAP's 1.5 discards most of what lies ahead.
@@ -26,12 +24,14 @@ pycolmap.logging.minloglevel = int(pycolmap.logging.FATAL)
 class Mapping(NamedTuple):
     """Attributes:
     noise: Of a good match, in pixels of the stored images.
+    enough: Matches of a pair, beyond which tracks are dropped.
     images: The folder in which the points' colours are looked up.
     """
 
     mapper: str
     seed: int
     noise: float
+    enough: int | None
     refine_focal: bool
     refine_distortion: bool
     images: Path
@@ -49,23 +49,13 @@ def _camera(lens: Lens, camera_id: int) -> pycolmap.Camera:
     return camera
 
 
-def lens_of(camera: pycolmap.Camera) -> Lens:
-    centre = camera.principal_point_x - 0.5, camera.principal_point_y - 0.5
-    distortion = tuple(camera.params[camera.extra_params_idxs()].tolist())
-    pinhole = Camera(camera.focal_length_x, camera.focal_length_y, *centre)
-    return Lens(pinhole, (camera.height, camera.width), distortion, "refined")
-
-
-def _write_database(path: Path, graph: Graph, names: Sequence[str], lenses: Sequence[Lens]) -> None:
-    points = {pair: edge.points() for pair, edge in graph.items()}
-    seen = collections.defaultdict(list)
-    for (first, second), matches in points.items():
-        seen[first].append(as_keys(matches[:, :2]))
-        seen[second].append(as_keys(matches[:, 2:]))
-    keys = {frame: np.unique(np.concatenate(parts)) for frame, parts in sorted(seen.items())}
+def _write_database(
+    path: Path, graph: Graph, names: Sequence[str], lenses: Sequence[Lens], enough: int | None
+) -> None:
+    keypoints, indices = tracks.of(graph, enough)
     with pycolmap.Database.open(path) as database, pycolmap.DatabaseTransaction(database):
         cameras: dict[Lens, int] = {}
-        for frame, own in keys.items():
+        for frame, own in keypoints.items():
             if lenses[frame] not in cameras:
                 camera = _camera(lenses[frame], cameras.setdefault(lenses[frame], len(cameras) + 1))
                 rig = pycolmap.Rig(rig_id=camera.camera_id)
@@ -79,14 +69,12 @@ def _write_database(path: Path, graph: Graph, names: Sequence[str], lenses: Sequ
             shot.add_data_id(image.data_id)
             database.write_image(image, True)
             database.write_frame(shot, True)
-            database.write_keypoints(frame + 1, own[:, None].view(np.float32) + 0.5)
+            database.write_keypoints(frame + 1, own + 0.5)
         kinds = pycolmap.TwoViewGeometryConfiguration
         for (first, second), edge in graph.items():
-            ends = zip((first, second), np.split(points[first, second], 2, axis=1), strict=True)
-            indices = np.stack([np.searchsorted(keys[n], as_keys(xy)) for n, xy in ends], axis=-1)
             geometry = pycolmap.TwoViewGeometry()
             geometry.config = kinds.PANORAMIC if edge.still else kinds.CALIBRATED
-            geometry.inlier_matches = indices.astype(np.uint32)
+            geometry.inlier_matches = indices[first, second].astype(np.uint32)
             geometry.cam2_from_cam1 = pycolmap.Rigid3d(edge.second_from_first[:3])
             database.write_two_view_geometry(first + 1, second + 1, geometry)
 
@@ -151,7 +139,7 @@ def reconstruct(
         return []
     with tempfile.TemporaryDirectory() as folder:
         database = Path(folder, "database.db")
-        _write_database(database, graph, names, lenses)
+        _write_database(database, graph, names, lenses, how.enough)
         pycolmap.set_random_seed(how.seed)
         if how.mapper == "global":
             found = pycolmap.global_mapping(database, how.images, folder, _global(how))

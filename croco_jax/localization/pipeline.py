@@ -68,6 +68,7 @@ class _Run:
             mapper=settings.sfm.mapper or "incremental",
             seed=settings.seed,
             noise=settings.verification.threshold / 1.5 * first.shrunk_by,
+            enough=settings.sfm.enough,
             refine_focal=False,
             refine_distortion=settings.sfm.refine_distortion
             and first.lens.origin == "given"
@@ -86,7 +87,7 @@ class _Run:
         if all(lens.calibrated for lens in lenses):
             return graph
         lenses = calibrating.calibrated(
-            lenses, graph, self.names, how, self.stage("lenses", how.noise)
+            lenses, graph, self.names, how, self.stage("lenses", how.noise, how.enough)
         )
         both = zip(self.pictures, lenses, strict=True)
         self.pictures = [dataclasses.replace(picture, lens=lens) for picture, lens in both]
@@ -154,7 +155,9 @@ def _localize(
     models = run.reconstruct(graph, {*revisits, *extra})
     steps, times = recording.consecutive(), recording.times
     found = motions.choose(steps, pieces.read(models, settings.sfm.join), graph, times, settings)
-    found = scaling.scaled(found, settings.step or 1.0, times if settings.sfm.join else None)
+    found = scaling.scaled(
+        found, settings.step or 1.0, recording.clock if settings.sfm.join else None
+    )
     errors = scoring.errors(
         found, [view.cam_from_world for view in recording.views], not settings.step
     )

@@ -72,6 +72,7 @@ class RevisitSettings(Settings):
 class SfmSettings(Settings):
     mapper: Literal["incremental", "global"] | None
     window: Annotated[int, pydantic.Field(ge=8)] | None
+    enough: Annotated[int, pydantic.Field(ge=50)] | None
     refine_distortion: bool
     join: bool
 

@@ -15,7 +15,7 @@ _CONFIDENCE, _MOST_TRIALS = 0.99999, 10_000
 _GRID = 8  # Cells along each side, by which the spread of matches is judged.
 _OVERLAY = 0.3  # Of the cells. Matches that stay put in fewer are on the vehicle, or a caption.
 _STILL = 0.85  # Of the cells with inliers. A turn that explains as many leaves no translation.
-_TURNS_TRIED = 64
+_TURNS_TRIED, _FEWEST_TO_TIGHTEN = 64, 50
 
 Rays = Float[np.ndarray, "n 3"]
 
@@ -120,13 +120,31 @@ def _epipolar(
     return rigid.pose(rotation, translation.ravel()), (mask.ravel() > 0) & possible
 
 
-def _refined(motion: rigid.Pose, a: Rays, b: Rays) -> rigid.Pose:
+def _sampson(motion: rigid.Pose, a: np.ndarray, b: np.ndarray) -> np.ndarray:
+    """Roughly the distance of each match from the nearest that fits the motion exactly."""
+    essential = np.cross(motion[:3, 3], motion[:3, :3], axisb=0, axisc=0)
+    a, b = (np.pad(points, ((0, 0), (0, 1)), constant_values=1) for points in (a, b))
+    in_b, in_a = a @ essential.T, b @ essential
+    slope = np.linalg.norm(np.hstack([in_a[:, :2], in_b[:, :2]]), axis=-1)
+    return np.abs((b * in_b).sum(axis=-1)) / slope.clip(1e-12)
+
+
+def _least_squares(motion: rigid.Pose, a: np.ndarray, b: np.ndarray) -> rigid.Pose:
     import pycolmap
 
-    result = pycolmap.refine_relative_pose(
-        pycolmap.Rigid3d(motion[:3]), a, b, np.ones(len(a), bool)
-    )
+    start, all_of_them = pycolmap.Rigid3d(motion[:3]), np.ones(len(a), bool)
+    result = pycolmap.refine_relative_pose(start, _rays(a), _rays(b), all_of_them)
     return np.vstack([result["cam2_from_cam1"].matrix(), motion[3]]) if result else motion
+
+
+def _refined(motion: rigid.Pose, a: np.ndarray, b: np.ndarray, limit: float) -> rigid.Pose:
+    """Where the inliers are far more exact than `limit`, a few wrong ones would decide the fit."""
+    motion = _least_squares(motion, a, b)
+    tight = max(3 * float(np.median(_sampson(motion, a, b))), limit / 20)
+    if tight > limit or len(a) < _FEWEST_TO_TIGHTEN:
+        return motion
+    closer, inliers = _epipolar(a, b, tight, True)
+    return _least_squares(closer, a[inliers], b[inliers]) if inliers.mean() > 0.7 else motion
 
 
 def estimate(
@@ -147,9 +165,9 @@ def estimate(
     limit = settings.threshold * max(p.shrunk_by / p.lens.camera.fx for p in (first, second))
     # A fundamental matrix must also absorb the distortion that is not yet known.
     motion, inliers = _epipolar(a, b, limit if calibrated else 2 * limit, calibrated)
-    a, b = _rays(a), _rays(b)
     if calibrated and inliers.sum() > 5:
-        motion = _refined(motion, a[inliers], b[inliers])
+        motion = _refined(motion, a[inliers], b[inliers], limit)
+    a, b = _rays(a), _rays(b)
     if settings.standstill:
         rotation, turned = _turn(a, b, limit / 2, rng)
         cells = _cells(first, points[:, :2])

@@ -81,6 +81,13 @@ class Recording:
         known = [view.time for view in self.views if view.time is not None]
         return known if len(known) == len(self.views) else None
 
+    @property
+    def clock(self) -> Sequence[float] | None:
+        """The times or else, where their gaps are uneven as in thinned footage, the numbers."""
+        numbers = [view.index for view in self.views]
+        uneven = len({b - a for a, b in itertools.pairwise(numbers)}) > 1
+        return self.times or (numbers if uneven else None)
+
     def consecutive(self) -> list[tuple[int, int]]:
         steps = enumerate(itertools.pairwise(self.trajectories))
         return [(n, n + 1) for n, (one, other) in steps if one == other]

@@ -1,0 +1,63 @@
+"""`localize` on real drives and a real room."""
+
+import shutil
+
+import numpy as np
+import pytest
+
+from tests import walks
+from tests.helpers import DINOV2, fetched
+
+TEN_METRES = [15, 27, 39, 49, 61, 73, 86, 110, 132, 146, 158, 170, 185]
+
+
+@pytest.mark.parametrize("backwards", [False, True])
+def test_kitti_at_ten_metres(cli, real_data, tmp_path, backwards):
+    kitti, numbers = real_data / "kitti_odometry", TEN_METRES[:: -1 if backwards else 1]
+    source = [kitti / "sequences" / "00", f"--frames={','.join(map(str, numbers))}"]
+    if backwards:
+        for n, number in enumerate(numbers):
+            shutil.copyfile(source[0] / "image_0" / f"{number:06d}.png", tmp_path / f"{n}.png")
+        np.savetxt(tmp_path / "times.txt", np.loadtxt(source[0] / "times.txt")[numbers])
+        source = [
+            tmp_path,
+            "--intrinsics=718.856,718.856,607.1928,185.2157",
+            f"--times={tmp_path / 'times.txt'}",
+        ]
+    cli("localize", *source, f"--out={tmp_path / 'out'}")
+    poses = np.tile(np.eye(4), (len(numbers), 1, 1))
+    poses[:, :3] = np.loadtxt(kitti / "poses" / "00.txt")[numbers].reshape(-1, 3, 4)
+    rotation, translation = walks.errors(walks.motions(tmp_path / "out")[1], np.linalg.inv(poses))
+    assert rotation.mean() <= 0.0045
+    assert translation.mean() <= 0.5
+
+
+def test_a_raw_kitti_drive_has_its_calibration_and_times(cli, real_data, tmp_path):
+    drive = real_data / "kitti_raw" / "2011_09_26" / "2011_09_26_drive_0013_sync"
+    result = cli("localize", drive, "--frames=3-9", f"--out={tmp_path}")
+    assert result["intrinsics"][0] == 721.5377
+    np.testing.assert_allclose(
+        np.diff(np.loadtxt(tmp_path / "trajectory.tum")[:, 0]), 0.31, atol=0.01
+    )
+    np.testing.assert_allclose(walks.motions(tmp_path)[1][:, :3, 3], [[0, 0, -1]] * 2, atol=0.05)
+
+
+# Looking left follows looking right at once; the camera then turns back to where it started.
+JUMP = [*range(930, 850, -15), *range(660, 801, 10)]
+
+
+def test_retrieval_recovers_a_jump_that_sequential_matching_cannot(cli, real_data, tmp_path):
+    capture = real_data / "7scenes" / "redkitchen" / "seq-01"
+    for n, number in enumerate(JUMP):
+        shutil.copyfile(capture / f"frame-{number:06d}.color.jpg", tmp_path / f"{n}.jpg")
+    poses = np.linalg.inv([np.loadtxt(capture / f"frame-{n:06d}.pose.txt") for n in JUMP])
+    arguments = "localize", tmp_path, f"--out={tmp_path / 'out'}", "--intrinsics=525,525,320,240"
+    cli(*arguments)
+    assert walks.motions(tmp_path / "out")[0][5]["source"] == "none"
+    cli(*arguments, "--config=localize/sift_revisits", f"--config.revisits.model={fetched(DINOV2)}")
+    rows, ours = walks.motions(tmp_path / "out")
+    rotation, translation = walks.errors(ours, poses)
+    assert (rows[5]["source"], rows[5]["inliers"]) == ("sfm", "0")
+    # Of 73. The unbroken capture differs from the dataset's poses by the same 5 degrees.
+    assert np.degrees(rotation[5]) < 6
+    assert translation[5] < 0.15
