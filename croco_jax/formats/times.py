@@ -30,7 +30,7 @@ def _moments(cells: Sequence[tuple[str, str]], day_first: bool) -> np.ndarray:
     for place, text in cells:
         text = re.sub(r"^(\d{4}):(\d\d):", r"\1-\2-", text)  # As EXIF spells a date.
         try:
-            if not _is_time(text):
+            if ":" not in text:
                 raise ValueError("no time of day")
             swapped = day_first and not re.match(r"\d{4}", text)
             moment = dateutil.parser.parse(text, default=_EPOCH, dayfirst=swapped)
@@ -42,8 +42,11 @@ def _moments(cells: Sequence[tuple[str, str]], day_first: bool) -> np.ndarray:
 
 def seconds(cells: Sequence[tuple[str, str]]) -> np.ndarray:
     """From (place, text) of numbers, or of dates and times."""
-    if all(_NUMBER.fullmatch(text) for _, text in cells):
-        return np.array([Row(place, [text]).numbers(1)[0] for place, text in cells])
+    if _NUMBER.fullmatch(cells[0][1]):
+        values = np.array([Row(place, [text]).numbers(1)[0] for place, text in cells])
+        if not (finite := np.isfinite(values)).all():
+            raise InputError(f"{cells[finite.argmin()][0]}: the time is not finite")
+        return values
     month_first, day_first = (_moments(cells, first) for first in (False, True))
     # Only differences matter, so the order of day and month seldom does.
     if (differ := np.abs(np.diff(month_first - day_first)) > 1).any():

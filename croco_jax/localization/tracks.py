@@ -9,7 +9,8 @@ import scipy.sparse.csgraph
 from croco_jax.localization.graph import Graph, Pair
 from croco_jax.matching.matcher import as_keys
 
-Keypoints, Indices = dict[int, np.ndarray], dict[Pair, np.ndarray]
+Keypoints = dict[int, np.ndarray]
+Indices = dict[Pair, np.ndarray]
 
 
 def _indexed(points: dict[Pair, np.ndarray]) -> tuple[Keypoints, Indices]:
