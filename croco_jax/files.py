@@ -117,6 +117,11 @@ def check_format(path: Path, stored: Any, supported: int) -> None:
         )
 
 
+def printable(name: str) -> str:
+    """A file's name may hold bytes that are not UTF-8, which other libraries cannot take."""
+    return os.fsencode(name).decode(errors="replace")
+
+
 def stamp(name: str | Path) -> tuple[int, int] | None:
     """What changes when a local file does. None for anything else."""
     path = Path(name).expanduser()

@@ -128,6 +128,19 @@ def test_a_stopped_run_continues_to_the_same_result(localize, views, tmp_path, c
     assert (tmp_path / "out" / "colmap" / "0" / "notes.txt").read_text() == "mine"
 
 
+def test_a_second_run_leaves_what_the_user_has_added(localize, views, tmp_path, cli):
+    localize(views[:3], INTRINSICS)
+    for name in ("submission.csv", "errors.png"):
+        (tmp_path / "out" / name).write_text("mine")
+    [folder, truth] = walks.save(tmp_path / "b", views[:2], POSES[:2], "caf\udce9 {}.png")
+    assert "'errors.png' that this" in cli.refuses(
+        "localize", folder, truth, f"--out={tmp_path / 'out'}"
+    )
+    cli("localize", folder, INTRINSICS, f"--out={tmp_path / 'out'}")
+    assert (tmp_path / "out" / "submission.csv").read_text() == "mine"
+    assert not (tmp_path / "out" / "colmap" / "0").exists()
+
+
 def test_a_changed_image_is_matched_anew(localize, views):
     localize(views[:3], INTRINSICS)
     _, ours = localize([views[0], views[1], views[3]], INTRINSICS)

@@ -18,12 +18,12 @@ from croco_jax.localization.motions import Motion
 from croco_jax.matching import matcher, revisits, sift, two_view
 from croco_jax.matching.pictures import Picture
 
-FRAMES = FrameNames(["a 2.jpg", "a 4.jpg", "a 7.jpg"], [2, 4, 7])
+FRAMES = FrameNames(["a 2.jpg", "a 4.jpg", "a 7.jpg"], [2, 4, 7], [2, 4, 7])
 
 
 def read_times(tmp_path, text):
     (tmp_path / "times").write_bytes(text.encode())
-    return times.read_times(tmp_path / "times", FRAMES, FRAMES.numbers)
+    return times.read_times(tmp_path / "times", FRAMES)
 
 
 @pytest.mark.parametrize(
@@ -34,6 +34,15 @@ def read_times(tmp_path, text):
         "9\n9\n0\n9\n5e-1\n9\n9\n1.75\n9\n",
         "a 7.jpg,1.75\na 2.jpg,0\nother.jpg,3\na 4.jpg,0.5\n",
         "My drive;;\nTime (s);Speed;File\n0;3;A 2.JPG\n;;\n0,5;3;a 4\n1,75;4;C:\\photos\\a 7.jpg\n",
+        ",name,time\n7,a 2.jpg,0\n2,a 4.jpg,0.5\n4,a 7.jpg,1.75\n",
+        "#timestamp [ns],filename\n1403636579000000000,a 2.jpg\n1403636579500000000,a 4.jpg\n"
+        "1403636580750000000,a 7.jpg",
+        "Recorded 2024-01-31 10:00\nframe,exposure_time,timeMs,note\n2,3,0,x\n4,3,500\n7,3,1750",
+        "name,date,time\n2,2024-01-31,23:59:59.5\n4,2024-02-01,00:00:00\n7,2024-02-01,0:00:01.25",
+        "23:59:59,5\n00:00:00,0\n00:00:01,25",
+        "Jan 31, 2024 23:59:59.5\nFeb 1, 2024 00:00:00\nFeb 1, 2024 00:00:01.25",
+        "29:59.5\n30:00.0\n30:01.25",
+        "0.0 2\n0.5 4\n1.75 7",
         "sep=,\nframe,time_ms\n2,0\n4,500\n7,1750\n",
         '"a 2.jpg"\t"2024-01-31 23:59:59.5"\na 4.jpg\t2024-02-01T00:00:00Z\n'
         "a 7.jpg\t2024:02:01 00:00:01.25",
@@ -50,6 +59,9 @@ def test_times(tmp_path, text):
     ("text", "message"),
     [
         ("", "is empty"),
+        ("00:58\n00:59\n01:00", "hours or minutes"),
+        ("1.70E+09\n1.70E+09\n1.70E+09", "all times are the same"),
+        ("1700000000000\n1700000000100\n1700000000200", "is not seconds"),
         ("0\n1\n2\n3\n", "has 4 rows for 3 frames"),
         ("0\nsoon\n2\n", "line 2"),
         ("2,0\n4,500\n7,1750\n", "decimal comma"),
@@ -122,6 +134,31 @@ def test_frames_sort_naturally_and_depth_maps_are_none(tmp_path):
         ("f2.color.jpg", 2),
         ("f10.color.PNG", 10),
     ]
+
+
+def test_photos_named_by_their_time_are_in_its_order(tmp_path):
+    names = ["t1.05.png", "t1.1.png", "t1.15.png", "t10.0.png"]
+    for name in (*names, "mask.png"):
+        (tmp_path / name).touch()
+    found = recordings.read(tmp_path, recordings.Selection(), tmp_path, tmp_path / "mask.png")
+    assert [view.name for view in found.views] == names
+
+
+@pytest.mark.parametrize("kind", ["bits", "jpeg", "painted", "erased", "layer", "palette"])
+def test_masks(tmp_path, kind):
+    kept, path = np.indices((32, 32))[0] < 24, tmp_path / ("m.jpg" if kind == "jpeg" else "m.png")
+    frame = np.random.default_rng(0).integers(5, 255, (32, 32, 3), np.uint8)
+    pixels = {
+        "bits": kept,
+        "jpeg": kept * np.uint8(255),
+        "painted": frame * kept[..., None],
+        "erased": np.dstack([frame, kept * np.uint8(255)]),
+        "layer": np.dstack([0 * frame, ~kept * np.uint8(255)]),
+        "palette": kept * np.uint8(1) + 100,
+    }
+    options = {"transparency": 100} if kind == "palette" else {}
+    PIL.Image.fromarray(pixels[kind]).convert("P" if options else None).save(path, **options)
+    np.testing.assert_array_equal(images.read_mask(path), kept)
 
 
 def test_the_focal_length_from_a_sensor_s_resolution_and_the_turn_to_upright(tmp_path):

@@ -24,7 +24,13 @@ def read_json_camera(path: Path) -> tuple[Camera, tuple[float, ...]]:
     stored = files.read_json(path)
     values = {k.lower(): v for k, v in stored.items()} if isinstance(stored, dict) else {}
     terms = ("k1", "k2", "p1", "p2", "k3", "k4", "k5", "k6")
+    if ("k4" in values and "p1" not in values) or "fisheye" in str(values).lower():
+        raise InputError(f"{path}: describes a fisheye lens, which is not supported")
     try:
+        listed = next(
+            (v for k, v in values.items() if k.startswith("dist") and isinstance(v, list)), []
+        )
+        values |= dict(zip(terms, np.ravel(listed), strict=False))
         camera = Camera(*(float(values[name]) for name in Camera._fields))
         distortion = tuple(float(values.get(name, 0)) for name in terms)
     except (KeyError, TypeError, ValueError) as error:

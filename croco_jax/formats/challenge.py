@@ -13,11 +13,12 @@ import numpy as np
 from scipy.spatial.transform import Rotation
 
 from croco_jax.errors import InputError
-from croco_jax.formats import tables, times
+from croco_jax.formats import moments, tables
 from croco_jax.geometry.rigid import Pose, pose
 
 KEYS = ("Filename", "TrajectoryId", "Timestamp")
 POSE = ("Easting", "Northing", "Height", "Roll", "Pitch", "Yaw")
+_BLANKS = ("", "NA", "N/A", "#N/A", "NULL", "NONE")
 
 
 class Entry(NamedTuple):
@@ -27,11 +28,18 @@ class Entry(NamedTuple):
     seconds: float
     cam_from_world: Pose | None
 
+    @property
+    def drive(self) -> str:
+        """The trajectory, however a spreadsheet has spelled its number."""
+        return re.sub(r"\.0*$", "", self.trajectory)
+
 
 def read(path: Path) -> list[Entry]:
     """In the file's order. Poses that are missing or never move, as in a blank, are None."""
     rows = tables.read_cells(path)
-    headings = [[re.sub(r"[\s_]", "", cell.lower()) for cell in row.fields] for row in rows[:20]]
+    headings = [
+        [re.sub(r"[\s_]|[(\[].*", "", cell.lower()) for cell in row.fields] for row in rows[:20]
+    ]
     start = next((n for n, cells in enumerate(headings) if "filename" in cells), 0)
     column = {
         name: headings[start].index(name.lower())
@@ -40,6 +48,9 @@ def read(path: Path) -> list[Entry]:
     }
     if not column.keys() >= set(KEYS) or not (rows := rows[start + 1 :]):
         raise InputError(f"{path}: needs the heading {','.join(KEYS)}, and rows below it")
+
+    if 0 < len(column.keys() & POSE) < len(POSE):
+        raise InputError(f"{path}: has some of the columns {','.join(POSE)}, but not all")
 
     def cells(row: tables.Row, names: Sequence[str]) -> list[str]:
         found = (column.get(name, len(row.fields)) for name in names)
@@ -52,8 +63,12 @@ def read(path: Path) -> list[Entry]:
             raise InputError(f"{row.place}: does not fit the heading")
         if not re.fullmatch(r"\w[\w .-]*", keys[-1][1]):
             raise InputError(f"{row.place}: '{keys[-1][1]}' is no name of a trajectory")
-        values.append(tables.Row(row.place, [c or "nan" for c in cells(row, POSE)]).numbers(6))
-    seconds = times.seconds([(row.place, key[2]) for row, key in zip(rows, keys, strict=True)])
+        values.append(
+            tables.Row(
+                row.place, ["nan" if c.upper() in _BLANKS else c for c in cells(row, POSE)]
+            ).numbers(6)
+        )
+    seconds = moments.seconds([(row.place, key[2]) for row, key in zip(rows, keys, strict=True)])
     table = np.array(values)
     known = np.isfinite(table).all(axis=1)
     known &= len(np.unique(table[known, :3], axis=0)) > 1

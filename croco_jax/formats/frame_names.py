@@ -3,6 +3,9 @@
 import collections
 import re
 from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
 
 from croco_jax.errors import InputError
 
@@ -15,8 +18,12 @@ def _spellings(name: str) -> list[str]:
 
 
 class FrameNames:
-    def __init__(self, names: Sequence[str], numbers: Sequence[int]):
-        self.names, self.numbers = list(names), list(numbers)
+    """`listed` are the numbers of all frames, before any was left out; None for a video."""
+
+    def __init__(
+        self, names: Sequence[str], numbers: Sequence[int], listed: Sequence[int] | None = None
+    ):
+        self.names, self.numbers, self._listed = list(names), list(numbers), listed
         self._positions: dict[object, set[int]] = collections.defaultdict(set)
         for position, (name, number) in enumerate(zip(names, numbers, strict=True)):
             for key in (*enumerate(_spellings(name)), number):
@@ -24,7 +31,10 @@ class FrameNames:
 
     def find(self, text: str) -> int | None:
         """The position of the one frame of this name, in any case, or else of this number."""
-        number = [int(text)] if re.fullmatch(r"\d{1,18}", text) else []
+        digits = re.fullmatch(
+            r"(\d{1,18})(\.jpg)?" if self._listed is None else r"(\d{1,18})", text
+        )
+        number = [int(digits[1])] if digits else []
         for key in (*enumerate(_spellings(text)), *number):
             if len(found := self._positions.get(key, ())) == 1:
                 return min(found)
@@ -34,3 +44,15 @@ class FrameNames:
         if (position := self.find(text)) is None:
             raise InputError(f"{place}: '{text}' is not one of the frames, such as {self.names[0]}")
         return position
+
+    def rows_of(self, rows: np.ndarray, path: Path) -> np.ndarray:
+        """Each frame's row: that of its position or, where numbers have gaps, of its number."""
+        listed = self._listed or ()
+        if len(rows) == len(self.numbers):
+            return rows
+        if len(rows) == len(listed) == len(position := {n: at for at, n in enumerate(listed)}):
+            return rows[[position[number] for number in self.numbers]]
+        gaps = self._listed is None or max(listed) > len(listed)
+        if gaps and len(rows) > max(listed or self.numbers):
+            return rows[self.numbers]
+        raise InputError(f"{path}: has {len(rows)} rows for {len(listed or self.numbers)} frames")

@@ -5,6 +5,7 @@ import contextlib
 import io
 import math
 import numbers
+import struct
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -99,8 +100,12 @@ def read_size(path: Path) -> tuple[int, int]:
 def read_exif(path: Path) -> tuple[float | None, int]:
     """The focal length in pixels, if it is stated, and the quarter turns (clockwise) to upright."""
     with _opened(path) as image:
-        exif, (width, height) = image.getexif(), image.size
-        tags = {PIL.ExifTags.TAGS.get(k): v for k, v in exif.get_ifd(PIL.ExifTags.IFD.Exif).items()}
+        (width, height), exif, tags = image.size, PIL.Image.Exif(), {}
+        with contextlib.suppress(SyntaxError, ValueError, struct.error):  # The pixels still serve.
+            exif = image.getexif()
+            tags = {
+                PIL.ExifTags.TAGS.get(k): v for k, v in exif.get_ifd(PIL.ExifTags.IFD.Exif).items()
+            }
     number = collections.defaultdict(
         float, {k: float(v) for k, v in tags.items() if isinstance(v, numbers.Real)}
     )
@@ -113,6 +118,20 @@ def read_exif(path: Path) -> tuple[float | None, int]:
     )
     focal = next((f for f in focals if 0.1 < f / max(width, height) < 100), None)
     return focal, {3: 2, 6: 1, 8: 3}.get(exif.get(PIL.ExifTags.Base.Orientation, 1), 0)
+
+
+def read_mask(path: Path) -> np.ndarray:
+    """False where the image is transparent or, if it nowhere is, where it is black."""
+    with _opened(path) as image:
+        if image.has_transparency_data:
+            opaque = np.asarray(image.convert("RGBA"))[..., 3] > 127
+            if not opaque.all():
+                # Black paint on a clear layer hides what is under the paint.
+                return opaque if _rgb(image)[opaque].any() else ~opaque
+        values = np.asarray(image) if image.mode.startswith("I") else _rgb(image).max(axis=-1)
+    top = values.max()
+    two_toned = np.mean((values < 0.1 * top) | (values > 0.9 * top)) > 0.95
+    return values > (top / 2 if two_toned else 2)  # Else it was painted on a frame.
 
 
 def read_notes(path: Path) -> dict:

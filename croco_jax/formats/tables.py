@@ -13,6 +13,7 @@ from croco_jax.errors import InputError
 
 # How programs built on Windows print infinities and NaNs: -1.#INF, 1.#QNAN0, -nan(ind).
 _WINDOWS_NOT_FINITE = re.compile(r"[-+]?(1\.#(INF|IND|QNAN)\w*|nan\(\w+\))", re.IGNORECASE)
+_COMMENT = re.compile(r'[ \t"]*#(?![^\s,;]*\.(png|jpe?g)\b)', re.IGNORECASE)  # Not a file's name.
 
 
 class Row(NamedTuple):
@@ -42,7 +43,7 @@ def read_lines(path: Path) -> Iterator[tuple[str, str]]:
     except UnicodeDecodeError as error:
         raise InputError(f"{path}: is not UTF-8 text; save it as UTF-8") from error
     for number, line in enumerate(text.splitlines(), start=1):
-        if line.strip(' \t,;"') and not line.lstrip(' \t"').startswith("#"):
+        if line.strip(' \t,;"') and not _COMMENT.match(line):
             yield f"{path}, line {number}", line.strip()
 
 

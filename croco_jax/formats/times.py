@@ -1,123 +1,142 @@
 """When each frame was taken: one time a line, or a table with the frames' names."""
 
-import contextlib
-import datetime
 import itertools
+import logging
 import re
-from collections.abc import Sequence
 from pathlib import Path
 
-import dateutil.parser
 import numpy as np
 
 from croco_jax.errors import InputError
-from croco_jax.formats import tables
+from croco_jax.formats import moments, tables
 from croco_jax.formats.frame_names import FrameNames
 from croco_jax.formats.tables import Row
 
-_EPOCH = datetime.datetime(1970, 1, 1, tzinfo=datetime.UTC)
-_NUMBER = re.compile(r"[-+]?(\d+[.,]?\d*|[.,]\d+)(e[-+]?\d+)?", re.IGNORECASE)
-_HEADING = re.compile(r"time|stamp|date|sec|^t$|^t\W", re.IGNORECASE)
-_UNITS = {"ms": 1e-3, "us": 1e-6, "µs": 1e-6, "ns": 1e-9}
+_log = logging.getLogger(__name__)
+
+_TIME_WORDS = {"t", "ts", "time", "times", "timestamp", "stamp", "datetime", "date", "utc"}
+_UNITS = {
+    r"s|secs?|seconds?": 1.0,
+    r"ms|msecs?|millis|milliseconds?": 1e-3,
+    r"[uµμ]s|usecs?|micros|microseconds?": 1e-6,
+    r"ns|nsecs?|nanos|nanoseconds?": 1e-9,
+    r"mins?|minutes?": 60.0,
+}
+_DATE = re.compile(r"\d{1,4}[-./]\d\d?[-./]\d{1,4}")
+# One time with a comma or a space in it, which is therefore no row of two cells.
+_SPLIT_TIME = re.compile(
+    r"(?i)([\d/.: T-]+|[a-z]{3,9}\.? \d\d?, \d{4},? )\d\d?:\d\d[\d:.,]*( ?[ap]m)?"
+)
 
 
-def _is_time(text: str) -> bool:
-    return bool(_NUMBER.fullmatch(text) or re.search(r"\d:\d\d", text))
+def _words(title: str) -> list[str]:
+    return re.findall(r"[^\W\d_]+", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", title).lower())
 
 
-def _moments(cells: Sequence[tuple[str, str]], day_first: bool) -> np.ndarray:
-    seconds = []
-    for place, text in cells:
-        text = re.sub(r"^(\d{4}):(\d\d):", r"\1-\2-", text)  # As EXIF spells a date.
-        try:
-            if ":" not in text:
-                raise ValueError("no time of day")
-            swapped = day_first and not re.match(r"\d{4}", text)
-            moment = dateutil.parser.parse(text, default=_EPOCH, dayfirst=swapped)
-        except (ValueError, OverflowError) as error:
-            raise InputError(f"{place}: '{text}' is neither seconds nor a date and time") from error
-        seconds.append((moment - _EPOCH).total_seconds())
-    return np.array(seconds)
+def _unit(title: str) -> float | None:
+    found = (u for w in _words(title) for names, u in _UNITS.items() if re.fullmatch(names, w))
+    return next(found, None)
 
 
-def seconds(cells: Sequence[tuple[str, str]]) -> np.ndarray:
-    """From (place, text) of numbers, or of dates and times."""
-    if _NUMBER.fullmatch(cells[0][1]):
-        values = np.array([Row(place, [text]).numbers(1)[0] for place, text in cells])
-        if not (finite := np.isfinite(values)).all():
-            raise InputError(f"{cells[finite.argmin()][0]}: the time is not finite")
-        return values
-    month_first, day_first = (_moments(cells, first) for first in (False, True))
-    # Only differences matter, so the order of day and month seldom does.
-    if (differ := np.abs(np.diff(month_first - day_first)) > 1).any():
-        days = (re.match(r"(\d\d?)[-./](\d\d?)[-./]", text) for _, text in cells)
-        most = np.max([(int(day[1]), int(day[2])) for day in days if day] or [(0, 0)], axis=0)
-        if (most[0] > 12) == (most[1] > 12):
-            place, text = cells[differ.argmax()]
-            raise InputError(
-                f"{place}: '{text}' may have the day or the month first; write 2024-01-31"
-            )
-        return day_first if most[0] > 12 else month_first
-    return month_first
+def _is_about_time(title: str) -> bool:
+    """Not `exposure_time`, nor `sector`."""
+    words = _words(title)
+    others = [word for word in words if word not in _TIME_WORDS and not _unit(word)]
+    return len(others) < len(words) and not {"exposure", "shutter", "delta"} & set(others)
 
 
-def _with_decimal_commas(path: Path, rows: list[Row]) -> list[Row]:
-    """`0,25` is one time, not two cells."""
+def _cells(row: Row, line: str) -> Row:
+    if _SPLIT_TIME.fullmatch(line):
+        return Row(row.place, [line])
+    words = row.fields[0].split()
+    spaced = len(row.fields) == 1 and any(map(moments.NUMBER.fullmatch, words))
+    return Row(row.place, words) if spaced and ":" not in line else row
+
+
+def _heading_and_rows(path: Path) -> tuple[list[str], list[Row]]:
+    """The rows start with the first that has times where the last row has them."""
     lines = dict(tables.read_lines(path))
-    if not all(_NUMBER.fullmatch(lines[row.place]) for row in rows):
+    rows = [_cells(row, lines[row.place]) for row in tables.read_cells(path)]
+    if all(moments.NUMBER.fullmatch(lines[row.place]) for row in rows[-3:]):
+        rows = _with_decimal_commas(rows, lines)
+
+    def kinds(row: Row) -> list[bool]:
+        return [
+            bool(moments.NUMBER.fullmatch(c) or re.match(r"\w{0,9}\W* ?\d.*:\d\d", c))
+            for c in row.fields
+        ]
+
+    wanted = kinds(rows[-1])
+    if not any(wanted):
+        raise InputError(f"{rows[-1].place}: has no time")
+    needed = wanted.index(True)
+    above = list(itertools.takewhile(lambda row: not any(kinds(row)[needed : needed + 1]), rows))
+    # A title that passes for a row, such as "Recorded 2024-01-31 10:00", has a heading below it.
+    headings = [n for n, row in enumerate(rows[:5]) if not any(kinds(row)) and _is_heading(row)]
+    start = max([len(above), *(n + 1 for n in headings)])
+    heading = rows[start - 1].fields if start else _commented_heading(path)
+    return heading, rows[start:]
+
+
+def _is_heading(row: Row) -> bool:
+    return any(map(_is_about_time, row.fields))
+
+
+def _commented_heading(path: Path) -> list[str]:
+    """As EuRoC has it: `#timestamp [ns],filename`."""
+    first = path.read_text(encoding="utf-8-sig").lstrip().partition("\n")[0]
+    return re.split(r"[,;\t]", first.strip("# \r")) if first.startswith("#") else []
+
+
+def _with_decimal_commas(rows: list[Row], lines: dict[str, str]) -> list[Row]:
+    """`0,25` is one time and not two cells, unless a heading has two."""
+    numeric = [row for row in rows if moments.NUMBER.fullmatch(lines[row.place])]
+    if any(len(row.fields) == 2 for row in rows[: len(rows) - len(numeric)][-1:]):
         return rows
-    whole = [row.fields[0] for row in rows]
-    if all(len(row.fields) == 2 for row in rows) and len(set(whole)) == len(whole):
+    whole = {row.fields[0] for row in numeric if len(row.fields) == 2}
+    if len(whole) == len(numeric):
         raise InputError(
-            f"{rows[0].place}: '{lines[rows[0].place]}' may be seconds with a decimal comma, or a "
-            "frame and its time; use a decimal point, or add the heading frame,time"
+            f"{numeric[0].place}: '{lines[numeric[0].place]}' may be seconds with a decimal comma, "
+            "or a frame and its time; use a decimal point, or add the heading frame,time"
         )
     return [Row(row.place, [lines[row.place]]) for row in rows]
 
 
-def by_row(path: Path, rows: np.ndarray, frames: FrameNames, listed: Sequence[int]) -> np.ndarray:
-    """Each frame's row: that of its position or, where numbers have gaps, of its number."""
-    if len(rows) == len(frames.numbers):
-        return rows
-    if len(rows) == len(listed) == len(position := {n: at for at, n in enumerate(listed)}):
-        return rows[[position[number] for number in frames.numbers]]
-    if len(rows) > max(listed) and (max(listed) > len(listed) or len(frames.numbers) < len(listed)):
-        return rows[frames.numbers]
-    raise InputError(f"{path}: has {len(rows)} rows for {len(frames.numbers)} frames")
-
-
-def read_times(path: Path, frames: FrameNames, listed: Sequence[int]) -> np.ndarray:
-    """Seconds for each of `frames`. `listed` are the numbers of all, before any was left out."""
-    rows = tables.read_cells(path)
-    above = list(itertools.takewhile(lambda row: not any(map(_is_time, row.fields)), rows))
-    rows, heading = rows[len(above) :], above[-1].fields if above else []
-    if not rows:
-        raise InputError(f"{path}: has no times")
-    if len(heading) < 2:
-        rows = _with_decimal_commas(path, rows)
-    width = len(rows[0].fields)
-    if odd := next((row for row in rows if len(row.fields) != width), None):
-        raise InputError(f"{odd.place}: has {len(odd.fields)} values, and the first row {width}")
-    columns = [[(row.place, row.fields[n]) for row in rows] for n in range(width)]
-    heading = heading if len(heading) == width else [""] * width
-    timed = [n for n, title in enumerate(heading) if _HEADING.search(title)]
-    timed = [n for n in timed if _is_time(rows[0].fields[n])]
-
-    # The column, if any, that names every frame.
-    order, naming = None, None
-    for n in [n for n in range(width) if n not in timed] if width > 1 else []:
-        found = [frames.find(text) for _, text in columns[n]]
-        with contextlib.suppress(KeyError):
-            rows_of = {position: row for row, position in enumerate(found)}
-            order, naming = [rows_of[position] for position in range(len(frames.names))], n
-            if len(named := [p for p in found if p is not None]) > len(set(named)):
+def _naming(path: Path, columns: dict[int, list[str]], frames: FrameNames) -> tuple[int, list[int]]:
+    """The column that names every frame, and each frame's row. Names come before numbers."""
+    for n in sorted(columns, key=lambda n: (columns[n][0].isdecimal(), -n)):
+        found = [frames.find(text) for text in columns[n]]
+        named = [position for position in found if position is not None]
+        if len(set(named)) == len(frames.names):
+            if len(named) > len(frames.names):
                 raise InputError(f"{path}: names a frame more than once")
-            break
-    if width > 1 and order is None:
-        raise InputError(f"{path}: no column names all the frames, such as {frames.names[0]}")
-    timed = timed or [n for n in range(width) if n != naming and _is_time(rows[0].fields[n])]
-    if len(timed) != 1:
+            rows = {position: row for row, position in enumerate(found)}
+            return n, [rows[position] for position in range(len(frames.names))]
+    raise InputError(f"{path}: no column names all the frames, such as {frames.names[0]}")
+
+
+def read_times(path: Path, frames: FrameNames) -> np.ndarray:
+    """Seconds for each of `frames`."""
+    heading, rows = _heading_and_rows(path)
+    width = max(len(row.fields) for row in rows)
+    table = [row.fields + [""] * (width - len(row.fields)) for row in rows]
+    columns = dict(enumerate(map(list, zip(*table, strict=True))))
+    heading = [*heading, *[""] * width] if len(heading) >= width else [""] * width
+    possible = [n for n in columns if moments.is_time(columns[n][0])]
+    timed, order = [n for n in possible if _is_about_time(heading[n])], None
+    if width > 1:
+        naming, order = _naming(path, {n: c for n, c in columns.items() if n not in timed}, frames)
+        possible = [n for n in possible if n != naming]
+    if len(timed := timed or possible) != 1:
         raise InputError(f"{path}: needs exactly one column of times; give it the heading time")
-    unit = re.search(r"(?<![a-z])(ms|us|µs|ns)\b", heading[timed[0]].lower())
-    times = seconds(columns[timed[0]]) * (_UNITS[unit[1]] if unit else 1)
-    return by_row(path, times, frames, listed) if order is None else times[order]
+    texts = columns[timed[0]]
+    dates = next((column for column in columns.values() if _DATE.fullmatch(column[0])), None)
+    if dates and re.fullmatch(r"\d\d?:.*", texts[0]):
+        texts = [f"{date} {text}" for date, text in zip(dates, texts, strict=True)]
+    cells = [(row.place, text) for row, text in zip(rows, texts, strict=True)]
+    times = moments.seconds(cells, _unit(heading[timed[0]]) or 1)
+    times = frames.rows_of(times, path) if order is None else times[order]
+    steps = np.sign(np.diff(times))
+    if len(against := np.flatnonzero(steps * np.sign(steps.sum() + 0.5) < 0)):
+        _log.warning(f"{path}: time turns round at {frames.names[against[0] + 1]}; is that meant?")
+    return times

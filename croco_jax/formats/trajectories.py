@@ -1,5 +1,6 @@
 """Trajectories in the formats of TUM and of KITTI."""
 
+import re
 from pathlib import Path
 
 import numpy as np
@@ -16,6 +17,8 @@ def read_tum_poses(path: Path, times: np.ndarray, max_gap: float = 0.1) -> list[
     None before and after the trajectory, and inside gaps longer than `max_gap` seconds, where
     the tracker was lost.
     """
+    if re.search(r"(?i)q_?(rs_)?w.*q_?(rs_)?x", path.read_bytes()[:1000].decode(errors="replace")):
+        raise InputError(f"{path}: has qw before qx; the TUM format has qx qy qz qw")
     samples = []
     for row in read_rows(path, 8, "timestamp tx ty tz qx qy qz qw"):
         values = row.numbers(8)

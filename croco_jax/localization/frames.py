@@ -2,6 +2,7 @@
 
 import concurrent.futures
 import hashlib
+import logging
 from pathlib import Path
 
 import numpy as np
@@ -15,6 +16,8 @@ from croco_jax.geometry.lenses import Lens
 from croco_jax.localization.settings import PictureSettings
 from croco_jax.matching.pictures import Picture
 from croco_jax.tasks import intrinsics
+
+_log = logging.getLogger(__name__)
 
 _NAMED = 20  # Unreadable images.
 
@@ -40,13 +43,10 @@ def _fingerprints(views: list[View]) -> list[str]:
 
 
 def _read_mask(path: Path) -> np.ndarray:
-    """Black or transparent hides."""
-    mask, values = images.read_image(path).max(axis=-1), images.read_values(path)
-    if values.ndim == 3 and values.shape[-1] in (2, 4):
-        mask = mask * (values[..., -1] > 127)
-    if not mask.any():
+    if not (mask := images.read_mask(path)).any():
         raise InputError(f"{path}: is all black, and black is what a mask hides")
-    return mask > mask.max() // 2
+    _log.info(f"The mask hides {1 - mask.mean():.0%} of each image")
+    return mask
 
 
 def pictures(

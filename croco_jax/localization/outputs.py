@@ -1,14 +1,16 @@
 """The files that `localize` writes."""
 
-import shutil
-from collections.abc import Sequence
+import contextlib
+from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from scipy.spatial.transform import Rotation
 
 from croco_jax import files
 from croco_jax.data.readers.recordings import Recording
+from croco_jax.errors import InputError
 from croco_jax.formats import challenge, tables, trajectories
 from croco_jax.geometry import rigid
 from croco_jax.localization import plots
@@ -25,28 +27,41 @@ RECEIPT, MOTIONS, TUM, SUBMISSION = (
 )
 PLOT, ERRORS, MATCHES, WARP = "trajectory.png", "errors.png", "matches.png", "warp.png"
 MODELS, FRAMES, STAGES = "colmap", "frames", "stages"
-FILES = (MOTIONS, TUM, SUBMISSION, PLOT, ERRORS, MATCHES, WARP)
-_OF_A_MODEL = ("cameras", "images", "points3D", "rigs", "frames")
 _COLUMNS = "first,second,qw,qx,qy,qz,tx,ty,tz,source,inliers"
 
 
-def clear(out: Path) -> None:
-    """Removes an earlier run's results, and nothing that the user has put among them."""
-    for name in FILES:
-        (out / name).unlink(missing_ok=True)
-    for folder in files.listing(out / MODELS) if (out / MODELS).is_dir() else ():
-        if folder.name.isdecimal() and folder.is_dir():
-            for name in _OF_A_MODEL:
-                (folder / f"{name}.bin").unlink(missing_ok=True)
-            if not any(folder.iterdir()):
-                folder.rmdir()
+def written(out: Path) -> list[str]:
+    """The results of an earlier run. A folder that has had none is marked as ours."""
+    if not (out / RECEIPT).exists():
+        files.write_json(out / RECEIPT, {"format": FORMAT, "files": []})
+    files.check_format(out / RECEIPT, stored := files.read_json(out / RECEIPT), FORMAT)
+    return stored["files"]
 
 
-def write_models(out: Path, folders: Sequence[Path]) -> None:
-    for number, folder in enumerate(folders):
-        for file in folder.iterdir():
-            with files.replacing(out / MODELS / str(number) / file.name) as partial:
-                shutil.copyfile(file, partial)
+def publish(out: Path, results: Mapping[str, bytes | Path], about: Mapping[str, Any]) -> None:
+    """Replaces an earlier run's results, and nothing that the user has put among them."""
+    old = written(out)
+    if theirs := [name for name in results if name not in old and (out / name).exists()]:
+        raise InputError(f"{out}: holds a '{theirs[0]}' that this command did not write; move it")
+    files.write_json(out / RECEIPT, {"format": FORMAT, "files": sorted({*old, *results})})
+    for name, content in results.items():
+        files.write_atomically(
+            out / name, content.read_bytes() if isinstance(content, Path) else content
+        )
+    for path in (
+        out / name for name in old if name not in results and ".." not in name and name[0] != "/"
+    ):
+        path.unlink(missing_ok=True)
+        with contextlib.suppress(OSError):  # It still holds something.
+            path.parent.rmdir()
+    files.write_json(out / RECEIPT, {"format": FORMAT, **about, "files": sorted(results)})
+
+
+def of_models(folders: Sequence[Path]) -> dict[str, Path]:
+    each = enumerate(folders)
+    return {
+        f"{MODELS}/{n}/{file.name}": file for n, folder in each for file in files.listing(folder)
+    }
 
 
 def chained(motions: Sequence[Motion], count: int) -> rigid.Pose:
@@ -73,14 +88,13 @@ def _true_positions(recording: Recording, poses: rigid.Pose, scale: float) -> np
     return positions
 
 
-def write_motions(
-    out: Path,
+def of_motions(
     recording: Recording,
     motions: Sequence[Motion],
     first: Picture,
     metric: bool,
     errors: Errors | None,
-) -> None:
+) -> dict[str, bytes]:
     views, rows = recording.views, []
     for motion in motions:
         matrix = motion.second_from_first
@@ -91,15 +105,14 @@ def write_motions(
     poses = chained(motions, len(views))
     unit = "metres" if metric else "median steps (no scale)"
     times = [view.index if view.time is None else view.time for view in views]
-    files.write_atomically(
-        out / TUM, trajectories.encode_tum(times, poses, f"Lengths are in {unit}")
-    )
-    if recording.table:
-        entries, positions = zip(*recording.table, strict=True)
-        files.write_atomically(out / SUBMISSION, challenge.encode(entries, poses[list(positions)]))
     truth = _true_positions(recording, poses, errors.scale) if errors else None
     down = np.linalg.inv(first.from_stored)[:, 1]
-    files.write_atomically(out / PLOT, plots.trajectory(poses, motions, truth, down, unit))
-    if errors:
-        files.write_atomically(out / ERRORS, plots.errors(motions, errors))
-    files.write_atomically(out / MOTIONS, tables.encode_csv([_COLUMNS.split(","), *rows]))
+    made = {
+        MOTIONS: tables.encode_csv([_COLUMNS.split(","), *rows]),
+        TUM: trajectories.encode_tum(times, poses, f"Lengths are in {unit}").encode(),
+        PLOT: plots.trajectory(poses, motions, truth, down, unit),
+    }
+    if recording.table:
+        entries, positions = zip(*recording.table, strict=True)
+        made[SUBMISSION] = challenge.encode(entries, poses[list(positions)])
+    return made | ({ERRORS: plots.errors(motions, errors)} if errors else {})

@@ -59,7 +59,7 @@ class _Run:
         paths = (
             os.path.relpath(view.files[0], self.recording.root) for view in self.recording.views
         )
-        return [os.fsencode(path).decode(errors="replace") for path in paths]
+        return list(map(files.printable, paths))
 
     @functools.cached_property
     def how(self) -> colmap.Mapping:
@@ -143,8 +143,7 @@ def _localize(
         extra = extra_pairs.read(
             files.local_path(settings.pairs.extra), recording.names, run.pictures
         )
-    if not (out / outputs.RECEIPT).exists():
-        files.write_json(out / outputs.RECEIPT, {"format": outputs.FORMAT})
+    outputs.written(out)
 
     matcher = matcher or matchers.build(
         settings, run.stage("keypoints", matchers.identity(settings))
@@ -162,16 +161,16 @@ def _localize(
         found, [view.cam_from_world for view in recording.views], not settings.step
     )
 
-    outputs.clear(out)
-    outputs.write_models(out, models)
-    outputs.write_motions(out, recording, found, run.pictures[0], bool(settings.step), errors)
-    showing.write(out, recording, run.pictures, graph, linker, shown)
     result = run.summary(found, errors) | {"models": len(models)}
-    receipt = {
-        "images": os.path.relpath(recording.root.resolve(), out.resolve()),
-        "config": settings.model_dump(),
+    made: dict[str, bytes | Path] = {
+        **outputs.of_models(models),
+        **showing.pictures_of_a_pair(recording, run.pictures, graph, linker, shown),
+        **outputs.of_motions(recording, found, run.pictures[0], bool(settings.step), errors),
     }
-    files.write_json(out / outputs.RECEIPT, {"format": outputs.FORMAT, **receipt, "result": result})
+    images = os.path.relpath(recording.root.resolve(), out.resolve())
+    outputs.publish(
+        out, made, {"images": images, "config": settings.model_dump(), "result": result}
+    )
     return result | {"file": str(out / outputs.MOTIONS)}
 
 
@@ -179,12 +178,5 @@ def localize(
     request: Request, out: Path, settings: LocalizeSettings, matcher: Matcher | None = None
 ) -> dict[str, Any]:
     """Writes all results into `out`. A `matcher` replaces the one that `settings` describe."""
-    ours = (*outputs.FILES, outputs.MODELS, outputs.FRAMES, outputs.STAGES)
-    with files.output_folder(out, outputs.RECEIPT, ours):
-        if (out / outputs.RECEIPT).exists():
-            files.check_format(
-                out / outputs.RECEIPT, files.read_json(out / outputs.RECEIPT), outputs.FORMAT
-            )
-        elif request.source.is_file():  # A video's frames are written before anything is checked.
-            files.write_json(out / outputs.RECEIPT, {"format": outputs.FORMAT})
+    with files.output_folder(out, outputs.RECEIPT, (outputs.MOTIONS, outputs.STAGES)):
         return _localize(request, out, settings, matcher)

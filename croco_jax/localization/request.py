@@ -17,13 +17,12 @@ from croco_jax.geometry.cameras import Camera
 def _with_truth(recording: Recording, path: Path) -> Recording:
     """KITTI's rows, or TUM's, which are told apart by their length."""
     lengths = [len(tables.split_fields(line)) for _, line in tables.read_lines(path)]
-    if lengths[-1:] != [8]:
+    if lengths.count(8) <= lengths.count(12):
         return recording.with_kitti_poses(path)
-    if recording.times is None:
-        raise InputError(f"{path}: is a TUM trajectory, so the frames need --times")
-    poses = trajectories.read_tum_poses(path, np.array(recording.times))
+    times = recording.times or [view.index for view in recording.views]
+    poses = trajectories.read_tum_poses(path, np.array(times, float))
     if all(pose is None for pose in poses):
-        raise InputError(f"{path}: has no pose at the time of any frame")
+        raise InputError(f"{path}: has no pose at the time of any frame; give their --times")
     return recording.with_each("cam_from_world", poses)
 
 
@@ -42,7 +41,7 @@ class Request(NamedTuple):
     show: Sequence[str] | None = None
 
     def recording(self, frames_folder: Path) -> Recording:
-        found = recordings.read(self.source, self.selection, frames_folder)
+        found = recordings.read(self.source, self.selection, frames_folder, self.mask)
         if self.intrinsics:
             found = found.with_camera(Camera(*self.intrinsics))
         if self.distortion:

@@ -1,7 +1,6 @@
 """The picture of one pair: the user's choice, or else the weakest that was measured."""
 
 from collections.abc import Sequence
-from pathlib import Path
 
 from croco_jax import files
 from croco_jax.data.readers.recordings import Recording
@@ -12,25 +11,27 @@ from croco_jax.matching.effort import Linker
 from croco_jax.matching.pictures import Picture
 
 
-def write(
-    out: Path,
+def pictures_of_a_pair(
     recording: Recording,
     pictures: Sequence[Picture],
     graph: Graph,
     linker: Linker,
     chosen: Sequence[int],
-) -> None:
+) -> dict[str, bytes]:
     measured = [pair for pair in recording.consecutive() if pair in graph]
     weakest = min(measured, key=lambda pair: graph[pair].inliers, default=(0, 1))
     pair = (min(chosen), max(chosen)) if chosen else weakest
-    (first, second), names = (pictures[n] for n in pair), [recording.views[n].name for n in pair]
+    (first, second), names = (
+        (pictures[n] for n in pair),
+        [files.printable(recording.views[n].name) for n in pair],
+    )
     if pair in graph:
         points, remark = graph[pair].points(), ""
     else:
         link = linker.link(first, second)
         points, remark = link.points, ", not used"
     caption = f"{names[0]} and {names[1]}: {len(points)} inliers{remark}"
-    files.write_atomically(out / outputs.MATCHES, plots.matches(first, second, points, caption))
+    made = {outputs.MATCHES: plots.matches(first, second, points, caption)}
     if chosen and (warper := getattr(linker.matcher, "warper", None)):
         there, back = warper(first, second)
         rows = [
@@ -38,4 +39,5 @@ def write(
             [second.read(), plots.warped(second, first, back)],
         ]
         sheet = sheets.grid(rows, [[name, "the other, warped onto it"] for name in names])
-        files.write_atomically(out / outputs.WARP, images.encode_png(sheet))
+        made[outputs.WARP] = images.encode_png(sheet)
+    return made

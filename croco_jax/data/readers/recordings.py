@@ -4,7 +4,6 @@ import dataclasses
 import functools
 import itertools
 import math
-import re
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -12,14 +11,13 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from croco_jax import files
-from croco_jax.data.readers import captures, rgbd, seven_scenes, video_frames
+from croco_jax.data.readers import captures, photos, rgbd, seven_scenes, video_frames
 from croco_jax.data.scene import View
 from croco_jax.errors import InputError
 from croco_jax.formats import calibration, challenge, images, kitti, times, trajectories, video
 from croco_jax.formats.frame_names import FrameNames
 from croco_jax.geometry.cameras import Camera
 
-_PHOTOS = (*images.SUFFIXES, ".bmp", ".pgm", ".ppm", ".tif", ".tiff", ".webp")
 _BLANK, _JSON_CAMERA = "submission_format.csv", "intrinsic_parameters.json"
 _KITTI_CAMERAS = (
     "image_0",
@@ -59,7 +57,7 @@ class Recording:
     """Attributes:
     root: The folder that holds the images.
     views: Their poses, where they have any, are the truth.
-    listed: The numbers of all frames, also those that were not selected.
+    listed: The numbers of all frames, also those that were not selected. None for a video.
     distortion: Of the views' camera, as in `Lens`.
     trajectories: For each view, the name of its unbroken stretch.
     table: The challenge's rows, in the file's order, each with the position of its view.
@@ -67,14 +65,16 @@ class Recording:
 
     root: Path
     views: list[View]
-    listed: list[int]
+    listed: list[int] | None
     trajectories: list[str]
     distortion: tuple[float, ...] = ()
     table: Sequence[tuple[challenge.Entry, int]] = ()
 
     @functools.cached_property
     def names(self) -> FrameNames:
-        return FrameNames([view.name for view in self.views], [view.index for view in self.views])
+        return FrameNames(
+            [view.name for view in self.views], [view.index for view in self.views], self.listed
+        )
 
     @functools.cached_property
     def times(self) -> list[float] | None:
@@ -103,10 +103,10 @@ class Recording:
         return dataclasses.replace(changed, distortion=distortion)
 
     def with_times(self, path: Path) -> "Recording":
-        return self.with_each("time", times.read_times(path, self.names, self.listed).tolist())
+        return self.with_each("time", times.read_times(path, self.names).tolist())
 
     def with_kitti_poses(self, path: Path) -> "Recording":
-        poses = times.by_row(path, trajectories.read_kitti_poses(path), self.names, self.listed)
+        poses = self.names.rows_of(trajectories.read_kitti_poses(path), path)
         return self.with_each("cam_from_world", poses)
 
 
@@ -124,20 +124,8 @@ def _selected(
     return Recording(root, [views[n] for n in kept], listed, [stretches[n] for n in kept])
 
 
-def _photos(folder: Path, selection: Selection) -> Recording:
-    """A frame's number is the last in its name, if those rise, and else its position."""
-    paths = [
-        path
-        for path in files.listing(folder)
-        if path.suffix.lower() in _PHOTOS
-        and ".depth." not in path.name.lower()
-        and not path.is_dir()
-    ]
-    digits = (re.findall(r"\d{1,18}", path.stem) for path in paths)
-    numbers = [int(found[-1]) if found else -1 for found in digits]
-    if -1 in numbers or any(a >= b for a, b in itertools.pairwise(numbers)):
-        numbers = list(range(len(paths)))
-    views = [_view(path, path.name, number) for path, number in zip(paths, numbers, strict=True)]
+def _photos(folder: Path, selection: Selection, mask: Path | None = None) -> Recording:
+    views = [_view(path, path.name, n) for n, path in photos.numbered(folder, mask)]
     return _selected(folder, views, selection, [""] * len(views))
 
 
@@ -168,34 +156,29 @@ def _kitti(folder: Path, selection: Selection) -> Recording:
 
 def _challenge(path: Path, selection: Selection) -> Recording:
     entries, beside = challenge.read(path), files.by_lowercase_name(path.parent)
-    first_row = {entry.trajectory: -n for n, entry in enumerate(reversed(entries))}
+    first_row = {entry.drive: -n for n, entry in enumerate(reversed(entries))}
     order = sorted(
-        range(len(entries)), key=lambda n: (first_row[entries[n].trajectory], entries[n].seconds)
+        range(len(entries)), key=lambda n: (first_row[entries[n].drive], entries[n].seconds)
     )
-    views = []
+    in_folder, views = functools.cache(files.by_lowercase_name), {}
     for number, entry in enumerate(entries[n] for n in order):
-        folders = [
-            beside.get(f"train_images-{entry.trajectory}".lower()),
-            beside.get("test_images"),
-        ]
-        places = [folder / entry.filename for folder in (*folders, path.parent) if folder]
+        named = beside.get(f"train_images-{entry.drive}".lower()), beside.get("test_images")
+        folders = [folder for folder in (*named, path.parent) if folder and folder.is_dir()]
+        places = [folder / entry.filename for folder in folders]
+        places += filter(None, (in_folder(f).get(entry.filename.lower()) for f in folders))
         image = next(filter(Path.is_file, places), places[0])
-        views.append(
-            _view(
-                image,
-                entry.filename,
-                number,
-                time=entry.seconds,
-                cam_from_world=entry.cam_from_world,
-            )
-        )
-    recording = _selected(path.parent, views, selection, [entries[n].trajectory for n in order])
+        if image in views:
+            raise InputError(f"{path}: has two rows for {entry.filename}")
+        known = {"time": entry.seconds, "cam_from_world": entry.cam_from_world}
+        views[image] = _view(image, entry.filename, number, **known)
+    drives = [entries[n].drive for n in order]
+    recording = _selected(path.parent, list(views.values()), selection, drives)
     rows = sorted((order[view.index], position) for position, view in enumerate(recording.views))
     table = [(entries[row], position) for row, position in rows]
     return _with_camera_beside(dataclasses.replace(recording, table=table), path.parent)
 
 
-def _folder(folder: Path, selection: Selection) -> Recording:
+def _folder(folder: Path, selection: Selection, mask: Path | None) -> Recording:
     entries = files.listing(folder)
     named = {entry.name.lower(): entry for entry in entries}
     if _BLANK in named:
@@ -207,34 +190,38 @@ def _folder(folder: Path, selection: Selection) -> Recording:
         if camera.name.lower() in _KITTI_CAMERAS and camera.is_dir():
             return _kitti(camera, selection)
     layout = next((layout for layout in captures.LAYOUTS if layout.recognizes(entries)), None)
-    photos = _photos(folder, selection)
+    plain = _photos(folder, selection, mask)
     posed = any(name.endswith(".pose.txt") for name in named)
-    if layout and (layout is not seven_scenes or posed or not photos.listed):
+    if layout and (layout is not seven_scenes or posed or not plain.listed):
         views = layout.read(folder, folder)
         return _selected(folder, views, selection, [view.name.rpartition("/")[0] for view in views])
-    return _with_camera_beside(photos, folder)
+    return _with_camera_beside(plain, folder)
 
 
-def read(source: Path, selection: Selection, frames_folder: Path) -> Recording:
-    """A video's frames are first saved in `frames_folder`."""
+def read(
+    source: Path, selection: Selection, frames_folder: Path, mask: Path | None = None
+) -> Recording:
+    """A video's frames are first saved in `frames_folder`. A `mask` among photos is no frame."""
     if source.is_dir():
-        recording = _folder(source, selection)
+        recording = _folder(source, selection, mask)
     elif not source.exists():
         raise InputError(f"{source}: no such file or folder")
     elif source.suffix.lower() == ".csv":
         recording = _challenge(source, selection)
     elif source.suffix.lower() in video.SUFFIXES:
-        saved, count = video_frames.extract(
+        saved = video_frames.extract(
             source, frames_folder, selection.filter(), selection.last, selection
         )
         views = [_view(path, f"{source.name}#{n}", n, time=time) for n, time, path in saved]
-        recording = Recording(frames_folder, views, list(range(count)), [""] * len(views))
+        recording = Recording(frames_folder, views, None, [""] * len(views))
     else:
         raise InputError(f"{source}: is no folder, video ({' '.join(video.SUFFIXES)}) or CSV file")
     if not recording.consecutive():
-        chosen = f"{len(recording.views)} of its " * (len(recording.listed) > len(recording.views))
+        total = len(recording.listed or recording.views)
+        chosen = f"{len(recording.views)} of its " * (total > len(recording.views))
+        advice = f". Photos ({' '.join(photos.SUFFIXES)}) must lie in the folder itself"
         raise InputError(
-            f"{source}: gives {chosen}{len(recording.listed)} frames, and a motion needs two. "
-            f"Photos ({' '.join(_PHOTOS)}) must lie in the folder itself"
+            f"{source}: gives {chosen}{total} frames, and a motion needs two"
+            + advice * (source.is_dir() and not chosen)
         )
     return recording

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from croco_jax import files, host
+from croco_jax.errors import InputError
 from croco_jax.formats import images, video
 
 _RECEIPT = "frames.json"
@@ -12,33 +13,31 @@ _RECEIPT = "frames.json"
 
 def extract(
     path: Path, folder: Path, wanted: Callable[[int], bool], last: float, choice: Any
-) -> tuple[list[tuple[int, float, Path]], int]:
-    """The number, time and file of each wanted frame, and how many frames were passed.
+) -> list[tuple[int, float, Path]]:
+    """The number, time and file of each wanted frame.
 
     It is done once for a video and a `choice`, which must tell what `wanted` does.
     """
     receipt, signature = folder / _RECEIPT, files.digest([path.name, files.stamp(path), choice])
-    stored = files.read_json(receipt) if receipt.exists() else {"frames": []}
+    if folder.exists() and not receipt.exists() and files.listing(folder):
+        raise InputError(f"{folder}: holds files that this command did not write")
+    old = files.read_json(receipt) if receipt.exists() else {"frames": []}
 
     def file(number: int) -> Path:
         return folder / f"{number:06d}.jpg"
 
-    if stored.get("signature") != signature or not all(
-        file(n).exists() for n, _ in stored["frames"]
-    ):
-        receipt.unlink(missing_ok=True)
-        for number, _ in stored["frames"]:
-            file(number).unlink(missing_ok=True)
-        stored = {"signature": signature, "frames": [], "count": 0}
-
-        def counted(number: int) -> bool:
-            stored["count"] = number + 1
-            return wanted(number)
-
+    frames = old["frames"]
+    if old.get("signature") != signature or not all(file(n).exists() for n, _ in frames):
+        frames = []
         with host.progress_bar("decode", "frame", delay=3) as bar:
-            for number, time, image in video.read_frames(path, counted, last):
+            for number, time, image in video.read_frames(path, wanted, last):
+                if not frames:
+                    files.write_json(receipt, {"frames": old["frames"]})
                 files.write_atomically(file(number), images.encode_jpeg(image))
-                stored["frames"].append((number, time))
+                frames.append((number, time))
                 bar.update()
-        files.write_json(receipt, stored)
-    return [(number, time, file(number)) for number, time in stored["frames"]], stored["count"]
+        if frames:
+            for number in dict(old["frames"]).keys() - dict(frames).keys():
+                file(number).unlink(missing_ok=True)
+            files.write_json(receipt, {"signature": signature, "frames": frames})
+    return [(number, time, file(number)) for number, time in frames]

@@ -1,0 +1,43 @@
+"""The photos in a folder, in the order of their names."""
+
+import itertools
+import logging
+import re
+from pathlib import Path
+
+from croco_jax import files
+from croco_jax.formats import images
+
+_log = logging.getLogger(__name__)
+
+SUFFIXES = (*images.SUFFIXES, ".jfif", ".bmp", ".pgm", ".ppm", ".tif", ".tiff", ".webp")
+_UNREAD = (".heic", ".heif", ".dng", ".cr2", ".cr3", ".nef", ".arw")
+
+
+def is_photo(path: Path) -> bool:
+    named = path.suffix.lower() in SUFFIXES and ".depth." not in path.name.lower()
+    return named and not path.is_dir()
+
+
+def numbered(folder: Path, but: Path | None = None) -> list[tuple[int, Path]]:
+    """A photo's number is the last in its name, if those rise, and else its position."""
+    entries = files.listing(folder)
+    paths = [path for path in entries if is_photo(path)]
+    if but and but.resolve().parent == folder.resolve():
+        paths = [path for path in paths if path.name != but.name]
+    stems = {path.stem for path in paths}
+    if unread := [p for p in entries if p.suffix.lower() in _UNREAD and p.stem not in stems]:
+        _log.warning(f"Left out {len(unread)} photos such as {unread[0]}; save them as JPEG")
+    # Named by their time: 1.05 comes before 1.1.
+    decimals = [found for path in paths if (found := re.fullmatch(r"(\D*)(\d+\.\d+)", path.stem))]
+    if len(decimals) == len(paths):
+        keys = {
+            path: (found[1], float(found[2])) for path, found in zip(paths, decimals, strict=True)
+        }
+        if len(set(keys.values())) == len(paths):  # Else 1.1 and 1.10 are a chapter and its page.
+            return list(enumerate(sorted(paths, key=keys.__getitem__)))
+    digits = (re.findall(r"\d{1,18}", path.stem) for path in paths)
+    numbers = [int(found[-1]) if found else -1 for found in digits]
+    if -1 in numbers or any(a >= b for a, b in itertools.pairwise(numbers)):
+        return list(enumerate(paths))
+    return list(zip(numbers, paths, strict=True))
