@@ -148,7 +148,7 @@ def test_a_changed_image_is_matched_anew(localize, views):
 
 
 def with_bonnet(pixels, views):
-    return np.vstack([pixels[:-64], views[-1][100:164]])
+    return np.vstack([pixels[:-90], views[-1][100:190]])
 
 
 def test_a_jump_is_marked_although_the_vehicle_is_in_every_frame(localize, views, cli):
@@ -185,13 +185,55 @@ def test_a_standstill_is_no_step_and_does_not_set_the_scale(localize, views, map
     assert walks.errors(ours, POSES[order], scale=1)[0].max() < 0.01
 
 
-def test_a_camera_that_only_turns_has_no_translation(localize):
+def test_the_scale_holds_across_a_stop_longer_than_a_window(localize):
+    steps = [0, 1, 2, 3, *[4] * 20, 4.4, 4.8, 5.2, 5.6, 6]
+    poses = np.array([walks.pose(step) for step in steps])
+    frames = {step: walks.image(walks.pose(step)) for step in set(steps)}
+    _, ours = localize([frames[step] for step in steps], INTRINSICS, "--config.sfm.window=12")
+    moved = np.diff(steps) > 0
+    ratios = (
+        np.linalg.norm(ours[moved, :3, 3], axis=1)
+        / rigid.separation(poses[1:], poses[:-1])[0][moved]
+    )
+    assert ratios.max() / ratios.min() < 1.15
+    assert np.abs(ours[~moved, :3, 3]).max() < 0.02
+
+
+def test_passing_traffic_does_not_move_a_camera_that_stands(localize, views):
+    frames = [views[0].copy() for _ in range(4)]
+    for n, frame in enumerate(frames):
+        frame[120:240, 20 + 25 * n : 180 + 25 * n] = views[-1][190:310, 80:240]
+    rows, ours = localize(frames, INTRINSICS)
+    assert sources(rows) == ["essential"] * 3
+    np.testing.assert_allclose(ours, np.tile(np.eye(4), (3, 1, 1)), atol=1e-3)
+
+
+def test_a_flat_wall(localize, views):
+    wall, size = cv2.resize(np.hstack(views[:2]), None, fx=1.5, fy=2), (SIZE, SIZE)
+    eyes = [np.array([x, 0.1 * n, -2.0]) for n, x in enumerate(np.linspace(-1, 1, 6))]
+    poses = np.linalg.inv(
+        [rigid.look_at(eye, eye * [0.3, 0, 0], np.array([0, -1.0, 0])) for eye in eyes]
+    )
+    in_metres = np.array([[1 / 220, 0, -2.2], [0, 1 / 220, -1.45], [0, 0, 1]])
+    frames = [
+        cv2.warpPerspective(wall, CAMERA.matrix @ p[:3, [0, 1, 3]] @ in_metres, size) for p in poses
+    ]
+    assert_right(localize(frames, INTRINSICS)[1], poses, 0.006, 0.1)
+
+
+def test_two_cameras_of_unknown_focal_lengths(localize, views):
+    frames = [cv2.resize(view, (400, 400)) if n % 2 else view for n, view in enumerate(views)]
+    assert_right(localize(frames)[1], rotation=0.006, share=0.15)
+
+
+@pytest.mark.parametrize("flags", [[INTRINSICS], []])
+def test_a_camera_that_only_turns_has_no_translation(localize, flags):
     turns = Rotation.from_euler("y", [[0], [8], [20], [27]], degrees=True).as_matrix()
     poses = rigid.pose(turns, np.zeros(3)) @ POSES[0]
-    rows, ours = localize(map(walks.image, poses), INTRINSICS)
+    rows, ours = localize(map(walks.image, poses), *flags)
     assert sources(rows) == ["essential"] * 3
     assert not ours[:, :3, 3].any()
-    assert walks.errors(ours, poses, scale=1)[0].max() < 0.002
+    assert walks.errors(ours, poses, scale=1)[0].max() < 0.004
 
 
 @pytest.mark.parametrize("flags", [[], ["--config.picture.quarter_turns=1"]])

@@ -42,6 +42,12 @@ def test_a_raw_kitti_drive_has_its_calibration_and_times(cli, real_data, tmp_pat
     np.testing.assert_allclose(walks.motions(tmp_path)[1][:, :3, 3], [[0, 0, -1]] * 2, atol=0.05)
 
 
+def test_a_steady_speed_among_traffic_gives_steady_steps(cli, real_data, tmp_path):
+    flags = "--frames=100-159", "--every=3", "--intrinsics=900,900,480,270", "--distortion=-0.12"
+    cli("localize", real_data / "video" / "solidWhiteRight.mp4", *flags, f"--out={tmp_path}")
+    np.testing.assert_allclose(walks.motions(tmp_path)[1][:, :3, 3], [[0, 0, -1]] * 19, atol=0.07)
+
+
 # Looking left follows looking right at once; the camera then turns back to where it started.
 JUMP = [*range(930, 850, -15), *range(660, 801, 10)]
 

@@ -6,6 +6,7 @@ import logging
 from collections.abc import Sequence
 
 import numpy as np
+import scipy.optimize
 
 from croco_jax import files, host
 from croco_jax.data.stage import Stage
@@ -14,10 +15,11 @@ from croco_jax.geometry.cameras import Camera
 from croco_jax.geometry.lenses import Lens
 from croco_jax.localization import colmap, windows
 from croco_jax.localization.graph import Graph
+from croco_jax.matching import two_view
 
 _log = logging.getLogger(__name__)
 
-_FRAMES = 30
+_FRAMES, _POINTS = 30, 100
 _STARTS = {"exif": (1.0,), "guessed": (0.6, 1.0, 1.7)}  # Times the first focal length.
 _AGREEMENT = 0.1
 
@@ -31,6 +33,42 @@ def _most_turning(graph: Graph, frames: list[int]) -> list[int]:
     ]
     start = np.convolve(turns, np.ones(min(_FRAMES, len(frames))), "valid").argmax()
     return frames[start : start + _FRAMES]
+
+
+def _misfit(a: np.ndarray, b: np.ndarray) -> float:
+    """The median angle that the best rotation leaves between rays, of which a few may be wrong."""
+    apart = np.zeros(len(a))
+    for _ in range(3):
+        near = apart <= np.percentile(apart, 80)
+        apart = np.linalg.norm(a @ two_view.best_rotations(a[near], b[near]).T - b, axis=-1)
+    return float(np.median(apart))
+
+
+def _of_a_pan(graph: Graph, lens: Lens, noise: float) -> list[float] | None:
+    """As `_attempt`, if turning alone explains the matches. COLMAP would then invent a baseline."""
+    pairs = [edge.points()[:_POINTS] for edge in graph.values() if not edge.still]
+
+    def errors(guess: np.ndarray) -> list[float]:
+        focal = lens.camera.fx * np.exp(guess[0])
+        tried = Lens(Camera(focal, focal, *lens.camera[2:]), lens.size, (guess[1] / 4,))
+        both = (
+            [two_view.rays(tried.undistort(xy)) for xy in np.split(p, 2, axis=1)] for p in pairs
+        )
+        return [focal * _misfit(a, b) for a, b in both]
+
+    if not pairs:
+        return None
+    options = {"initial_simplex": [[0, 0], [0.3, 0], [0, 0.2]], "xatol": 1e-3, "maxfev": 150}
+    best = scipy.optimize.minimize(
+        lambda guess: np.mean(errors(guess)),
+        [0, 0],
+        method="Nelder-Mead",
+        bounds=[(-1.5, 2.5), (-2, 2)],
+        options=options,
+    ).x
+    if np.percentile(errors(best), 90) > 0.6 * noise:
+        return None
+    return [1, lens.camera.fx * np.exp(best[0]), best[1] / 4]
 
 
 def _attempt(
@@ -60,6 +98,8 @@ def _refined(
     lens: Lens, graph: Graph, names: Sequence[str], how: colmap.Mapping, stage: Stage
 ) -> Lens:
     def attempts() -> np.ndarray:
+        if pan := _of_a_pan(graph, lens, how.noise):
+            return np.array([pan])
         with concurrent.futures.ThreadPoolExecutor(host.cores()) as pool:
             attempt = functools.partial(_attempt, graph, names, lens, how)
             return np.array(list(pool.map(attempt, _STARTS[lens.origin])))

@@ -16,7 +16,6 @@ from croco_jax.localization import tracks
 from croco_jax.localization.graph import Graph
 
 _SMALLEST_MODEL = 3
-_LEAST_ANGLE = 0.5  # Degrees, of a point's rays. COLMAP's 1.5 discards most of what lies ahead.
 
 pycolmap.logging.minloglevel = int(pycolmap.logging.FATAL)
 
@@ -95,7 +94,7 @@ def _incremental(how: Mapping) -> pycolmap.IncrementalPipelineOptions:
     mapper.init_max_forward_motion, mapper.init_min_tri_angle = 1.0, 2.0
     mapper.init_min_num_inliers, mapper.abs_pose_min_num_inliers = 50, 12
     mapper.abs_pose_refine_focal_length = mapper.abs_pose_refine_extra_params = False
-    mapper.filter_min_tri_angle = triangulation.min_angle = _LEAST_ANGLE
+    # Its least angle for a point, 1.5 degrees, stays: with less, the cars ahead bend the scale.
     mapper.init_max_error = mapper.filter_max_reproj_error = 4 * how.noise
     triangulation.merge_max_reproj_error = triangulation.complete_max_reproj_error = 4 * how.noise
     mapper.abs_pose_max_error, triangulation.ignore_two_view_tracks = 12 * how.noise, False

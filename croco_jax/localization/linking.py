@@ -31,7 +31,7 @@ class Sweep:
     settings: LocalizeSettings
     extra: Crops
 
-    def _edge(self, pair: Pair, revisit: bool = False) -> Edge | None:
+    def edge(self, pair: Pair, revisit: bool = False) -> Edge | None:
         first, second = (self.pictures[n] for n in pair)
         crops, gates = self.extra.get(pair, ()), self.settings.revisits
         certainty = gates.min_certainty if revisit else 0
@@ -47,7 +47,7 @@ class Sweep:
 
         def look_back(gap: int) -> None:
             if gap <= frame and self.trajectories[frame - gap] == self.trajectories[frame]:
-                found[frame - gap] = self._edge((frame - gap, frame))
+                found[frame - gap] = self.edge((frame - gap, frame))
 
         gap = self.settings.pairs.neighbours
         for near in range(1, gap + 1):
@@ -59,7 +59,7 @@ class Sweep:
             look_back(gap := 2 * gap)
         for other in others:
             if other not in found:
-                found[other] = self._edge((other, frame), (other, frame) not in self.extra)
+                found[other] = self.edge((other, frame), (other, frame) not in self.extra)
         return {(other, frame): edge for other, edge in found.items() if edge}
 
     def run(self, revisits: Sequence[Pair]) -> Graph:
@@ -83,7 +83,8 @@ def verified_again(graph: Graph, pictures: Sequence[Picture], linker: Linker) ->
     def verify(pair: Pair) -> Edge:
         old, (first, second) = graph[pair], (pictures[n] for n in pair)
         inputs = [old.key, first.lens, second.lens]
-        return Edge.of(old.stage, inputs, lambda: linker.verified([old.points()], first, second))
+        new = Edge.of(old.stage, inputs, lambda: linker.verified([old.points()], first, second))
+        return new._replace(share=new.share * old.share)
 
     with concurrent.futures.ThreadPoolExecutor(host.cores()) as pool:
         edges = zip(graph, pool.map(verify, graph), strict=True)

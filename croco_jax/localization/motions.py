@@ -10,6 +10,8 @@ from croco_jax.geometry import rigid
 from croco_jax.localization.graph import Edge, Graph, Pair
 from croco_jax.localization.pieces import Piece
 from croco_jax.localization.settings import LocalizeSettings
+from croco_jax.matching import two_view
+from croco_jax.matching.pictures import Picture
 
 _MOST_DISAGREEMENT = 5.0  # Degrees between a model's rotation and that of the pair alone.
 _TRUSTED = 100  # Inliers with which the pair alone is then believed.
@@ -42,16 +44,23 @@ def _from_models(pair: Pair, holders: dict[int, list[Piece]]) -> tuple[rigid.Pos
     return b.cam_from_world[second] @ np.linalg.inv(a.cam_from_world[first]), a.group
 
 
-def _contradicts(edge: Edge | None, motion: rigid.Pose) -> bool:
-    if not edge or edge.inliers < _TRUSTED:
-        return False
-    return bool(rigid.separation(edge.second_from_first, motion)[1] > _MOST_DISAGREEMENT)
+def _contradicts(
+    edge: Edge | None, motion: rigid.Pose, both: list[Picture], settings: LocalizeSettings
+) -> bool:
+    """Two views of a plane fit two motions, so it is the matches that must disagree."""
+    return bool(
+        edge
+        and edge.inliers >= _TRUSTED
+        and rigid.separation(edge.second_from_first, motion)[1] > _MOST_DISAGREEMENT
+        and not two_view.explains(motion, edge.points(), both[0], both[1], settings.verification)
+    )
 
 
 def choose(
     pairs: Sequence[Pair],
     pieces: Sequence[Piece],
     graph: Graph,
+    pictures: Sequence[Picture],
     times: Sequence[float] | None,
     settings: LocalizeSettings,
 ) -> list[Motion]:
@@ -65,7 +74,8 @@ def choose(
         edge, modelled = graph.get(pair), _from_models(pair, holders)
         inliers, still = (edge.inliers, edge.still) if edge else (0, False)
         seconds = abs(times[pair[1]] - times[pair[0]]) if times else 0
-        if modelled and not (settings.sfm.join and _contradicts(edge, modelled[0])):
+        both = [pictures[n] for n in pair]
+        if modelled and not (settings.sfm.join and _contradicts(edge, modelled[0], both, settings)):
             motions.append(Motion(pair, modelled[0], "sfm", inliers, modelled[1], still))
         elif edge and seconds <= (settings.max_seconds or np.inf):
             matrix = edge.second_from_first.copy()

@@ -30,6 +30,7 @@ from croco_jax.localization import (
     scaling,
     scoring,
     showing,
+    stops,
     windows,
 )
 from croco_jax.localization.graph import Graph, Pair
@@ -76,29 +77,39 @@ class _Run:
             images=self.recording.root,
         )
 
-    def link(self, linker: Linker, extra: linking.Crops, revisits: Sequence[Pair]) -> Graph:
-        settings, how = self.settings, self.how
-        rules = settings.model_dump(include={"seed", "effort", "verification"})
-        stage = self.stage("links", matchers.identity(settings), rules)
-        sweep = linking.Sweep(
+    def sweep(self, linker: Linker, extra: linking.Crops) -> linking.Sweep:
+        settings = self.settings
+        # How many inliers are enough is decided later, so changing that costs no matching.
+        rules = settings.verification.model_dump(include={"threshold", "standstill"})
+        stage = self.stage(
+            "links", matchers.identity(settings), settings.seed, dict(settings.effort), rules
+        )
+        return linking.Sweep(
             self.pictures, self.recording.trajectories, linker, stage, settings, extra
         )
-        graph, lenses = sweep.run(revisits), [picture.lens for picture in self.pictures]
+
+    def calibrate(self, graph: Graph, linker: Linker) -> Graph:
+        lenses, how = [picture.lens for picture in self.pictures], self.how
         if all(lens.calibrated for lens in lenses):
             return graph
-        lenses = calibrating.calibrated(
-            lenses, graph, self.names, how, self.stage("lenses", how.noise, how.enough)
+        stage = self.stage("lenses", how.noise, how.enough)
+        both = zip(
+            self.pictures,
+            calibrating.calibrated(lenses, graph, self.names, how, stage),
+            strict=True,
         )
-        both = zip(self.pictures, lenses, strict=True)
         self.pictures = [dataclasses.replace(picture, lens=lens) for picture, lens in both]
         return linking.verified_again(graph, self.pictures, linker)
 
-    def reconstruct(self, graph: Graph, far: set[Pair]) -> list[Path]:
+    def reconstruct(self, graph: Graph, sweep: linking.Sweep, far: set[Pair]) -> list[Path]:
         if not self.settings.sfm.mapper:
             return []
-        stage, size = self.stage("models", self.how[:-1]), self.settings.sfm.window
-        lenses = [picture.lens for picture in self.pictures]
-        return windows.reconstruct(graph, far, self.names, lenses, size, self.how, stage)
+        lenses, how = [picture.lens for picture in self.pictures], self.how
+        if len(set(lenses)) > 1:  # Each was found alone, and their small errors must agree.
+            how = how._replace(refine_focal=True, refine_distortion=True)
+        graph = stops.bridged(graph, len(lenses), sweep.edge)
+        stage, size = self.stage("models", how[:-1]), self.settings.sfm.window
+        return windows.reconstruct(graph, far, self.names, lenses, size, how, stage)
 
     def summary(
         self, found: Sequence[motions.Motion], errors: scoring.Errors | None
@@ -150,10 +161,12 @@ def _localize(
     )
     linker = Linker(matcher, settings.effort, settings.verification, settings.seed)
     revisits = retrieving.revisits(run.pictures, settings.revisits, run.stage)
-    graph = run.link(linker, extra, revisits)
-    models = run.reconstruct(graph, {*revisits, *extra})
+    graph = run.calibrate(run.sweep(linker, extra).run(revisits), linker)
+    models = run.reconstruct(graph, run.sweep(linker, extra), {*revisits, *extra})
     steps, times = recording.consecutive(), recording.times
-    found = motions.choose(steps, pieces.read(models, settings.sfm.join), graph, times, settings)
+    found = motions.choose(
+        steps, pieces.read(models, settings.sfm.join), graph, run.pictures, times, settings
+    )
     found = scaling.scaled(
         found, settings.step or 1.0, recording.clock if settings.sfm.join else None
     )

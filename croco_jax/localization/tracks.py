@@ -9,6 +9,8 @@ import scipy.sparse.csgraph
 from croco_jax.localization.graph import Graph, Pair
 from croco_jax.matching.matcher import as_keys
 
+_GRID = 12
+
 Keypoints = dict[int, np.ndarray]
 Indices = dict[Pair, np.ndarray]
 
@@ -32,6 +34,18 @@ def _indexed(points: dict[Pair, np.ndarray]) -> tuple[Keypoints, Indices]:
     return {frame: own[:, None].view(np.float32) for frame, own in keys.items()}, indices
 
 
+def _evenly(places: np.ndarray, rank: np.ndarray) -> np.ndarray:
+    """An order with the best of every part of the image first, then the second best, and so on.
+
+    The longest tracks alone would all be on the horizon, and on the car in front.
+    """
+    shares = (places - places.min(axis=0)) / (np.ptp(places, axis=0) + 1)
+    cell = (shares * _GRID).astype(int) @ [1, _GRID]
+    order = np.lexsort((-rank, cell))
+    turn = np.arange(len(order)) - np.searchsorted(cell[order], cell[order])
+    return order[np.argsort(turn, kind="stable")]
+
+
 def _thinned(points: dict[Pair, np.ndarray], enough: int) -> dict[Pair, np.ndarray]:
     """Drops whole tracks, the shortest first, as far as every pair keeps `enough` matches."""
     keypoints, indices = _indexed(points)
@@ -43,9 +57,9 @@ def _thinned(points: dict[Pair, np.ndarray], enough: int) -> dict[Pair, np.ndarr
     track = scipy.sparse.csgraph.connected_components(joined, directed=False)[1]
     length = np.bincount(track)
     rank, kept = length + np.random.default_rng(0).random(len(length)), np.zeros(len(length), bool)
-    for own in ends.values():
+    for pair, own in ends.items():
         tracks = track[own[:, 0]]
-        kept[tracks[np.argsort(-rank[tracks])[:enough]]] = True
+        kept[tracks[_evenly(points[pair][:, :2], rank[tracks])[:enough]]] = True
     return {pair: points[pair][kept[track[own[:, 0]]]] for pair, own in ends.items()}
 
 

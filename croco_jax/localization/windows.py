@@ -22,18 +22,20 @@ def among(graph: Graph, frames: Collection[int]) -> Graph:
     return {pair: edge for pair, edge in graph.items() if pair[0] in frames and pair[1] in frames}
 
 
-def _windows(graph: Graph, count: int, size: int, far: Collection[Pair]) -> Iterator[Graph]:
+def _windows(graph: Graph, size: int, far: Collection[Pair]) -> Iterator[Graph]:
     """Each also takes in, as guests, earlier frames that its own have revisited."""
+    linked = sorted({frame for pair in graph for frame in pair})
+    count = len(linked)
     overlap, ending_at = max(3, size // 8), collections.defaultdict(list)
     for pair in graph:
         ending_at[pair[1]].append(pair)
     number = max(1, math.ceil((count - overlap) / (size - overlap)))
     starts = np.linspace(0, max(0, count - overlap), number + 1).round().astype(int).tolist()
     for start, end in itertools.pairwise(starts):
-        frames = set(range(start, end + overlap))
+        frames = set(linked[start : end + overlap])
         visits = [pair for n in sorted(frames) for pair in ending_at[n] if pair in far]
         for guest, _ in sorted(visits, key=lambda pair: -graph[pair].inliers):
-            if guest < start and len(frames) < 2 * size:
+            if guest < linked[start] and len(frames) < 2 * size:
                 frames.update(range(guest - _AROUND_A_GUEST, guest + _AROUND_A_GUEST + 1))
         yield {
             pair: graph[pair] for n in sorted(frames) for pair in ending_at[n] if pair[0] in frames
@@ -60,7 +62,7 @@ def reconstruct(
         key = files.digest([(pair, edge.key) for pair, edge in window.items()])
         return files.listing(stage.subfolder(key, fill))
 
-    windows = list(_windows(graph, len(names), size, far)) if size else [graph]
+    windows = list(filter(None, _windows(graph, size, far) if size else [graph]))
     with concurrent.futures.ThreadPoolExecutor(host.cores()) as pool:
         done = pool.map(of_window, windows)
         bar = host.progress_bar("reconstruct", "window", iterable=done, total=len(windows), delay=3)

@@ -13,8 +13,8 @@ from croco_jax.matching.pictures import Picture
 
 _CONFIDENCE, _MOST_TRIALS = 0.99999, 10_000
 _GRID = 8  # Cells along each side, by which the spread of matches is judged.
-_OVERLAY = 0.3  # Of the cells. Matches that stay put in fewer are on the vehicle, or a caption.
-_STILL = 0.85  # Of the cells with inliers. A turn that explains as many leaves no translation.
+_OVERLAY = 0.4  # Of the cells. Matches that stay put in fewer are on the vehicle, or a caption.
+_STILL = 0.65  # Of the cells with matches. A turn that explains as many leaves no translation.
 _TURNS_TRIED, _FEWEST_TO_TIGHTEN = 64, 50
 
 Rays = Float[np.ndarray, "n 3"]
@@ -54,7 +54,7 @@ class Link(NamedTuple):
         return cls(np.zeros((0, 4), np.float32), np.eye(4), 0.0, 0.0)
 
 
-def _rays(points: np.ndarray) -> Rays:
+def rays(points: np.ndarray) -> Rays:
     rays = np.pad(points, ((0, 0), (0, 1)), constant_values=1)
     return rays / np.linalg.norm(rays, axis=-1, keepdims=True)
 
@@ -68,13 +68,24 @@ def _counts(cells: np.ndarray) -> np.ndarray:
     return np.bincount(cells, minlength=_GRID**2)
 
 
+def _prevail(cells: np.ndarray, some: np.ndarray, others: np.ndarray) -> bool:
+    """Whether `some` matches outnumber the `others` in most cells. Those may be passing traffic."""
+    ours, theirs = _counts(cells[some]), _counts(cells[others & ~some])
+    return bool(np.sum((ours > 0) & (ours >= theirs)) >= _STILL * max(1, np.sum(ours + theirs > 0)))
+
+
 def _without_overlay(points: np.ndarray, picture: Picture, threshold: float) -> np.ndarray:
     unmoved = np.linalg.norm(points[:, :2] - points[:, 2:], axis=-1) < threshold * picture.shrunk_by
-    spread = np.mean(_counts(_cells(picture, points[unmoved, :2])) > 1)
-    return points[~unmoved] if spread < _OVERLAY else points
+    cells, whole = _cells(picture, points[:, :2]), picture.whole
+    centres = (np.indices((_GRID, _GRID)).reshape(2, -1).T + 0.5) / _GRID * whole.size[::-1]
+    spread = (
+        np.sum(_counts(cells[unmoved]) > 0)
+        >= _OVERLAY * whole.shows(whole.to_stored(centres)).sum()
+    )
+    return points if spread and _prevail(cells, unmoved, ~unmoved) else points[~unmoved]
 
 
-def _best_rotations(a: np.ndarray, b: np.ndarray) -> np.ndarray:
+def best_rotations(a: np.ndarray, b: np.ndarray) -> np.ndarray:
     u, _, vt = np.linalg.svd(b.mT @ a)
     u[..., 2] *= np.linalg.det(u @ vt)[..., None]
     return u @ vt
@@ -85,10 +96,10 @@ def _turn(
 ) -> tuple[np.ndarray, np.ndarray]:
     """The rotation that alone explains most matches, and which those are."""
     samples = rng.integers(len(a), size=(_TURNS_TRIED, 2))
-    fits = np.linalg.norm(a @ _best_rotations(a[samples], b[samples]).mT - b, axis=-1) < limit
+    fits = np.linalg.norm(a @ best_rotations(a[samples], b[samples]).mT - b, axis=-1) < limit
     inliers = fits[fits.sum(axis=-1).argmax()]
     for _ in range(2):
-        rotation = _best_rotations(a[inliers], b[inliers])
+        rotation = best_rotations(a[inliers], b[inliers])
         inliers = np.linalg.norm(a @ rotation.T - b, axis=-1) < limit
     return rotation, inliers
 
@@ -115,7 +126,7 @@ def _epipolar(
         matrix, a, b, np.eye(3), distanceThresh=1e9, mask=mask.copy()
     )
     # Noise puts half of the points at the horizon behind the cameras.
-    far = np.linalg.norm(_rays(a) @ rotation.T - _rays(b), axis=-1) < 2 * limit
+    far = np.linalg.norm(rays(a) @ rotation.T - rays(b), axis=-1) < 2 * limit
     possible = (in_front.ravel() > 0) | far | (not calibrated)
     return rigid.pose(rotation, translation.ravel()), (mask.ravel() > 0) & possible
 
@@ -133,7 +144,7 @@ def _least_squares(motion: rigid.Pose, a: np.ndarray, b: np.ndarray) -> rigid.Po
     import pycolmap
 
     start, all_of_them = pycolmap.Rigid3d(motion[:3]), np.ones(len(a), bool)
-    result = pycolmap.refine_relative_pose(start, _rays(a), _rays(b), all_of_them)
+    result = pycolmap.refine_relative_pose(start, rays(a), rays(b), all_of_them)
     return np.vstack([result["cam2_from_cam1"].matrix(), motion[3]]) if result else motion
 
 
@@ -145,6 +156,18 @@ def _refined(motion: rigid.Pose, a: np.ndarray, b: np.ndarray, limit: float) -> 
         return motion
     closer, inliers = _epipolar(a, b, tight, True)
     return _least_squares(closer, a[inliers], b[inliers]) if inliers.mean() > 0.7 else motion
+
+
+def _limit(first: Picture, second: Picture, settings: Verification) -> float:
+    return settings.threshold * max(p.shrunk_by / p.lens.camera.fx for p in (first, second))
+
+
+def explains(
+    motion: rigid.Pose, points: np.ndarray, first: Picture, second: Picture, settings: Verification
+) -> bool:
+    """Whether most of the matches are near their epipolar lines."""
+    a, b = first.lens.undistort(points[:, :2]), second.lens.undistort(points[:, 2:])
+    return bool(np.median(_sampson(motion, a, b)) < 2 * _limit(first, second, settings))
 
 
 def estimate(
@@ -162,18 +185,15 @@ def estimate(
         return Link.none()
     points = points[rng.permutation(len(points))]
     a, b = first.lens.undistort(points[:, :2]), second.lens.undistort(points[:, 2:])
-    limit = settings.threshold * max(p.shrunk_by / p.lens.camera.fx for p in (first, second))
+    limit = _limit(first, second, settings)
     # A fundamental matrix must also absorb the distortion that is not yet known.
     motion, inliers = _epipolar(a, b, limit if calibrated else 2 * limit, calibrated)
     if calibrated and inliers.sum() > 5:
         motion = _refined(motion, a[inliers], b[inliers], limit)
-    a, b = _rays(a), _rays(b)
+    a, b = rays(a), rays(b)
     if settings.standstill:
         rotation, turned = _turn(a, b, limit / 2, rng)
-        cells = _cells(first, points[:, :2])
-        explained, moved = _counts(cells[turned]), _counts(cells[inliers & ~turned])
-        seen = explained + moved > 1
-        if seen.any() and np.mean(explained[seen] >= moved[seen]) >= _STILL:
+        if _prevail(_cells(first, points[:, :2]), turned, inliers):
             motion, inliers = rigid.pose(rotation, np.zeros(3)), turned
     if not inliers.any():
         return Link.none()

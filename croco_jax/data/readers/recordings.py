@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import itertools
 import math
+import re
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -86,7 +87,8 @@ class Recording:
         """The times or else, where their gaps are uneven as in thinned footage, the numbers."""
         numbers = [view.index for view in self.views]
         uneven = len({b - a for a, b in itertools.pairwise(numbers)}) > 1
-        return self.times or (numbers if uneven else None)
+        dated = re.search(r"\d{8}", self.views[0].name.lstrip("0"))  # Its digits do not count.
+        return self.times or (numbers if uneven and not dated else None)
 
     def consecutive(self) -> list[tuple[int, int]]:
         steps = enumerate(itertools.pairwise(self.trajectories))
