@@ -8,6 +8,8 @@ import contextlib
 import hashlib
 import json
 import os
+import re
+import secrets
 import shutil
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
@@ -64,7 +66,7 @@ def by_lowercase_name(folder: Path) -> dict[str, Path]:
 def replacing(path: Path) -> Iterator[Path]:
     """Gives a file to write, which becomes `path` only if all went well."""
     path.parent.mkdir(parents=True, exist_ok=True)
-    partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
+    partial = path.with_name(f".{path.name}.{secrets.token_hex(4)}.partial")
     try:
         yield partial
         with partial.open("rb") as file:
@@ -133,9 +135,21 @@ def digest(value: Any) -> str:
     return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:16]
 
 
+def _locked(lock: Path, seconds: float = 0) -> Any:
+    return buckets.locked(lock) if buckets.holds(lock) else filelock.FileLock(lock, seconds)
+
+
+def _rivals(folder: Path, count: int) -> list[Path]:
+    """The locks of commands that divide the work in another way."""
+    locks = (path for path in folder.iterdir() if re.fullmatch(r"\.lock(-\d+-of-\d+)?", path.name))
+    return [lock for lock in locks if int(lock.name.partition("-of-")[2] or 1) != count]
+
+
 @contextlib.contextmanager
-def output_folder(folder: Path, marker: str, outputs: Iterable[str]) -> Iterator[None]:
-    """Holds `folder` for one command.
+def output_folder(
+    folder: Path, marker: str, outputs: Iterable[str], share: tuple[int, int] | None = None
+) -> Iterator[None]:
+    """Holds `folder` for one command or, with its `share` (index, count), for one of several.
 
     The caller must write `marker` before any of `outputs`: where it is missing, files of those
     names are somebody else's, and the folder is refused.
@@ -144,20 +158,21 @@ def output_folder(folder: Path, marker: str, outputs: Iterable[str]) -> Iterator
         raise InputError(f"{folder}: is a file, and the output must be a folder")
     if not (folder / marker).exists():
         for name in outputs:
-            if (folder / name).exists():
+            # Another share may have begun just now.
+            if (folder / name).exists() and not (folder / marker).exists():
                 raise InputError(
                     f"{folder}: holds a '{name}' that this command did not write; "
                     "choose another folder"
                 )
     folder.mkdir(parents=True, exist_ok=True)
-    lock = folder / ".lock"
     with contextlib.ExitStack() as stack:
         try:
             stack.enter_context(
-                buckets.locked(lock)
-                if buckets.holds(lock)
-                else filelock.FileLock(lock, blocking=False)
+                _locked(folder / (".lock-{}-of-{}".format(*share) if share else ".lock"))
             )
+            for lock in _rivals(folder, share[1] if share else 1):
+                with _locked(lock, 2):  # The other shares look at it too.
+                    pass
         except TimeoutError as error:
             raise InputError(f"{folder}: another croco-jax command is writing here") from error
         yield

@@ -207,3 +207,13 @@ def test_bad_files_and_other_footage_of_the_same_names_cost_no_hints(cli, tmp_pa
     validation = Footage(str(other), None, "validation", (64, 64), False, str(out))
     assert not validation.hint(validation.shots[0]).any()
     assert cli("hints", footage.rename(tmp_path / "moved"), f"--out={out}")["made"] == 0
+
+
+def test_shards_make_the_hints_that_one_command_makes(cli, tmp_path):
+    footage, outs = write_rig(tmp_path / "rig"), (tmp_path / "a", tmp_path / "b")
+    cli("hints", footage, f"--out={outs[0]}")
+    flags = "hints", footage, f"--out={outs[1]}", "--shard_count=2"
+    shards = [cli(*flags, f"--shard_index={n}") for n in (1, 0)]
+    assert [(one["made"], one["complete"]) for one in shards] == [(2, False), (4, True)]
+    one, other = ({p.relative_to(out): p.read_bytes() for p in out.rglob("*.png")} for out in outs)
+    assert one == other

@@ -273,12 +273,7 @@ def test_unknown_intrinsics_are_found(localize, views, stated):
 
 
 def test_a_video(cli, views, tmp_path):
-    path = tmp_path / "clip.avi"
-    writer = cv2.VideoWriter(str(path), cv2.VideoWriter.fourcc(*"MJPG"), 10, (SIZE, SIZE))
-    for view in views:
-        writer.write(view[..., ::-1].copy())
-    writer.release()
-    path = path.rename(tmp_path / "=clip %d.AVI")
+    path = walks.save_video(tmp_path / "=clip %d.AVI", views)
     cli("localize", path, f"--out={tmp_path / 'out'}", INTRINSICS, "--frames=1-9", "--every=2")
     rows, ours = walks.motions(tmp_path / "out")
     assert [row["first"] for row in rows] == [f"./=clip %d.AVI#{n}" for n in (1, 3, 5, 7)]

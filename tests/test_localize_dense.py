@@ -11,8 +11,10 @@ import pytest
 from scipy.spatial.transform import Rotation
 
 from croco_jax.geometry import rigid
+from croco_jax.geometry.lenses import Lens
 from croco_jax.localization import matchers
-from croco_jax.matching import dense
+from croco_jax.matching import dense, flow
+from croco_jax.matching.pictures import Picture
 from tests import walks
 from tests.walks import CAMERA, INTRINSICS, SIZE
 
@@ -201,3 +203,35 @@ def test_the_challenge_s_table_goes_in_and_out(localize, tmp_path):
     assert localize.result["mean_rotation_rad"] == pytest.approx(rotation, rel=1e-3)
     assert localize.result["mean_translation_m"] == pytest.approx(lengths(error).mean(), rel=1e-3)
     assert rotation < 0.008
+
+
+def test_a_flow_is_certain_where_it_is_confident_and_comes_back():
+    there, back = np.zeros((2, 20, 40, 2))
+    there[..., 0], back[..., 0], error = 4, -4, np.zeros((20, 40))
+    back[:5, :, 0], error[15:] = -2, 4
+    answers = iter([{"flow": there, "error": error}, {"flow": back}])
+    picture = Picture.of("", lambda: np.zeros((20, 40, 3), np.uint8), Lens.centred((20, 40), None))
+    warp, _ = flow.FlowWarper(lambda *_: next(answers), tolerance=0.05)(picture, picture)
+    np.testing.assert_allclose(warp.certainty[[2, 10, 17, 10], [9, 9, 9, 37]], [0.5, 1, 1 / 16, 0])
+    np.testing.assert_allclose(
+        dense.to_stored(picture, warp.places[10, 9:10]), [[13, 10]], atol=1e-4
+    )
+
+
+def test_a_flow_model_localizes(cli, tmp_path, monkeypatch):
+    """OpenCV's DIS stands in for a well-trained model."""
+
+    def predict(*both):
+        dis = cv2.DISOpticalFlow.create(cv2.DISOPTICAL_FLOW_PRESET_MEDIUM)
+        return {
+            "flow": dis.calc(*(cv2.cvtColor(image, cv2.COLOR_RGB2GRAY) for image in both), None)
+        }
+
+    monkeypatch.setattr(matchers, "_flow_predictor", lambda _: predict)
+    poses = poses_at(*np.arange(8) / 2)
+    source = walks.save(tmp_path / "frames", map(walks.image, poses))
+    flags = "--config=localize/flow_sfm", "--config.matcher.model=dis"
+    assert cli("localize", *source, f"--out={tmp_path / 'out'}", INTRINSICS, *flags)["sfm"] == 7
+    rotation, translation = walks.errors(walks.motions(tmp_path / "out")[1], poses)
+    assert rotation.mean() < 0.005
+    assert translation.mean() < 0.015

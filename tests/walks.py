@@ -3,6 +3,7 @@
 import csv
 import functools
 
+import cv2
 import numpy as np
 import PIL.Image
 from scipy.spatial.transform import Rotation
@@ -45,6 +46,17 @@ def save(folder, pictures, poses=None, name="{}.png", **options):
         return [folder]
     np.savetxt(folder / "truth.txt", np.linalg.inv(poses)[:, :3].reshape(-1, 12))
     return [folder, f"--truth={folder / 'truth.txt'}"]
+
+
+def save_video(path, pictures):
+    """At 10 frames a second."""
+    path.parent.mkdir(exist_ok=True)
+    plain = path.with_name("plain.avi")
+    writer = cv2.VideoWriter(str(plain), cv2.VideoWriter.fourcc(*"MJPG"), 10, (SIZE, SIZE))
+    for pixels in pictures:
+        writer.write(pixels[..., ::-1].copy())
+    writer.release()
+    return plain.rename(path)
 
 
 def motions(out):

@@ -41,6 +41,9 @@ def get_config() -> ConfigDict:
         swap_views=False,
         flip=False,
         recolor=False,
+        stride_every=placeholder(int),
+        stride_growth=placeholder(int),
+        stride_most=placeholder(int),
     )
     config.model = dict(
         patch_size=16,

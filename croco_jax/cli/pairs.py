@@ -1,6 +1,7 @@
 """Mine co-visible image pairs into a dataset.
 
   croco-jax pairs 7scenes/redkitchen --out=pairs/kitchen
+  croco-jax pairs walk.mp4 --out=pairs/walk --hold_out_frames=0.1
   croco-jax pairs rooms:20 --out=pairs/rooms
 
 Run it again to continue, or with other sources to add them.
@@ -19,8 +20,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "sources",
         nargs="+",
         metavar="SOURCE",
-        help="a folder with 7-Scenes, ScanNet or TUM captures, or with Habitat or crop pairs; or "
-        "built-in rooms, as rooms:COUNT or rooms:FIRST-LAST",
+        help="a video, a mesh, or a folder with those or with photos, COLMAP models, 7-Scenes, "
+        "ScanNet or TUM captures, or Habitat or crop pairs; or built-in rooms, as rooms:COUNT or "
+        "rooms:FIRST-LAST",
     )
     add("--out", required=True, metavar="DIR", help="the dataset's folder, local or on gs://")
     add("--min_overlap", type=float, metavar="X", help="least co-visibility (default 0.5)")
@@ -29,21 +31,33 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add(
         "--frames", type=values.frame_range, metavar="A-B", help="only these frames of each capture"
     )
-    add("--spread", type=float, metavar="X", help="rooms: how far views are apart (1, the paper's)")
+    add("--spread", type=float, metavar="X", help="of rendered views (1, the paper's)")
     add("--seed", type=int, metavar="N", help="of the choice of pairs (0)")
+    add("--method", metavar="M", help="mined (the default), consecutive or transformed")
+    add("--up", metavar="AXIS", help="of a mesh, such as y or -z (found from its faces)")
+    add("--hold_out_scenes", type=float, metavar="X", help="this share of them is for validation")
+    add("--hold_out_frames", type=float, metavar="X", help="or this share, at each capture's end")
+    values.add_shard_arguments(parser)
 
 
 def run(flags: argparse.Namespace) -> dict[str, Any]:
     from croco_jax import files
-    from croco_jax.data.pairs import building, discovery, sources
+    from croco_jax.data.jobs import Share
+    from croco_jax.data.pairs import building, discovery, scanned, sources, splitting, unposed
     from croco_jax.data.pairs.settings import PairSettings
 
-    given = {name: getattr(flags, name) for name in PairSettings.model_fields}
+    given = {name: getattr(flags, name, None) for name in PairSettings.model_fields}
     settings = PairSettings.checked({k: v for k, v in given.items() if v is not None}, "--")
+    share = Share.checked(flags.shard_index, flags.shard_count)
     out, found = files.any_path(flags.out), discovery.find_sources(flags.sources)
-    for flag, kind in (("frames", sources.Capture), ("spread", sources.Room)):
-        if given[flag] is not None and not any(isinstance(source, kind) for source in found):
-            raise InputError(
-                f"--{flag}: applies to a {kind.__name__.lower()}, and no source is one"
-            )
-    return building.build(found, out, settings)
+    uses: dict[str, tuple[Any, str]] = {
+        "frames": (splitting.IN_TIME, "a capture or footage"),
+        "spread": ((sources.Room, scanned.Scan), "a room or a mesh"),
+        "up": (scanned.Scan, "a mesh"),
+    }
+    for flag, (kinds, words) in uses.items():
+        if given[flag] is not None and not any(isinstance(source, kinds) for source in found):
+            raise InputError(f"--{flag}: applies to {words}, and no source is one")
+    if settings.method == "consecutive" and not all(isinstance(s, unposed.Footage) for s in found):
+        raise InputError("--method=consecutive: applies only to videos and folders of photos")
+    return building.build(found, out, settings, share)

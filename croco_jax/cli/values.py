@@ -43,3 +43,9 @@ def count(text: str) -> int:
     if not text.isdecimal() or not int(text):
         raise argparse.ArgumentTypeError(f"'{text}' is not a whole number above 0")
     return int(text)
+
+
+def add_shard_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--shard_index", type=int, metavar="I", help="this command's place, from 0, among...")
+    add("--shard_count", type=int, metavar="N", help="...so many that share the work and --out")

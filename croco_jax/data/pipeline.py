@@ -7,10 +7,11 @@ run resumes by seeking, and the number of threads, workers or hosts changes noth
 import bisect
 import contextlib
 import dataclasses
+import functools
 import itertools
 import math
 from collections.abc import Callable, Generator, Sequence
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol, runtime_checkable
 
 import numpy as np
 
@@ -21,7 +22,7 @@ from croco_jax.errors import InputError
 Example = workers.Example
 Prepare = Callable[[Any, np.random.Generator], Example]
 
-_ORDER, _AUGMENTATION = 0, 1  # Keep the random streams of one seed apart.
+_ORDER, _AUGMENTATION, _SCHEDULE = 0, 1, 2  # Keep the random streams of one seed apart.
 _RECORDS_UNDER_WAY = 128  # From a bucket: what one core uses in a tenth of a second.
 
 
@@ -32,6 +33,13 @@ class Dataset(Protocol):
 
     def __getitem__(self, index: int | slice) -> Any:
         """A record or, as from a list, several."""
+
+
+@runtime_checkable
+class Scheduled(Protocol):
+    """A dataset whose training records also depend on the step that takes them."""
+
+    def at_step(self, index: int, step: int, rng: np.random.Generator) -> Any: ...
 
 
 class Mixture(NamedTuple):
@@ -101,7 +109,10 @@ class _Blocks:
 
     def __getitem__(self, index: int) -> list[Any]:
         stop = min((index + 1) * self.size, len(self.dataset))
-        return self.dataset[max(0, stop - self.size) : stop]
+        start = max(0, stop - self.size)
+        if isinstance(self.dataset, Scheduled):
+            return [functools.partial(self.dataset.at_step, n) for n in range(start, stop)]
+        return self.dataset[start:stop]
 
 
 def _shuffled_blocks(mixture: Mixture, size: int, seed: int) -> Any:
@@ -143,7 +154,11 @@ class Stream(NamedTuple):
 
         def read(number: int) -> list[Any]:
             draw, row = divmod(number, len(own))
-            return shuffled[(first + draw) * self.batch_size + own[row]]
+            block = shuffled[position := (first + draw) * self.batch_size + own[row]]
+            if isinstance(block[0], functools.partial):
+                rng = np.random.default_rng([self.seed, _SCHEDULE, position])
+                return [at_step((first + draw) * size, rng) for at_step in block]
+            return block
 
         numbers = range((math.ceil(self.steps.stop / size) - first) * len(own))
         found: Any = (read(number) for number in numbers)

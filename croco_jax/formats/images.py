@@ -85,9 +85,11 @@ def from_array(pixels: np.ndarray) -> np.ndarray:
     return pixels[..., :3] if pixels.shape[-1] >= 3 else pixels[..., :1].repeat(3, axis=-1)
 
 
-def read_photo(source: Path | PIL.Image.Image) -> Image:
-    """RGB, turned as its EXIF tag says, as a viewer shows it."""
+def read_photo(source: Path | PIL.Image.Image, at_least: int | None = None) -> Image:
+    """RGB, turned as its EXIF tag says. A JPEG may come shrunk, to sides of `at_least` or more."""
     with _opened(source) as image:
+        if at_least:
+            image.draft("RGB", (at_least, at_least))
         return _rgb(PIL.ImageOps.exif_transpose(image))
 
 

@@ -7,13 +7,21 @@ from typing import Any
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import traverse_util
 
 from croco_jax import files
 from croco_jax.data.stage import Stage
 from croco_jax.errors import InputError
-from croco_jax.localization.settings import LocalizeSettings, RomaSettings, SiftSettings
-from croco_jax.matching import dense, networks
+from croco_jax.inference import model as inference
+from croco_jax.localization.settings import (
+    FlowSettings,
+    LocalizeSettings,
+    RomaSettings,
+    SiftSettings,
+)
+from croco_jax.losses import dense as losses
+from croco_jax.matching import dense, flow, networks
 from croco_jax.matching.effort import CROPS
 from croco_jax.matching.matcher import Matcher, Recent
 from croco_jax.matching.pictures import Picture, Points
@@ -21,7 +29,9 @@ from croco_jax.matching.sift import Sift
 from croco_jax.models.dedode import DeDoDe
 from croco_jax.models.roma import RoMa
 from croco_jax.tasks import describing
+from croco_jax.tasks.flow import Flow
 from croco_jax.training import devices
+from croco_jax.weights import checkpoints
 from croco_jax.weights import matchers as weights
 
 
@@ -60,16 +70,46 @@ def load_dedode(name: str, dtype: str) -> tuple[DeDoDe, dict[str, Any]]:
     return model, variables
 
 
+def _flow_predictor(name: str) -> Callable[[Any, Any], dict[str, Any]]:
+    devices.configure()
+    model = inference.load(name)
+    if not isinstance(task := model.task, Flow):
+        raise InputError(f"matcher.model={name}: is not a flow model")
+
+    def predict(first: Any, second: Any) -> dict[str, Any]:
+        outputs = model.predict(first, second)
+        if "uncertainty" not in outputs:
+            return outputs
+        shrunk_by = first.shape[0] / task.working_size(first.shape[:2])[0]
+        return outputs | {
+            "error": shrunk_by
+            * np.exp(losses.log_scale(jnp.asarray(outputs["uncertainty"]), task.settings.scale))
+        }
+
+    return predict
+
+
+def _state(name: str) -> Any:
+    """Of a file, or of a run, which may have trained on since."""
+    path = files.any_path(name)
+    return files.stamp(path) or (path.is_dir() and str(checkpoints.latest(path)))
+
+
 def identity(settings: LocalizeSettings) -> list[Any]:
     """What the matches depend on: the settings, and the state of any file that they name."""
     values = settings.matcher.model_dump()
-    return [values, [files.stamp(value) for value in values.values() if isinstance(value, str)]]
+    names = (values.get(key) for key in ("weights", "dinov2", "detector", "model"))
+    return [values, [_state(name) for name in names if name]]
 
 
 def build(settings: LocalizeSettings, keypoints: Stage) -> Matcher:
     own, frames = settings.matcher, max(settings.pairs.neighbours, settings.pairs.reach) + 2
     if isinstance(own, SiftSettings):
         return Sift(own.keypoints, own.ratio, frames)
+    if isinstance(own, FlowSettings):
+        flows = flow.FlowWarper(_flow_predictor(own.model), own.tolerance)
+        corners = Recent(functools.partial(flow.corners, count=own.keypoints), frames)
+        return dense.KeypointsThroughWarps(flows, corners, own.min_certainty, own.tolerance)
     parts = 1 if settings.effort.crops == "never" else len(CROPS)
     warper = networks.RomaWarper(*load_roma(own), (own.coarse_size, own.fine_size), frames * parts)
     if not own.detector:

@@ -9,6 +9,7 @@ import numpy as np
 from scipy.spatial.transform import Rotation
 
 from croco_jax import files
+from croco_jax.data.readers import colmap_models
 from croco_jax.data.readers.recordings import Recording
 from croco_jax.errors import InputError
 from croco_jax.formats import challenge, tables, trajectories
@@ -20,7 +21,7 @@ from croco_jax.matching.pictures import Picture
 
 FORMAT = 1
 RECEIPT, MOTIONS, TUM, SUBMISSION = (
-    "localize.json",
+    colmap_models.LOCALIZE_RECEIPT,
     "motions.csv",
     "trajectory.tum",
     "submission.csv",

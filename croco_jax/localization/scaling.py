@@ -34,6 +34,7 @@ def _steadied(motions: list[Motion], times: Sequence[float]) -> list[Motion]:
         first, second = (abs(times[m.pair[1]] - times[m.pair[0]]) for m in (before, after))
         if (
             before.group != after.group
+            and "sfm" in (before.source, after.source)
             and before.pair[1] == after.pair[0]
             and not (before.still or after.still)
             and 0 < max(first, second) < _ALIKE * min(first, second)

@@ -54,6 +54,21 @@ class RomaSettings(Settings):
         return size
 
 
+class FlowSettings(Settings):
+    name: Literal["flow"]
+    model: str
+    keypoints: Count
+    min_certainty: Share
+    tolerance: Annotated[float, pydantic.Field(gt=0, le=1)]
+
+    @pydantic.field_validator("model")
+    @classmethod
+    def _is_given(cls, model: str) -> str:
+        if not model:
+            raise ValueError("give a flow model, as --config.matcher.model=MODEL")
+        return model
+
+
 class PairSettings(Settings):
     neighbours: Annotated[int, pydantic.Field(ge=1, le=32)]
     reach: Annotated[int, pydantic.Field(ge=1, le=256)]
@@ -83,7 +98,9 @@ class LocalizeSettings(Settings):
     travel: Literal["forwards", "backwards"] | None
     max_seconds: PositiveFloat | None
     picture: PictureSettings
-    matcher: Annotated[SiftSettings | RomaSettings, pydantic.Field(discriminator="name")]
+    matcher: Annotated[
+        SiftSettings | RomaSettings | FlowSettings, pydantic.Field(discriminator="name")
+    ]
     effort: Effort
     verification: Verification
     pairs: PairSettings

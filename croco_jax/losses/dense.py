@@ -28,13 +28,17 @@ def absolute(error: Map) -> Pixels:
     return jnp.abs(error).mean(axis=-1)
 
 
+def log_scale(raw: Pixels, scale: Scale) -> Pixels:
+    """Of the Laplacian that a model's raw uncertainty stands for, in pixels."""
+    if scale == "bounded":
+        return jnp.log(0.25 + 3.75 * jax.nn.sigmoid(raw))
+    return raw if scale == "unbounded" else 6 * (jax.nn.sigmoid(raw / 3) - 0.5)
+
+
 def laplacian(error: Map, raw: Pixels, scale: Scale) -> Pixels:
     """Minus the log-likelihood under a Laplacian with a predicted scale (arXiv:2211.10408)."""
-    if scale == "bounded":
-        log_scale = jnp.log(0.25 + 3.75 * jax.nn.sigmoid(raw))
-    else:
-        log_scale = raw if scale == "unbounded" else 6 * (jax.nn.sigmoid(raw / 3) - 0.5)
-    return jnp.abs(error).sum(axis=-1) * jnp.exp(-log_scale) + log_scale
+    logarithm = log_scale(raw, scale)
+    return jnp.abs(error).sum(axis=-1) * jnp.exp(-logarithm) + logarithm
 
 
 def berhu(error: Map) -> Pixels:

@@ -1,6 +1,6 @@
 """The motion between two pictures, up to scale, from their matches."""
 
-from typing import Annotated, NamedTuple
+from typing import Annotated, Any, NamedTuple
 
 import cv2
 import numpy as np
@@ -104,19 +104,21 @@ def _turn(
     return rotation, inliers
 
 
+def _ransac(a: np.ndarray, b: np.ndarray, limit: float, calibrated: bool, method: int) -> Any:
+    # USAC gives None, silently, for arrays that are not contiguous. These are all new.
+    if calibrated:
+        return cv2.findEssentialMat(a, b, np.eye(3), method, _CONFIDENCE, limit, _MOST_TRIALS)
+    return cv2.findFundamentalMat(a / limit, b / limit, method, 1.0, _CONFIDENCE, _MOST_TRIALS)
+
+
 def _epipolar(
     a: np.ndarray, b: np.ndarray, limit: float, calibrated: bool
 ) -> tuple[rigid.Pose, Bool[np.ndarray, " n"]]:
     """By Graph-Cut RANSAC. Without a calibration the pose is rough, but the inliers are right."""
-    # USAC gives None, silently, for arrays that are not contiguous. These are all new.
-    if calibrated:
-        matrix, mask = cv2.findEssentialMat(
-            a, b, np.eye(3), cv2.USAC_ACCURATE, _CONFIDENCE, limit, _MOST_TRIALS
-        )
-    else:
-        matrix, mask = cv2.findFundamentalMat(
-            a / limit, b / limit, cv2.USAC_ACCURATE, 1.0, _CONFIDENCE, _MOST_TRIALS
-        )
+    try:
+        matrix, mask = _ransac(a, b, limit, calibrated, cv2.USAC_ACCURATE)
+    except cv2.error:  # Its own assertion, on some matches that one homography fits.
+        matrix, mask = _ransac(a, b, limit, calibrated, cv2.RANSAC)
     if matrix is None or mask is None or matrix.shape != (3, 3):
         return np.eye(4), np.zeros(len(a), bool)
     if not calibrated:

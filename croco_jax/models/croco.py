@@ -1,5 +1,7 @@
 """Cross-view completion (arXiv:2210.10716) and its single-view baseline."""
 
+import functools
+
 import flax.linen as nn
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
@@ -11,8 +13,13 @@ from croco_jax.models.patches import patch_grid
 
 
 class CroCo(nn.Module):
+    """Attributes:
+    maps: Channels that it predicts for each pixel beside the three colours.
+    """
+
     encoder: Encoder
     decoder: Decoder
+    maps: int = 0
 
     @nn.compact
     def __call__(
@@ -25,7 +32,7 @@ class CroCo(nn.Module):
 
         Images are normalised. `visible` holds distinct patch indices, which keeps shapes static
         where a boolean mask would not; None shows every patch. A single-view model ignores
-        `second`.
+        `second`. Any maps follow the colours of a patch.
         """
         patch_size = self.encoder.patch_size
         reference: tuple = ()
@@ -37,5 +44,7 @@ class CroCo(nn.Module):
             visible,
             *reference,
         )
-        head = Dense(3 * patch_size**2, dtype=self.decoder.dtype, name="head")
-        return head(tokens).astype(jnp.float32)
+        heads = {"head": 3, "maps": self.maps} if self.maps else {"head": 3}
+        dense = functools.partial(Dense, dtype=self.decoder.dtype)
+        outputs = [dense(n * patch_size**2, name=name)(tokens) for name, n in heads.items()]
+        return jnp.concatenate(outputs, axis=-1).astype(jnp.float32)

@@ -37,7 +37,8 @@ class Decoder(Transformer):
 
     Attributes:
         kind: How the reference is read: by cross-attention ("cross"), by self-attention over both
-            views' tokens ("cat"), or not at all ("single").
+            views' tokens ("cat"), or not at all ("single"). Given none, cross-attention reads the
+            first view's own tokens.
         masked: Whether it can fill in hidden patches, for which it has a token.
     """
 
@@ -59,8 +60,8 @@ class Decoder(Transformer):
         reference_grid: Grid | None = None,
     ) -> list[Float[Array, "b n d"]]:
         """Each block's output. Only the last has passed the final norm."""
-        if (reference is None) != (self.kind == "single"):
-            raise ValueError("a 'single' decoder takes no reference, and the others need one")
+        if self.kind != "cross" and (reference is None) != (self.kind == "single"):
+            raise ValueError("a 'single' decoder takes no reference, and a 'cat' one needs one")
         count, table = grid[0] * grid[1], self.table()
         embed = Dense(self.width, dtype=self.dtype, name="embed")
         tokens = embed(tokens)
@@ -89,6 +90,7 @@ class Decoder(Transformer):
                     rotation = rotation.join(reference_rotation)
         outputs = []
         for index in range(self.depth):
-            tokens = self.block(index, self.normalize_reference)(tokens, rotation, *context)
+            read = context or (tokens, rotation) * (self.kind == "cross")
+            tokens = self.block(index, self.normalize_reference)(tokens, rotation, *read)
             outputs.append(tokens[:, :count])
         return [*outputs[:-1], self.final_norm(outputs[-1])]

@@ -11,6 +11,7 @@ from croco_jax.tasks.depth_hints import DepthHints
 from croco_jax.tasks.flow import Flow
 from croco_jax.tasks.pose import Pose
 from croco_jax.tasks.probe import Probe
+from croco_jax.tasks.relative_improvement import RelativeImprovement
 from croco_jax.tasks.segmentation import Segmentation
 from croco_jax.tasks.stereo import Stereo
 from croco_jax.tasks.task import Task
@@ -18,6 +19,7 @@ from croco_jax.tasks.taskonomy import Taskonomy
 
 TASKS: dict[str, Callable[[Mapping[str, Any], Mapping[str, Any], Compute], Task]] = {
     "completion": Completion,
+    "relative_improvement": RelativeImprovement,
     "flow": Flow,
     "stereo": Stereo,
     "pose": Pose,

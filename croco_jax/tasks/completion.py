@@ -11,8 +11,11 @@ from jaxtyping import Array, Float
 
 from croco_jax.config import Settings
 from croco_jax.data import augmentation, color_jitter
+from croco_jax.data.labelled import splits
 from croco_jax.data.pairs.dataset import PairDataset
 from croco_jax.data.pairs.records import Record
+from croco_jax.data.pairs.settings import TRAIN, VALIDATION
+from croco_jax.data.pairs.strides import Curriculum, Strided
 from croco_jax.data.pipeline import Dataset, Example
 from croco_jax.errors import InputError
 from croco_jax.formats import images, sheets
@@ -37,6 +40,9 @@ class CompletionSettings(Settings):
     swap_views: bool
     flip: bool
     recolor: bool
+    stride_every: pydantic.PositiveInt | None = None
+    stride_growth: pydantic.PositiveInt | None = None
+    stride_most: pydantic.PositiveInt | None = None
 
 
 def unrelated_view(dataset: Dataset, index: int, own: Record) -> bytes | None:
@@ -85,9 +91,13 @@ class Completion:
         )
 
     def open(self, path: str, split: str | None = None, use: str = "train") -> Dataset:
-        if split not in (None, "train"):
-            raise InputError(f"{path}: has no split '{split}'; a pair dataset has only 'train'")
-        return PairDataset.open(path)
+        folder, named = splits.of_path(path)
+        wanted = [chosen] if (chosen := split or named) else [VALIDATION] * (use != TRAIN) + [TRAIN]
+        dataset, own = PairDataset.open(folder, wanted), self.settings
+        if use == TRAIN and own.stride_every:
+            curriculum = Curriculum(own.stride_every, own.stride_growth or 1, own.stride_most)
+            return Strided(dataset, curriculum, folder)
+        return dataset
 
     def settings_from(self, datasets: Sequence[Dataset]) -> dict[str, Any]:
         return {}
@@ -146,8 +156,9 @@ class Completion:
 
     def _complete(self, variables: Variables, batch: Batch, reference: str) -> dict[str, Array]:
         first, second = patches.normalize(batch["first"]), patches.normalize(batch[reference])
-        predicted: Any = self.module.apply(variables, first, second, batch["visible"])
         truth = patches.patchify(first, self._patch_size)
+        outputs: Any = self.module.apply(variables, first, second, batch["visible"])
+        predicted = outputs[..., : truth.shape[-1]]
         hidden = patches.hidden_mask(batch["visible"], truth.shape[1])
         standardize = self.settings.target == "standardized"
         loss = completion_loss(predicted, truth, hidden, standardize)

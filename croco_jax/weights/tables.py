@@ -48,7 +48,8 @@ def croco(grid: tuple[int, int]) -> Table:
         *dense("decoder/block_#/cross/out", "dec_blocks.#.cross_attn.proj"),
         *norm("decoder/norm", "dec_norm"),
         *dense("head", "prediction_head"),
-        # Without an official twin: CatBlock, and the encoders of MAE and DINOv2.
+        # Without an official twin: further channels, CatBlock, and the encoders of MAE and DINOv2.
+        *dense("maps", "maps_head"),
         array("params/decoder/views", "dec_view_embed"),
         array("params/encoder/class_token", "enc_cls_token", TOKEN),
         array("params/encoder/positions", "enc_learned_pos_embed", rows_of(grid)),

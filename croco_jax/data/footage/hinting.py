@@ -15,6 +15,7 @@ from croco_jax.data.footage import hints, selection, sgm
 from croco_jax.data.footage.hints import HintSettings
 from croco_jax.data.footage.rig import Rig
 from croco_jax.data.footage.selection import Shot
+from croco_jax.data.jobs import Share
 from croco_jax.data.labelled.collection import TRAIN, spread
 from croco_jax.errors import InputError
 from croco_jax.formats import colors, images, sheets
@@ -103,22 +104,26 @@ def _preview(out: Path, shots: list[Shot]) -> float:
     return float(np.mean(covered))
 
 
-def build(source: str, out: Path, settings: HintSettings) -> dict[str, Any]:
+def build(
+    source: str, out: Path, settings: HintSettings, share: Share | None = None
+) -> dict[str, Any]:
+    share = share or Share()
     _, _, shots = selection.select(source, "all", TRAIN)
     shots = list({shot.clip.pairs[shot.position]: shot for shot in shots}.values())
     root = shots[0].clip.root
     if out.resolve() == root or root in out.resolve().parents:
         raise InputError(f"--out={out}: lies in {root}, where hints would pass for images")
     tops = {name.partition("/")[0] for shot in shots for name in shot.clip.pairs[shot.position]}
-    with files.output_folder(out, hints.MARKER, [PREVIEW, *tops]):
+    with share.output_folder(out, hints.MARKER, [PREVIEW, *tops]):
         marker = {"format": hints.FORMAT, "settings": settings.model_dump()}
         files.write_json(out / hints.MARKER, marker | {"sources": _sources(out, shots)})
+        own = share.of(shots)
         # OpenCV and NumPy leave Python's lock free, so threads fill the cores.
         threads, pool = cv2.getNumThreads(), concurrent.futures.ThreadPoolExecutor(host.cores())
         cv2.setNumThreads(1)
         try:
-            made = pool.map(functools.partial(_try, out, settings), shots)
-            results = list(host.progress_bar("hints", "pair", iterable=made, total=len(shots)))
+            made = pool.map(functools.partial(_try, out, settings), own)
+            results = list(host.progress_bar("hints", "pair", iterable=made, total=len(own)))
         finally:
             pool.shutdown(cancel_futures=True)
             cv2.setNumThreads(threads)
@@ -126,10 +131,11 @@ def build(source: str, out: Path, settings: HintSettings) -> dict[str, Any]:
             raise InputError(
                 "\n".join([f"{len(errors)} pairs have no hints; the others are done", *errors[:10]])
             )
+        made_now = sum(result for result in results if isinstance(result, int))
+        if not share.finish(out, [[shot.name for shot in shots], marker]):
+            return {"images": 2 * len(own), "made": made_now, "complete": False}
         covered = _preview(out, shots)
-    return {
-        "images": 2 * len(shots),
-        "made": sum(result for result in results if isinstance(result, int)),
-        "covered": round(covered, 3),
-        "preview": str(out / PREVIEW),
-    }
+    result = {"images": 2 * len(shots), "made": made_now, "covered": round(covered, 3)}
+    return (
+        result | {"preview": str(out / PREVIEW)} | ({"complete": True} if share.among > 1 else {})
+    )

@@ -1,6 +1,8 @@
 """Building a pair dataset, a part for each source, and only the parts that are out of date."""
 
+import collections
 import concurrent.futures
+import contextlib
 import functools
 import json
 import logging
@@ -12,9 +14,12 @@ from pathlib import Path
 from typing import Any
 
 from croco_jax import buckets, files, host
-from croco_jax.data.pairs import dataset, parts, records, summary
-from croco_jax.data.pairs.settings import PairSettings
-from croco_jax.data.pairs.sources import Capture, Source, Workshop
+from croco_jax.data.jobs import Share
+from croco_jax.data.pairs import dataset, parts, plans, records, splitting, summary, transformed
+from croco_jax.data.pairs.plans import Source, Workshop
+from croco_jax.data.pairs.settings import TRAIN, VALIDATION, PairSettings
+from croco_jax.data.pairs.sources import Capture
+from croco_jax.data.pairs.unposed import Footage
 from croco_jax.data.shards import scratch
 from croco_jax.data.stage import Stage
 from croco_jax.errors import InputError
@@ -32,9 +37,13 @@ _OUTPUTS = (
 )
 
 
-def _part_folder(out: Path, place: str) -> Path:
+def _part_folder(out: Path, place: str, split: str = TRAIN) -> Path:
     slug = re.sub(r"[^A-Za-z0-9_-]+", "_", Path(place.rpartition("#")[0] or place).name)
-    return out / dataset.PARTS / f"{slug[:60]}-{files.digest(place)[:8]}"
+    return (
+        out
+        / dataset.PARTS
+        / f"{slug[:60]}-{files.digest(place)[:8]}{'-validation' * (split == VALIDATION)}"
+    )
 
 
 def _refuse_nested(out: Path, sources: Sequence[Source]) -> None:
@@ -60,20 +69,24 @@ def _discard(out: Path, part: Path) -> None:
         trash = out / _SCRATCH / f"{part.name}.old"
         shutil.rmtree(trash, ignore_errors=True)
         trash.parent.mkdir(exist_ok=True)
-        part.rename(trash)
+        with contextlib.suppress(FileNotFoundError):  # Two shards may finish together.
+            part.rename(trash)
 
 
 def _make_part(
     out: Path,
-    settings: PairSettings,
     threads: int,
-    source: Source,
+    order: splitting.Order,
     report: Callable[[str], None] = lambda _: None,
 ) -> parts.Part | str:
     """The source's part or, if it gives no pairs, the reason."""
     out = files.any_path(out)  # A new process has yet to set up its access to a bucket.
-    folder, plan = _part_folder(out, source.place), source.plan(settings)
-    chosen = settings.model_dump()
+    source, settings = order
+    folder, chosen = _part_folder(out, source.place, settings.split), settings.stored()
+    if settings.method == "transformed":
+        plan = transformed.plan(source, settings, enlarge=not isinstance(source, Footage))
+    else:
+        plan = source.plan(settings)
     signature = files.digest([parts.FORMAT, source.name, plan.content, plan.freshness, chosen])
     old = parts.Part.read(folder) if (folder / parts.RECEIPT).exists() else None
     if old and old.signature == signature:
@@ -87,18 +100,26 @@ def _make_part(
             path = parts.shard_path(draft, index, len(plan.shards))
             receipt = stage.folder / f"shard-{index}.json"
             if not (receipt.exists() and path.exists()):
-                made = make(Workshop(stage, pool, report))
-                files.write_json(receipt, parts.write_shard(path, made))
+                shop = Workshop(stage, pool, report, collections.Counter())
+                shard = parts.write_shard(path, make(shop))
+                files.write_json(receipt, shard._replace(counts=+shop.counts))
             shards.append(parts.Shard(*files.read_json(receipt)))
     lengths, digest = [s.length for s in shards], files.digest([s.digest for s in shards])
     if not any(lengths):
         stage.clear()
         return plan.why_none
-    part = parts.Part(draft, source.name, lengths, digest, plan.content, signature, chosen)
+    counts = sum((collections.Counter(s.counts) for s in shards), collections.Counter())
+    shots = parts.shots_of(shards[0].table) if settings.method == "consecutive" else []
+    part = parts.Part(
+        draft, source.name, lengths, digest, plan.content, signature, chosen, counts, shots
+    )
     parts.describe(part, shards)
     if old:
         now = json.loads(json.dumps(chosen))  # Tuples become lists, as when stored.
-        changes = [f"{key} was {was}" for key, was in old.settings.items() if now.get(key) != was]
+        was = PairSettings().model_dump() | old.settings
+        changes = [
+            f"{k} was {was[k]}" for k in now | old.settings if now.get(k) != old.settings.get(k)
+        ]
         why = ", ".join(changes) or "its files have changed"
         _log.warning(f"{source.name}: replacing its {sum(old.shards)} earlier pairs ({why})")
     _discard(out, folder)
@@ -107,71 +128,110 @@ def _make_part(
     return part._replace(folder=folder)
 
 
-def _make_parts(
-    out: Path, settings: PairSettings, sources: Sequence[Source]
-) -> Iterator[parts.Part | str]:
-    """In the order of `sources`: a process for each, or all cores on a single one."""
-    processes = min(host.cores(), len(sources))
-    make = functools.partial(_make_part, out, settings, host.cores() // processes)
-    with host.progress_bar("pairs", "scene", total=len(sources)) as bar:
+def _make_parts(out: Path, orders: Sequence[splitting.Order]) -> Iterator[parts.Part | str]:
+    """In their order: a process for each, or all cores on a single one."""
+    processes = max(1, min(host.cores(), len(orders)))
+    make = functools.partial(_make_part, out, host.cores() // processes)
+    with host.progress_bar("pairs", "scene", total=len(orders)) as bar:
 
         def report(status: str) -> None:
             bar.set_postfix_str(status, refresh=False)
             bar.update(0)
 
         if processes == 1:
-            for source in sources:
-                yield make(source, report)
+            for order in orders:
+                yield make(order, report)
                 bar.update()
             return
         pool = concurrent.futures.ProcessPoolExecutor(
             processes, multiprocessing.get_context("spawn"), host.start_worker
         )
         try:
-            for result in pool.map(make, sources):
+            for result in pool.map(make, orders):
                 yield result
                 bar.update()
         finally:
             pool.shutdown(cancel_futures=True)
 
 
-def build(sources: Sequence[Source], out: Path, settings: PairSettings) -> dict[str, Any]:
-    """Adds the pairs of `sources` to the dataset in `out`, replacing their earlier ones."""
-    with files.output_folder(out, dataset.MARKER, _OUTPUTS):
+def _make_own(out: Path, orders: Sequence[splitting.Order], alone: bool) -> None:
+    results = list(_make_parts(out, orders))
+    barren = [(o, why) for o, why in zip(orders, results, strict=True) if isinstance(why, str)]
+    reasons = [
+        f"{source.name} gives no {'validation ' * (own.split == VALIDATION)}pairs: {why}"
+        for (source, own), why in barren
+    ]
+    if alone and len(barren) == len(orders):
+        raise InputError("\n".join(reasons[:5]))
+    for ((source, own), _), reason in zip(barren, reasons, strict=True):
+        _log.warning(reason)
+        _discard(out, _part_folder(out, source.place, own.split))
+
+
+def _tidy(out: Path, orders: Sequence[splitting.Order]) -> list[parts.Part]:
+    """Takes out what the orders' parts replace, and gives all that are left."""
+    ordered = {_part_folder(out, source.place, own.split) for source, own in orders}
+    # A scene must not stay in a split that it has left, nor be here twice because it was moved.
+    twins = {_part_folder(out, s.place, split) for s, _ in orders for split in (TRAIN, VALIDATION)}
+    found = dataset.read_parts(out)
+    identities = {(Path(part.scene).name, part.content) for part in found if part.folder in ordered}
+    for part in found:
+        moved = (Path(part.scene).name, part.content) in identities
+        if part.folder not in ordered and (moved or part.folder in twins):
+            _discard(out, part.folder)
+    found = dataset.read_parts(out)
+    if buckets.holds(out):  # What an earlier command has left half uploaded.
+        for torn in {*files.listing(out / dataset.PARTS)} - {part.folder for part in found}:
+            _discard(out, torn)
+    if earlier := sum(part.folder not in ordered for part in found):
+        _log.info(f"{out} also holds {earlier} scenes that were added before")
+    return found
+
+
+def _result(out: Path, found: list[parts.Part]) -> dict[str, Any]:
+    pairs = sum(sum(part.shards) for part in found)
+    held_out = sum(sum(part.shards) for part in found if part.split == VALIDATION)
+    counts = sum((collections.Counter(part.counts) for part in found), collections.Counter())
+    if flat := counts[plans.NO_PARALLAX]:
+        _log.warning(
+            f"{flat} of the {pairs} pairs have no parallax, as in a pan or before a flat wall, "
+            "and teach little"
+        )
+    return {
+        "pairs": pairs,
+        **({"validation_pairs": held_out} if held_out else {}),
+        "scenes": len({part.folder.name.removesuffix("-validation") for part in found}),
+        **counts,
+        "contact_sheet": str(out / summary.SHEET),
+        "histogram": str(out / summary.HISTOGRAM),
+    }
+
+
+def build(
+    sources: Sequence[Source], out: Path, settings: PairSettings, share: Share | None = None
+) -> dict[str, Any]:
+    """Adds the pairs of `sources` to the dataset in `out`, replacing their earlier ones.
+
+    Of several commands with a `share` each, the last to finish completes the dataset.
+    """
+    share, orders = share or Share(), splitting.orders(sources, settings)
+    with share.output_folder(out, dataset.MARKER, _OUTPUTS):
         if not (out / dataset.MARKER).exists():
             files.write_json(out / dataset.MARKER, {"format": parts.FORMAT})
         files.check_format(
             out / dataset.MARKER, files.read_json(out / dataset.MARKER), parts.FORMAT
         )
-
         _refuse_nested(out, sources)
-        results = list(_make_parts(out, settings, sources))
-        made = {result.folder: result for result in results if isinstance(result, parts.Part)}
-        barren = [(s, why) for s, why in zip(sources, results, strict=True) if isinstance(why, str)]
-        reasons = [f"{source.name} gives no pairs: {why}" for source, why in barren]
-        if not made:
-            raise InputError("\n".join(reasons[:5]))
-        for (source, _), reason in zip(barren, reasons, strict=True):
-            _log.warning(reason)
-            _discard(out, _part_folder(out, source.place))
-        # A source that was moved must not be in the dataset twice.
-        identities = {(Path(part.scene).name, part.content) for part in made.values()}
-        for part in dataset.read_parts(out):
-            if part.folder not in made and (Path(part.scene).name, part.content) in identities:
-                _discard(out, part.folder)
-
-        found = dataset.read_parts(out)
-        if buckets.holds(out):  # What an earlier command has left half uploaded.
-            for torn in {*files.listing(out / dataset.PARTS)} - {part.folder for part in found}:
-                _discard(out, torn)
+        if share.among > 1:
+            (out / dataset.UNFINISHED).touch()
+        _make_own(out, share.of(orders), share.among == 1)
+        if not share.finish(out, [[source.name for source in sources], settings.model_dump()]):
+            _log.info("This shard is done. The last one to finish completes the dataset")
+            own = (_part_folder(out, source.place, o.split) for source, o in share.of(orders))
+            made = [parts.Part.read(folder) for folder in own if (folder / parts.RECEIPT).exists()]
+            return {"pairs": sum(sum(part.shards) for part in made), "complete": False}
+        found = _tidy(out, orders)
         summary.write_summary(out, found)
         (out / dataset.UNFINISHED).unlink(missing_ok=True)
         shutil.rmtree(scratch(out, _SCRATCH), ignore_errors=True)
-    if len(found) > len(made):
-        _log.info(f"{out} also holds {len(found) - len(made)} scenes that were added before")
-    return {
-        "pairs": sum(sum(part.shards) for part in found),
-        "scenes": len(found),
-        "contact_sheet": str(out / summary.SHEET),
-        "histogram": str(out / summary.HISTOGRAM),
-    }
+    return _result(out, found) | ({"complete": True} if share.among > 1 else {})

@@ -1,11 +1,15 @@
 """Reading a pair dataset: all the parts in its folder, as one sequence."""
 
+import bisect
+import itertools
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 from croco_jax import files
 from croco_jax.data import shards
 from croco_jax.data.pairs import parts, records
+from croco_jax.data.pairs.settings import TRAIN
 from croco_jax.errors import InputError
 
 MARKER, PARTS, UNFINISHED = "dataset.json", "parts", "unfinished"
@@ -35,6 +39,7 @@ class PairDataset:
 
     Attributes:
         fingerprint: Equal for datasets of the same images in the same order, wherever they lie.
+        methods: By which its parts were made.
     """
 
     def __init__(self, folder: Path, found: list[parts.Part]):
@@ -51,9 +56,13 @@ class PairDataset:
         self._shards = shards.Shards({str(path): length for path, length in lengths.items()})
         self._parse = records.Parser()
         self.fingerprint = files.digest([part.digest for part in found])
+        self.methods = {part.settings.get("method", "mined") for part in found}
+        runs = (length for part in found for length in part.shots or [sum(part.shards)])
+        self._shots = [0, *itertools.accumulate(runs)]
 
     @classmethod
-    def open(cls, path: str | Path) -> "PairDataset":
+    def open(cls, path: str | Path, splits: Sequence[str] = (TRAIN,)) -> "PairDataset":
+        """The first of `splits` that it has. "all" is both."""
         folder = files.any_path(path)
         if not folder.is_dir():
             raise InputError(f"{folder}: no such folder")
@@ -68,7 +77,17 @@ class PairDataset:
                 f"{folder}: `croco-jax pairs` has not finished here; run it again, or delete "
                 f"{folder / UNFINISHED} to use the pairs made so far"
             )
-        return cls(folder, read_parts(folder))
+        found = read_parts(folder)
+        for split in splits:
+            if chosen := [part for part in found if split in (part.split, "all")]:
+                return cls(folder, chosen)
+        has = " and ".join(sorted({f"'{part.split}'" for part in found})) or "no pairs"
+        raise InputError(f"{folder}: has no split '{splits[0]}'; it has {has}")
+
+    def shot_around(self, index: int) -> tuple[int, int]:
+        """The first record of the unbroken run that has this one, and the first after it."""
+        number = bisect.bisect_right(self._shots, index)
+        return self._shots[number - 1], self._shots[number]
 
     def __len__(self) -> int:
         return len(self._shards)

@@ -8,14 +8,23 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from croco_jax import files
-from croco_jax.data.pairs.sources import Capture, ReadyMade, Room, Source
-from croco_jax.data.readers import captures, official_pairs
+from croco_jax.data.pairs import dataset
+from croco_jax.data.pairs.plans import Source
+from croco_jax.data.pairs.reconstructed import Reconstructed
+from croco_jax.data.pairs.scanned import Scan
+from croco_jax.data.pairs.sources import Capture, ReadyMade, Room
+from croco_jax.data.pairs.unposed import Footage
+from croco_jax.data.readers import captures, colmap_models, official_pairs, photos
 from croco_jax.data.readers.official_pairs import ListedPair
 from croco_jax.data.rooms import naming
+from croco_jax.data.rooms.scans import SUFFIXES
 from croco_jax.errors import InputError
+from croco_jax.formats import video
 
 _log = logging.getLogger(__name__)
 
+# Beside a scene, HM3D and ScanNet keep copies of it: with labels, compressed or finer.
+_TWIN = re.compile(r"[._](semantic|labels|basis)\.\w+$|_vh_clean\.ply$", re.IGNORECASE)
 _HELD_OUT = re.compile(r"(?<![a-z])(mini)?val(idation)?(?![a-z])", re.IGNORECASE)
 
 
@@ -40,6 +49,36 @@ def _ready_made(pairs: list[ListedPair], base: Path, root: Path) -> Iterator[Sou
         yield ReadyMade(_scene_name(base / folder, root), base / folder, root, group)
 
 
+def _of_file(path: Path, name: str, root: Path) -> Source | None:
+    if path.suffix.lower() in video.SUFFIXES:
+        return Footage(name, path, root)
+    return Scan(name, path) if path.suffix.lower() in SUFFIXES else None
+
+
+def _unposed(folder: Path, entries: list[Path], root: Path) -> Iterator[Source]:
+    for path in entries:
+        if (
+            (source := _of_file(path, _scene_name(path, root), root))
+            and path.is_file()
+            and not _TWIN.search(path.name)
+        ):
+            yield source
+    if sum(map(photos.is_photo, entries)) > 1:
+        yield Footage(_scene_name(folder, root), folder, root)
+
+
+def _best_known(found: list[Source], root: Path) -> list[Source]:
+    """Pictures beside a dataset are its previews, and those beside a mesh its textures."""
+    ranks = [2 if isinstance(s, Footage) else 1 if isinstance(s, Scan) else 0 for s in found]
+    best = min(ranks, default=0)
+    if left := [s for s, rank in zip(found, ranks, strict=True) if rank > best]:
+        _log.info(
+            f"{root}: left out {len(left)} meshes, videos or folders of photos, such as "
+            f"{left[0].name}; name them as sources to use them"
+        )
+    return [source for source, rank in zip(found, ranks, strict=True) if rank == best]
+
+
 def _walk(root: Path) -> Iterator[Source]:
     loose: list[ListedPair] = []
     held_out, seen, folders = [], set(), [root]
@@ -53,6 +92,10 @@ def _walk(root: Path) -> Iterator[Source]:
             (layout for layout in captures.LAYOUTS if layout.recognizes(entries)), None
         ):
             yield Capture(_scene_name(folder, root), folder, root, layout.read)
+        elif project := colmap_models.find(folder):
+            yield Reconstructed(_scene_name(folder, root), project)
+        elif (folder / dataset.MARKER).is_file() and (folder / dataset.PARTS).is_dir():
+            continue  # Pairs that were made earlier.
         elif index := official_pairs.index_file(entries):
             yield from _ready_made(official_pairs.read_index(index), folder, root)
         else:
@@ -62,6 +105,7 @@ def _walk(root: Path) -> Iterator[Source]:
                 held_out.append(folder)
             else:
                 loose += found
+            yield from _unposed(folder, entries, root) if not found else ()
             folders += [entry for entry in reversed(entries) if entry.is_dir()]
     if held_out:
         _log.warning(
@@ -77,15 +121,18 @@ def find_sources(arguments: Sequence[str]) -> list[Source]:
     for argument in arguments:
         path = files.local_path(argument)
         if path.is_dir():
-            found = list(_walk(path))
+            found = _best_known(list(_walk(path)), path)
+        elif path.is_file() and (source := _of_file(path, path.name, path.parent)):
+            found = [source]
         elif rooms := naming.numbers(argument):
             found = [Room(number) for number in rooms]
         else:
-            raise InputError(f"{path}: {'is not a folder' if path.exists() else 'no such folder'}")
+            cause = "is not a folder, a video or a mesh" if path.exists() else "no such folder"
+            raise InputError(f"{path}: {cause}")
         if not found:
             raise InputError(
                 f"{path}: holds no capture in the 7-Scenes, ScanNet or TUM layout, and no "
-                "Habitat or crop pairs (NAME_1.jpg, NAME_2.jpg)"
+                "Habitat or crop pairs, COLMAP model, mesh, video or photos"
             )
         for source in found:
             sources.setdefault(source.place, source)

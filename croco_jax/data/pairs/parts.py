@@ -4,13 +4,14 @@ import csv
 import hashlib
 import io
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from croco_jax import files
 from croco_jax.data import shards
 from croco_jax.data.pairs import records
+from croco_jax.data.pairs.settings import TRAIN
 from croco_jax.formats import tables
 
 FORMAT = 1
@@ -27,6 +28,8 @@ class Part(NamedTuple):
         digest: A hash of the images, in order.
         content: A hash of the source, wherever it lies.
         signature: A hash of everything that the part was made from.
+        counts: Of what was dropped or is worth knowing.
+        shots: Of consecutive frames: the number of records in each unbroken run.
     """
 
     folder: Path
@@ -36,18 +39,25 @@ class Part(NamedTuple):
     content: str
     signature: str
     settings: dict[str, Any]
+    counts: Mapping[str, int] = {}
+    shots: Sequence[int] = ()
+
+    @property
+    def split(self) -> str:
+        return self.settings.get("split", TRAIN)
 
     @classmethod
     def read(cls, folder: Path) -> "Part":
         stored = files.read_json(folder / RECEIPT)
         files.check_format(folder / RECEIPT, stored, FORMAT)
-        return cls(folder, *(stored[field] for field in cls._fields[1:]))
+        return cls(folder, **{field: stored[field] for field in cls._fields[1:] if field in stored})
 
 
 class Shard(NamedTuple):
     length: int
     digest: str
     table: str  # Its rows of pairs.csv.
+    counts: Mapping[str, int] = {}
 
 
 def shard_path(folder: Path, index: int, count: int) -> Path:
@@ -81,3 +91,12 @@ def describe(part: Part, written: list[Shard]) -> None:
     )
     stored = {field: value for field, value in part._asdict().items() if field != "folder"}
     files.write_json(part.folder / RECEIPT, {"format": FORMAT, **stored})
+
+
+def shots_of(table: str) -> list[int]:
+    """The lengths of the runs of rows in which each pair starts where the last one ended."""
+    lengths, last = [], None
+    for first, second, _ in csv.reader(io.StringIO(table)):
+        lengths += [0] * (first != last)
+        lengths[-1], last = lengths[-1] + 1, second
+    return lengths

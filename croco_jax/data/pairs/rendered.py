@@ -26,7 +26,7 @@ def render_rooms(section: Mapping[str, Any], folder: Path, write: bool = True) -
     """Without `write`, only says where another host puts them."""
     settings = RoomSettings.checked(section, "rooms.")
     # Other settings get other folders, which leaves the data of an existing run as it is.
-    folder /= files.digest(settings.model_dump())[:8]
+    folder /= files.digest(settings.stored())[:8]
     rendered = Rendered(folder / "training", folder / "unseen")
     rooms = [Room(number) for number in range(settings.count + settings.unseen)]
     if write:

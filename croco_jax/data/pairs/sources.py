@@ -1,91 +1,40 @@
-"""The kinds of thing that pairs are made from. Each source becomes one part of a dataset."""
+"""Sources whose overlap is known: posed captures, built-in rooms and ready-made pairs."""
 
-import concurrent.futures
 import dataclasses
 import functools
 import itertools
 import logging
-import math
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
-from typing import NamedTuple, Protocol
 
 import numpy as np
 
-from croco_jax import files
-from croco_jax.data.pairs import mining
+from croco_jax.data.pairs import mining, plans
+from croco_jax.data.pairs.plans import PAIRS_A_SCENE, Plan, Workshop
 from croco_jax.data.pairs.records import Record
 from croco_jax.data.pairs.settings import PairSettings
 from croco_jax.data.readers import official_pairs
 from croco_jax.data.scene import View
-from croco_jax.data.stage import Stage
 from croco_jax.formats import images
 
 _log = logging.getLogger(__name__)
 
-PAIRS_A_SCENE = 1000
 PAIRS_A_ROOM = 100  # Rooms are small and cost nothing: more of them beat more views of each.
 _PAIRS_A_SHARD = 5000
-
-
-class Workshop(NamedTuple):
-    """What a shard may use while it is made."""
-
-    stage: Stage
-    pool: concurrent.futures.Executor
-    report: Callable[[str], None]
-
-
-class Plan(NamedTuple):
-    """What a source is about to give.
-
-    Attributes:
-        content: A hash that a moved or copied source keeps.
-        freshness: A hash that changes when a file is touched or named differently.
-        shards: Each makes the records of one file.
-        why_none: The likely cause, should there be no records.
-    """
-
-    content: str
-    freshness: str
-    shards: list[Callable[[Workshop], Iterable[Record]]]
-    why_none: str
-
-
-class Source(Protocol):
-    @property
-    def name(self) -> str:
-        """The scene's name in records."""
-
-    @property
-    def place(self) -> str:
-        """Tells this source from all others on the machine."""
-
-    def plan(self, settings: PairSettings) -> Plan: ...
-
-
-def _hashes(paths: Iterable[Path], content: object, names: object) -> tuple[str, str]:
-    def size_and_time(path: Path) -> tuple[int, int]:
-        try:
-            status = path.stat()
-        except OSError:  # Named when it is read.
-            return 0, 0
-        return status.st_size, status.st_mtime_ns
-
-    stats = [size_and_time(path) for path in paths]
-    return files.digest([content, [size for size, _ in stats]]), files.digest([names, stats])
-
-
-def _shrink(image: images.Image, size: int) -> images.Image:
-    """To a short side of `size`. Nothing is cropped or enlarged."""
-    height, width = image.shape[:2]
-    scale = min(1.0, size / min(height, width))
-    return images.resize(image, (round(height * scale), round(width * scale)))
 
 
 def _record(scene: str, pair: mining.MinedPair, first: bytes, second: bytes) -> Record:
     a, b, overlap = pair
     return Record(first, second, scene, a.name, b.name, a.index, b.index, overlap)
+
+
+def rendered(
+    scene: str, pairs: Iterable[mining.MinedPair], wanted: int, shop: Workshop
+) -> Iterator[Record]:
+    for count, pair in enumerate(itertools.islice(pairs, wanted)):
+        first, second = (images.encode_jpeg(view.read_image()) for view in pair[:2])
+        yield _record(scene, pair, first, second)
+        shop.report(f"{count + 1} pairs")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -102,8 +51,7 @@ class Capture:
         return str(self.folder.resolve())
 
     def plan(self, settings: PairSettings) -> Plan:
-        first, last = settings.frames or (0, math.inf)
-        views = [view for view in self.read(self.folder, self.root) if first <= view.index <= last]
+        views = settings.stretch(self.read(self.folder, self.root), lambda view: view.index)
         poses = [view.cam_from_world for view in views if view.cam_from_world is not None]
         if len(poses) < len(views):
             _log.info(f"{self.name}: left out {len(views) - len(poses)} frames without a pose")
@@ -123,21 +71,23 @@ class Capture:
             )
         geometry = [np.round(poses, 6).tolist(), [view.depth_camera for view in views]]
         paths = (path for view in views for path in view.files)
-        hashes = _hashes(paths, geometry, [view.name for view in views])
+        hashes = plans.hashes(paths, geometry, [view.name for view in views])
         return Plan(*hashes, [functools.partial(self._records, views, settings)], why_none)
 
     def _records(self, views: list[View], settings: PairSettings, shop: Workshop) -> list[Record]:
         @functools.cache
         def encode(view: View) -> bytes:
             try:
-                return images.encode_jpeg(_shrink(view.read_image(), settings.size))
+                return images.encode_jpeg(plans.shrink(view.read_image(), settings.size))
             except images.UnreadableImageError as error:
                 _log.warning(f"Left out {error}")
                 return b""
 
         wanted = settings.max_pairs or PAIRS_A_SCENE
         rng = np.random.default_rng(settings.seed)
-        mined = mining.mine(views, settings.min_overlap, wanted, rng, *shop)
+        mined = mining.mine(
+            views, settings.min_overlap, wanted, rng, shop.stage, shop.pool, shop.report
+        )
         kept: list[mining.MinedPair] = []
         while some := list(itertools.islice(mined, min(64, wanted - len(kept)))):
             list(shop.pool.map(encode, {view for pair in some for view in pair[:2]}))
@@ -172,10 +122,7 @@ class Room:
         pairs = room_pairs(
             self.number, settings.size, settings.min_overlap, settings.spread, settings.seed
         )
-        for count, pair in enumerate(itertools.islice(pairs, settings.max_pairs or PAIRS_A_ROOM)):
-            first, second = (images.encode_jpeg(view.read_image()) for view in pair[:2])
-            yield _record(self.name, pair, first, second)
-            shop.report(f"{count + 1} pairs")
+        return rendered(self.name, pairs, settings.max_pairs or PAIRS_A_ROOM, shop)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -202,7 +149,7 @@ class ReadyMade:
             rng = np.random.default_rng(settings.seed)
             chosen = sorted(rng.choice(chosen, cap, replace=False).tolist())
         names = [name for n in chosen for name in self.pairs[n]]
-        hashes = _hashes((self.root / name for name in names), str(overlaps), names)
+        hashes = plans.hashes((self.root / name for name in names), str(overlaps), names)
         shards: list = [
             functools.partial(self._records, chosen[at : at + _PAIRS_A_SHARD], overlaps, settings)
             for at in range(0, len(chosen), _PAIRS_A_SHARD)
@@ -217,7 +164,7 @@ class ReadyMade:
             content = (self.root / name).read_bytes()
             if min(image.shape[:2]) <= settings.size and content.startswith(b"\xff\xd8"):
                 return content  # A JPEG of the right size loses nothing.
-            return images.encode_jpeg(_shrink(image, settings.size))
+            return images.encode_jpeg(plans.shrink(image, settings.size))
 
         def record(n: int) -> Record | None:
             try:

@@ -59,12 +59,14 @@ def find_in(entries: list[Path], root: Path) -> Iterator[ListedPair]:
     for entry in entries:
         if match := _IMAGE.fullmatch(entry.name):
             groups.setdefault((match[1], match[3].lower()), {})[match[2]] = entry
-    if not any(len(group) == 2 for group in groups.values()):
+    names = {entry.name.lower() for entry in entries}
+    counts_on = any(f"{stem}_3.{suffix}".lower() in names for stem, suffix in groups)  # Photos.
+    if counts_on or not any(len(group) == 2 for group in groups.values()):
         return
     prefix = entries[0].parent.relative_to(root)
     for (stem, suffix), group in groups.items():
-        names = (group[n].name if n in group else f"{stem}_{n}.{suffix}" for n in "12")
-        yield ListedPair(*(str(prefix / name) for name in names))
+        both = (group[n].name if n in group else f"{stem}_{n}.{suffix}" for n in "12")
+        yield ListedPair(*(str(prefix / name) for name in both))
 
 
 def read_overlaps(root: Path, pairs: list[ListedPair]) -> list[float]:

@@ -3,6 +3,7 @@
 import itertools
 import logging
 import re
+from collections.abc import Sequence
 from pathlib import Path
 
 from croco_jax import files
@@ -19,8 +20,15 @@ def is_photo(path: Path) -> bool:
     return named and not path.is_dir()
 
 
-def numbered(folder: Path, but: Path | None = None) -> list[tuple[int, Path]]:
+def numbers_of(names: Sequence[str]) -> list[int]:
     """A photo's number is the last in its name, if those rise, and else its position."""
+    digits = (re.findall(r"\d{1,18}", Path(name).stem) for name in names)
+    numbers = [int(found[-1]) if found else -1 for found in digits]
+    rising = -1 not in numbers and all(a < b for a, b in itertools.pairwise(numbers))
+    return numbers if rising else list(range(len(names)))
+
+
+def numbered(folder: Path, but: Path | None = None) -> list[tuple[int, Path]]:
     entries = files.listing(folder)
     paths = [path for path in entries if is_photo(path)]
     if but and but.resolve().parent == folder.resolve():
@@ -36,8 +44,4 @@ def numbered(folder: Path, but: Path | None = None) -> list[tuple[int, Path]]:
         }
         if len(set(keys.values())) == len(paths):  # Else 1.1 and 1.10 are a chapter and its page.
             return list(enumerate(sorted(paths, key=keys.__getitem__)))
-    digits = (re.findall(r"\d{1,18}", path.stem) for path in paths)
-    numbers = [int(found[-1]) if found else -1 for found in digits]
-    if -1 in numbers or any(a >= b for a, b in itertools.pairwise(numbers)):
-        return list(enumerate(paths))
-    return list(zip(numbers, paths, strict=True))
+    return list(zip(numbers_of([path.name for path in paths]), paths, strict=True))

@@ -20,7 +20,9 @@ _DEPTH_CAMERA, _COLOR_CAMERA = (
 
 
 def _has_frames(entries: list[Path]) -> bool:
-    return any(_FILE.match(entry.name) for entry in entries)
+    """Colour alone is a folder of photos."""
+    found = (_FILE.match(entry.name) for entry in entries)
+    return any(match and match[2].lower() != "color" for match in found)
 
 
 def _sequences(entries: list[Path]) -> list[Path]:

@@ -1,6 +1,6 @@
 """Views of a textured mesh, by casting rays with Embree."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import cv2
 import numpy as np
@@ -21,6 +21,12 @@ class TexturedMesh(NamedTuple):
     texture: UInt8[np.ndarray, "h w 3"]
     labels: Int[np.ndarray, " f"]
 
+    def colors(self, face: np.ndarray, u: np.ndarray, v: np.ndarray) -> images.Image:
+        origin, along_u, along_v = (self.uv[:, corner].take(face, axis=0) for corner in range(3))
+        uv = origin + (along_u - origin) * u[..., None]
+        uv += (along_v - origin) * v[..., None]
+        return cv2.remap(self.texture, uv[..., 0], uv[..., 1], cv2.INTER_LINEAR)
+
 
 def camera(size: int) -> Camera:
     return Camera.from_field_of_view(FIELD_OF_VIEW, size)
@@ -29,7 +35,8 @@ def camera(size: int) -> Camera:
 class Renderer:
     """Renders square views. A ray that hits nothing gives black, depth 0 and label 0."""
 
-    def __init__(self, mesh: TexturedMesh):
+    def __init__(self, mesh: Any):
+        """It has `triangles`, `colors` at barycentric coordinates and, if asked for, `labels`."""
         from embreex import mesh_construction, rtcore_scene
 
         self._mesh = mesh
@@ -47,6 +54,11 @@ class Renderer:
             key: np.where(found, hits[key], 0).reshape(size, size)
             for key in ("primID", "tfar", "u", "v")
         }
+
+    def distances(self, origins: np.ndarray, directions: np.ndarray) -> np.ndarray:
+        """To the first surface along each ray; infinite where there is none."""
+        hits = self._scene.run(origins.astype(np.float32), directions.astype(np.float32), output=1)
+        return np.where(hits["geomID"] >= 0, hits["tfar"], np.inf)
 
     def depth(self, cam_from_world: Pose, size: int) -> Float[np.ndarray, "h w"]:
         return self._cast(cam_from_world, size)["tfar"]
@@ -66,10 +78,5 @@ class Renderer:
     def image(self, cam_from_world: Pose, size: int) -> images.Image:
         """Four rays a pixel, against jagged edges."""
         hits = self._cast(cam_from_world, 2 * size)
-        origin, along_u, along_v = (
-            self._mesh.uv[:, corner].take(hits["primID"], axis=0) for corner in range(3)
-        )
-        uv = origin + (along_u - origin) * hits["u"][..., None]
-        uv += (along_v - origin) * hits["v"][..., None]
-        pixels = cv2.remap(self._mesh.texture, uv[..., 0], uv[..., 1], cv2.INTER_LINEAR)
+        pixels = self._mesh.colors(hits["primID"], hits["u"], hits["v"])
         return images.resize(pixels * hits["found"][..., None], (size, size))

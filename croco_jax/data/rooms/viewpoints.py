@@ -18,6 +18,7 @@ _PAN_TILT_ROLL = np.array([3.0, 10.0, 5.0])
 _STEPS, _STEP_METRES = 5, 2.0
 _TRIES_A_VIEW = 100  # Second views, before the first is drawn anew.
 _HOPELESS = 20  # First views in a row without a partner, before the room is given up.
+_LEAST_SEEN = 0.7  # Of the pixels, as in the paper. A scan has holes.
 _COARSE_SIDE, _FINE_SIDE = 32, mining.DEPTH_SIDE
 
 
@@ -25,7 +26,9 @@ class Walker:
     """Draws cameras (`cam_from_world`) in one room."""
 
     def __init__(self, walkable: np.ndarray, spread: float, rng: np.random.Generator):
-        self._floor, self._spread, self._rng = scipy.spatial.KDTree(walkable), spread, rng
+        """`walkable` are spots on the floor: (x, y, z), or (x, y) at height 0."""
+        spots = np.pad(walkable, ((0, 0), (0, 3 - walkable.shape[1])))
+        self._floor, self._spread, self._rng = scipy.spatial.KDTree(spots), spread, rng
 
     def _aim(self, eye: np.ndarray, target: np.ndarray, unsteadiness: float) -> rigid.Pose:
         angles = self._rng.uniform(-1, 1, 3) * _PAN_TILT_ROLL * unsteadiness
@@ -35,7 +38,7 @@ class Walker:
     def first(self) -> rigid.Pose:
         spot = self._floor.data[self._rng.integers(self._floor.n)]
         eye, heading = (
-            np.append(spot, self._rng.uniform(*_HEIGHTS)),
+            spot + _UP * self._rng.uniform(*_HEIGHTS),
             self._rng.uniform(0, 2 * np.pi),
         )
         return self._aim(eye, eye + np.array([np.cos(heading), np.sin(heading), 0]), 1.0)
@@ -43,11 +46,13 @@ class Walker:
     def second(
         self, first: rigid.Pose, target: np.ndarray, unsteadiness: float | None = None
     ) -> rigid.Pose:
-        *spot, height = np.linalg.inv(first)[:3, 3]
+        spot = np.linalg.inv(first)[:3, 3]
+        level = self._floor.data[self._floor.query(spot - _UP * np.mean(_HEIGHTS))[1], 2]
+        spot[2], height = level, spot[2] - level
         for step in self._rng.normal(0, _STEP_METRES * self._spread, (_STEPS, 2)):
-            spot = self._floor.data[self._floor.query(spot + step)[1]]
+            spot = self._floor.data[self._floor.query(spot + np.append(step, 0))[1]]
         height += self._spread * (self._rng.uniform(*_HEIGHTS) - height)
-        return self._aim(np.append(spot, height), target, unsteadiness or self._spread)
+        return self._aim(spot + _UP * height, target, unsteadiness or self._spread)
 
 
 def _posed_pairs(
@@ -62,6 +67,8 @@ def _posed_pairs(
         failures += 1
         first = walker.first()
         first_look = look(first, _FINE_SIDE)
+        if np.mean(first_look[0] > 0) < _LEAST_SEEN:
+            continue
         surface = covisibility.Surface(*first_look)
         centroid, points = surface.points.mean(axis=0), surface.sample(mining.SCREEN_POINTS)
         for _ in range(_TRIES_A_VIEW):
@@ -69,6 +76,7 @@ def _posed_pairs(
             glance = look(second, _COARSE_SIDE)
             if (
                 mining.stood_still(first, second)
+                or np.mean(glance[0] > 0) < _LEAST_SEEN
                 or covisibility.share_maybe_seen(points, *glance) < least
                 or covisibility.share_maybe_seen(covisibility.Surface(*glance).points, *first_look)
                 < least
@@ -79,6 +87,27 @@ def _posed_pairs(
                 yield first, second, share
                 failures = 0
                 break
+
+
+def pairs(
+    scene: str, renderer: rendering.Renderer, walker: Walker, size: int, min_overlap: float
+) -> Iterator[mining.MinedPair]:
+    camera = rendering.camera(size)
+
+    def view(index: int, pose: rigid.Pose) -> View:
+        return View(
+            name=f"{scene}#{index}",
+            index=index,
+            read_image=functools.partial(renderer.image, pose, size),
+            read_depth=functools.partial(renderer.depth, pose, size),
+            read_labels=functools.partial(renderer.labels, pose, size),
+            camera=camera,
+            depth_camera=camera,
+            cam_from_world=pose,
+        )
+
+    for count, (first, second, share) in enumerate(_posed_pairs(renderer, walker, min_overlap)):
+        yield mining.MinedPair(view(2 * count, first), view(2 * count + 1, second), share)
 
 
 def room_pairs(
@@ -95,20 +124,5 @@ def room_pairs(
         seed: Of the viewpoints. The room depends on its number alone.
     """
     room = furnishing.furnish(number)
-    renderer, camera = rendering.Renderer(room.mesh), rendering.camera(size)
     walker = Walker(room.walkable, spread, np.random.default_rng([seed, number, 1]))
-
-    def view(index: int, pose: rigid.Pose) -> View:
-        return View(
-            name=f"room-{number:05d}#{index}",
-            index=index,
-            read_image=functools.partial(renderer.image, pose, size),
-            read_depth=functools.partial(renderer.depth, pose, size),
-            read_labels=functools.partial(renderer.labels, pose, size),
-            camera=camera,
-            depth_camera=camera,
-            cam_from_world=pose,
-        )
-
-    for count, (first, second, share) in enumerate(_posed_pairs(renderer, walker, min_overlap)):
-        yield mining.MinedPair(view(2 * count, first), view(2 * count + 1, second), share)
+    return pairs(f"room-{number:05d}", rendering.Renderer(room.mesh), walker, size, min_overlap)

@@ -1,0 +1,70 @@
+"""What every source of pairs provides, and the helpers that they share."""
+
+import collections
+import concurrent.futures
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from typing import NamedTuple, Protocol
+
+from croco_jax import files
+from croco_jax.data.pairs.records import Record
+from croco_jax.data.pairs.settings import PairSettings
+from croco_jax.data.stage import Stage
+from croco_jax.formats import images
+
+PAIRS_A_SCENE = 1000
+NO_PARALLAX = "no_parallax"  # Among a workshop's counts.
+
+
+class Workshop(NamedTuple):
+    """What a shard may use while it is made.
+
+    Attributes:
+        counts: Of what the user should hear about. They are stored with the part.
+    """
+
+    stage: Stage
+    pool: concurrent.futures.Executor
+    report: Callable[[str], None]
+    counts: collections.Counter[str]
+
+
+class Plan(NamedTuple):
+    """What a source is about to give.
+
+    Attributes:
+        content: A hash that a moved or copied source keeps.
+        freshness: A hash that changes when a file is touched or named differently.
+        shards: Each makes the records of one file.
+        why_none: The likely cause, should there be no records.
+    """
+
+    content: str
+    freshness: str
+    shards: list[Callable[[Workshop], Iterable[Record]]]
+    why_none: str
+
+
+class Source(Protocol):
+    @property
+    def name(self) -> str:
+        """The scene's name in records."""
+
+    @property
+    def place(self) -> str:
+        """Tells this source from all others on the machine."""
+
+    def plan(self, settings: PairSettings) -> Plan: ...
+
+
+def hashes(paths: Iterable[Path], content: object, names: object) -> tuple[str, str]:
+    """A plan's `content` and `freshness`."""
+    stats = [files.stamp(path) or (0, 0) for path in paths]  # What is missing is named when read.
+    return files.digest([content, [size for size, _ in stats]]), files.digest([names, stats])
+
+
+def shrink(image: images.Image, size: int) -> images.Image:
+    """To a short side of `size`. Nothing is cropped or enlarged."""
+    height, width = image.shape[:2]
+    scale = min(1.0, size / min(height, width))
+    return images.resize(image, (round(height * scale), round(width * scale)))

@@ -1,0 +1,51 @@
+"""An optical flow model as a warper, and corners as its keypoints."""
+
+import dataclasses
+from collections.abc import Callable, Mapping
+
+import cv2
+import numpy as np
+
+from croco_jax.formats import images
+from croco_jax.geometry import warping
+from croco_jax.matching.dense import Warp
+from croco_jax.matching.pictures import Picture, Points
+
+
+@dataclasses.dataclass
+class FlowWarper:
+    """Attributes:
+    predict: Gives "flow" and, if the model has one, its expected "error"; both in pixels.
+    tolerance: The error, as a share of the longer side, at which certainty has fallen to a half.
+    """
+
+    predict: Callable[[images.Image, images.Image], Mapping[str, np.ndarray]]
+    tolerance: float
+
+    def _warp(self, own: Mapping[str, np.ndarray], back: Mapping[str, np.ndarray]) -> Warp:
+        """Certain where the model is confident, and where the flow back returns."""
+        flow = own["flow"].astype(np.float32)
+        size, limit = flow.shape[:2], self.tolerance * max(flow.shape[:2])
+        targets = warping.pixels(size) + flow
+        returned = cv2.remap(
+            back["flow"].astype(np.float32),
+            targets[..., 0],
+            targets[..., 1],
+            cv2.INTER_LINEAR,
+            borderMode=cv2.BORDER_REPLICATE,
+        )
+        errors = np.sum(np.square(flow + returned), axis=-1) + np.square(own.get("error", 0))
+        places = (2 * targets + 1) / np.array(size[::-1], np.float32) - 1
+        inside = (np.abs(places) <= 1).all(axis=-1)
+        return Warp(places.clip(-1, 1), inside * 0.5 ** (errors / limit**2))
+
+    def __call__(self, first: Picture, second: Picture) -> tuple[Warp, Warp]:
+        a, b = first.read(), images.resize(second.read(), first.size)
+        there, back = self.predict(a, b), self.predict(b, a)
+        return self._warp(there, back), self._warp(back, there)
+
+
+def corners(picture: Picture, count: int) -> Points:
+    grey = cv2.cvtColor(picture.read(), cv2.COLOR_RGB2GRAY)
+    found = cv2.goodFeaturesToTrack(grey, count, 0.002, max(3, max(picture.size) / 200))
+    return picture.to_stored(np.zeros((0, 2)) if found is None else found[:, 0])

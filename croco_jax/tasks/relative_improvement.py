@@ -1,0 +1,95 @@
+"""Completion that also learns where its reference helps: a map of co-visibility without labels.
+
+From "Revisiting Cross-View Completion" (Loiseau, Bourmaud and Lepetit, 2026).
+"""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import cv2
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Bool, Float
+
+from croco_jax.data import color_jitter
+from croco_jax.data.pipeline import Example
+from croco_jax.errors import InputError
+from croco_jax.formats import colors, images, sheets
+from croco_jax.losses.completion import patch_statistics
+from croco_jax.models import patches
+from croco_jax.tasks.completion import Completion
+from croco_jax.tasks.compute import Compute
+from croco_jax.tasks.task import LOGGED, Batch, Predict, Variables
+
+Pixels = Float[Array, "b n pixels"]
+
+
+def objective(
+    aided: Pixels, alone: Pixels, improvement: Pixels, hidden: Bool[Array, "b n"]
+) -> dict[str, Array]:
+    """Its three terms for each example, from the errors with and without the reference."""
+    with_it, without = jax.lax.stop_gradient((aided, alone))
+    terms = {
+        "aided": aided,
+        "alone": alone,
+        "map": jnp.square(without - with_it - without * improvement),
+    }
+    return {name: term.mean(axis=-1).mean(axis=-1, where=hidden) for name, term in terms.items()}
+
+
+class RelativeImprovement(Completion):
+    """Its metrics are those of completion, so the two can be compared."""
+
+    def __init__(self, task: Mapping[str, Any], model: Mapping[str, Any], compute: Compute):
+        super().__init__(task, model, compute)
+        if self.module.decoder.kind != "cross" or self.settings.target != "standardized":
+            raise InputError(
+                "this task needs model.decoder.kind=cross and task.target=standardized"
+            )
+        self.module = self.module.clone(maps=1)
+
+    def _improvement(self, variables: Variables, first: Array, second: Array) -> Pixels:
+        outputs: Any = self.module.apply(variables, first, second)
+        return outputs[..., -(self._patch_size**2) :]
+
+    def loss(self, variables: Variables, batch: Batch, key: Array) -> tuple[Array, Variables]:
+        first, second = (
+            patches.normalize(color_jitter.of_view(batch, n)) for n in ("first", "second")
+        )
+        truth = patches.patchify(first, self._patch_size)
+        mean, deviation = patch_statistics(truth)
+
+        def error(reference: Array | None) -> Pixels:
+            outputs: Any = self.module.apply(variables, first, reference, batch["visible"])
+            squared = jnp.square(outputs[..., : truth.shape[-1]] - (truth - mean) / deviation)
+            return squared.reshape(*truth.shape[:2], -1, 3).mean(axis=-1)
+
+        hidden = patches.hidden_mask(batch["visible"], truth.shape[1])
+        terms = objective(
+            error(second), error(None), self._improvement(variables, first, second), hidden
+        )
+        means = {f"loss_{name}": term.mean() for name, term in terms.items()}
+        return sum(means.values(), jnp.zeros(())), {LOGGED: means}
+
+    def predict(self, variables: Variables, batch: Batch) -> dict[str, Array]:
+        first, second = patches.normalize(batch["first"]), patches.normalize(batch["second"])
+        grid = patches.patch_grid(first.shape[1:3], self._patch_size)
+        found = patches.unpatchify(
+            self._improvement(variables, first, second), grid, self._patch_size
+        )
+        return super().predict(variables, batch) | {"covisibility": found[..., 0]}
+
+    def infer(
+        self, predict: Predict, views: Sequence[np.ndarray], hidden: Any = None, seed: int = 0
+    ) -> Example:
+        outputs, size = super().infer(predict, views, hidden, seed), views[0].shape[2:0:-1]
+        return outputs | {
+            "covisibility": np.stack([cv2.resize(m, size) for m in outputs["covisibility"]])
+        }
+
+    def picture(self, batch: Example, outputs: Example) -> images.Image:
+        maps = [colors.of_shares(one[..., None]) for one in outputs["covisibility"]]
+        columns = batch["second"], outputs["masked"], outputs["image"], batch["first"], maps
+        captions = ["reference", "masked view", "completion", "truth", "co-visibility"]
+        return sheets.grid(list(zip(*columns, strict=True)), [captions])
