@@ -1,5 +1,6 @@
 """The machine that this process runs on."""
 
+import concurrent.futures
 import contextlib
 import ctypes
 import logging
@@ -9,6 +10,7 @@ import platform
 import resource
 import sys
 import threading
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -34,6 +36,18 @@ def release_memory() -> None:
     """Gives back to the system what has been freed, which glibc would keep."""
     if platform.libc_ver()[0] == "glibc":
         ctypes.CDLL(None).malloc_trim(0)
+
+
+@contextlib.contextmanager
+def thread_pool(threads: int) -> Iterator[concurrent.futures.Executor]:
+    """For work in NumPy, whose own threads would else fight these for the cores."""
+    import threadpoolctl
+
+    with (
+        threadpoolctl.threadpool_limits(1, "blas"),
+        concurrent.futures.ThreadPoolExecutor(threads) as pool,
+    ):
+        yield pool
 
 
 def show_messages() -> None:

@@ -1,7 +1,6 @@
 """Which pairs of frames are matched, in one sweep along the sequence."""
 
 import collections
-import concurrent.futures
 import dataclasses
 from collections.abc import Mapping, Sequence
 
@@ -68,7 +67,7 @@ class Sweep:
             others[later].append(earlier)
         graph: Graph = {}
         frames = range(len(self.pictures))
-        with concurrent.futures.ThreadPoolExecutor(self.linker.matcher.threads) as pool:
+        with host.thread_pool(self.linker.matcher.threads) as pool:
             done = pool.map(self._edges_to, frames, [others[frame] for frame in frames])
             for edges in host.progress_bar(
                 "match", "frame", iterable=done, total=len(frames), delay=3
@@ -86,6 +85,6 @@ def verified_again(graph: Graph, pictures: Sequence[Picture], linker: Linker) ->
         new = Edge.of(old.stage, inputs, lambda: linker.verified([old.points()], first, second))
         return new._replace(share=new.share * old.share)
 
-    with concurrent.futures.ThreadPoolExecutor(host.cores()) as pool:
+    with host.thread_pool(host.cores()) as pool:
         edges = zip(graph, pool.map(verify, graph), strict=True)
         return {pair: e for pair, e in edges if linker.verification.accepts(e.inliers, e.share)}

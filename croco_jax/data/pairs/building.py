@@ -95,7 +95,7 @@ def _make_part(
     stage = Stage(scratch(out, _SCRATCH) / folder.name, signature)
     draft, shards = stage.folder / "part", []
     records.features()  # While TFDS is being imported, the imports of other threads fail.
-    with concurrent.futures.ThreadPoolExecutor(threads) as pool:
+    with host.thread_pool(threads) as pool:
         for index, make in enumerate(plan.shards):
             path = parts.shard_path(draft, index, len(plan.shards))
             receipt = stage.folder / f"shard-{index}.json"

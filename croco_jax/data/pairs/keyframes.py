@@ -10,7 +10,7 @@ import numpy as np
 from croco_jax.formats.images import Image
 
 _TRACKED_SIDE, _CORNERS = 180, 120
-_MOTION = 0.02  # Of the short side, by which a quarter of the corners must have moved.
+_MOTION = 0.025  # Of the short side, by which a quarter of the corners must have moved.
 _BLURRED = 0.35  # Of the sharpness of the frames just before.
 _LOST = 0.15  # Of the corners. If fewer are found again in the next frame, that is a cut.
 _REMEMBERED = 15

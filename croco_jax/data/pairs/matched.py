@@ -11,7 +11,7 @@ from croco_jax.matching import sift, two_view
 from croco_jax.matching.matcher import one_to_one
 from croco_jax.matching.pictures import Picture
 
-SIDE = 256  # The short side at which images are matched.
+SIDE = 200  # The short side at which images are matched.
 _KEYPOINTS, _RATIO = 800, 0.8
 _VERIFICATION = two_view.Verification(
     threshold=0.75, min_inliers=20, min_share=0.3, standstill=True

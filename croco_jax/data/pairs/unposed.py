@@ -14,7 +14,7 @@ from typing import NamedTuple
 import numpy as np
 
 from croco_jax import files
-from croco_jax.data.pairs import keyframes, matched, plans, transformed
+from croco_jax.data.pairs import keyframes, matched, plans, searching, transformed
 from croco_jax.data.pairs.plans import Plan, Workshop
 from croco_jax.data.pairs.records import Record
 from croco_jax.data.pairs.settings import PairSettings
@@ -23,10 +23,7 @@ from croco_jax.formats import images, video
 
 _log = logging.getLogger(__name__)
 
-_REACH = 40  # Keyframes. By then the image has moved on by about its own size.
-_LOOK_ALIKES, _WORDS = 10, 32
 _TRIES_A_PAIR, _TRIES_A_VIDEO_FRAME = 5, 2
-_AT_ONCE = 64
 
 
 class _Kept(NamedTuple):
@@ -34,22 +31,6 @@ class _Kept(NamedTuple):
     shot: int
     verdict: str
     name: str
-
-
-def _neighbours(shots: np.ndarray) -> np.ndarray:
-    """All pairs within reach that no cut parts."""
-    first, gap = np.indices((len(shots), _REACH)).reshape(2, -1)
-    pairs = np.stack([first, first + gap + 1], axis=-1)[first + gap + 1 < len(shots)]
-    return pairs[shots[pairs[:, 0]] == shots[pairs[:, 1]]]
-
-
-def _look_alikes(vectors: np.ndarray) -> np.ndarray:
-    """For photos in no order, and for places that are seen again."""
-    vectors, pairs = vectors - vectors.mean(axis=0), []
-    for n in range(_REACH + 1, len(vectors)):
-        best = np.argsort(-(vectors[: n - _REACH] @ vectors[n]))[:_LOOK_ALIKES]
-        pairs += [(other, n) for other in best]
-    return np.reshape(pairs, (-1, 2)).astype(int)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -155,49 +136,27 @@ class Footage:
         frames, folder = self._scanned(settings, shop, max(settings.size, matched.SIDE))
         keys, rng = [f for f in frames if f.verdict == "key"], np.random.default_rng(settings.seed)
         verdicts = collections.Counter(frame.verdict for frame in frames)
-        shop.counts.update(still_frames=verdicts["still"], blurred_frames=verdicts["blurred"])
+        shop.counts.update(unchanged_frames=verdicts["still"], blurred_frames=verdicts["blurred"])
         shop.counts.update(cuts=max(0, len({frame.shot for frame in frames}) - 1))
+        paths, wanted = (
+            [folder / f"{key.number}.jpg" for key in keys],
+            settings.max_pairs or plans.PAIRS_A_SCENE,
+        )
+        search, tries = searching.Search(paths, shop), _TRIES_A_PAIR * wanted
+        candidates = searching.neighbours(np.array([key.shot for key in keys]))
+        if self.is_video:
+            tries = min(tries, _TRIES_A_VIDEO_FRAME * len(frames))
+        else:
+            candidates = np.vstack([candidates, search.look_alikes(rng)])
+        candidates = rng.permuted(rng.permutation(candidates), axis=1)[:tries]
 
-        def path(n: int) -> Path:
-            return folder / f"{keys[n].number}.jpg"
-
-        describe = functools.lru_cache(512)(lambda n: matched.describe(images.read_image(path(n))))
-        candidates = _neighbours(np.array([frame.shot for frame in keys]))
-        if not self.is_video and len(keys) > _REACH + 1:
-            words = np.vstack(
-                [
-                    describe(n).features.descriptors[:4]
-                    for n in range(0, len(keys), len(keys) // _WORDS)
-                ]
-            )
-            if len(words := rng.permutation(words)[:_WORDS]):
-                vectors = shop.pool.map(
-                    lambda n: matched.summary(describe(n), words), range(len(keys))
-                )
-                candidates = np.vstack([candidates, _look_alikes(np.array(list(vectors)))])
-        wanted = settings.max_pairs or plans.PAIRS_A_SCENE
-        tries = _TRIES_A_PAIR * wanted
-        tries = min(tries, _TRIES_A_VIDEO_FRAME * len(frames)) if self.is_video else tries
-        candidates = rng.permuted(rng.permutation(candidates), axis=1)[:tries].tolist()
-        kept: list[tuple[int, int, matched.Measure]] = []
-        for start in range(0, len(candidates), _AT_ONCE):
-            some = candidates[start : start + _AT_ONCE]
-            list(shop.pool.map(describe, {n for pair in some for n in pair}))
-            measures = shop.pool.map(lambda pair: matched.measure(*map(describe, pair)), some)
-            kept += [
-                (a, b, found)
-                for (a, b), found in zip(some, measures, strict=True)
-                if found and found.overlap >= settings.min_overlap
-            ]
-            shop.report(f"{len(kept)} pairs")
-            if len(kept) >= wanted:
-                break
-
-        def stored(n: int) -> bytes:
+        def stored(path: Path) -> bytes:
             if settings.size >= matched.SIDE:
-                return path(n).read_bytes()
-            return images.encode_jpeg(plans.shrink(images.read_image(path(n)), settings.size))
+                return path.read_bytes()
+            return images.encode_jpeg(plans.shrink(images.read_image(path), settings.size))
 
-        for a, b, found in sorted(kept[:wanted]):
+        for (a, b), found in sorted(search.among(candidates, wanted, settings.min_overlap)):
             shop.counts[plans.NO_PARALLAX] += not found.parallax
-            yield self._record(keys[a], keys[b], [stored(a), stored(b)], found.overlap)
+            yield self._record(
+                keys[a], keys[b], [stored(paths[a]), stored(paths[b])], found.overlap
+            )
