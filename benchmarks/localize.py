@@ -18,8 +18,8 @@ import numpy as np
 TEN_METRES = [15, 27, 39, 49, 61, 73, 86, 110, 132, 146, 158, 170, 185]
 KITTI = "--intrinsics=718.856,718.856,607.1928,185.2157"
 METHODS = {
-    "incremental": [],
-    "global": ["--config=localize/sift_global"],
+    "global": [],
+    "incremental": ["--config=localize/sift_incremental"],
     "essential": ["--config.sfm.mapper=None"],
 }
 

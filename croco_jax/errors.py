@@ -5,6 +5,10 @@ class InputError(ValueError):
     """A file, flag or config is wrong. The message names it and the cause."""
 
 
+class UnusableFileError(InputError):
+    """A video or mesh is of no use, and a command that has others may go on without it."""
+
+
 class RunError(RuntimeError):
     """A run cannot go on, through no fault in its input."""
 

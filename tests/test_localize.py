@@ -83,7 +83,7 @@ def test_a_walk(localize, views, cli, tmp_path):
 
 @pytest.mark.parametrize(
     ("flag", "source", "share"),
-    [("=localize/sift_global", "sfm", 0.05), (".sfm.mapper=None", "essential", 0.5)],
+    [("=localize/sift_incremental", "sfm", 0.05), (".sfm.mapper=None", "essential", 0.5)],
 )
 def test_other_methods(localize, views, flag, source, share):
     rows, ours = localize(views[:6], INTRINSICS, f"--config{flag}")
@@ -173,7 +173,7 @@ def test_a_large_vehicle_is_left_out(localize, views, tmp_path, way):
     assert_right(ours, POSES[:6])
 
 
-@pytest.mark.parametrize("mapper", ["incremental", "None"])
+@pytest.mark.parametrize("mapper", ["global", "None"])
 def test_a_standstill_is_no_step_and_does_not_set_the_scale(localize, views, mapper):
     order, rng = [0, 1, 2, 2, 2, 2, 2, 2, 2, 2, 3, 4, 5], np.random.default_rng(0)
     noisy = [(views[n] + rng.normal(0, 2, views[n].shape)).clip(0, 255).astype("u1") for n in order]

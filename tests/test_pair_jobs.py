@@ -3,6 +3,7 @@
 import collections
 import json
 import subprocess
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -10,7 +11,8 @@ import pytest
 from croco_jax import config, files, tasks
 from croco_jax.data import pipeline
 from croco_jax.data.pairs import splitting
-from croco_jax.data.pairs.dataset import PairDataset
+from croco_jax.data.pairs.dataset import PairDataset, read_parts
+from croco_jax.data.pairs.scanned import Scan
 from croco_jax.data.pairs.settings import PairSettings
 from croco_jax.data.pairs.sources import Room
 from croco_jax.errors import InputError
@@ -42,6 +44,21 @@ def test_shards_side_by_side_make_the_dataset_that_one_command_makes(cli, tmp_pa
         PairDataset.open(tmp_path / "a").fingerprint == PairDataset.open(tmp_path / "b").fingerprint
     )
     assert (tmp_path / "a" / "pairs.csv").read_text() == (tmp_path / "b" / "pairs.csv").read_text()
+
+
+def test_a_shard_trusts_no_receipt_from_before_another_command_and_drops_nothing(cli, tmp_path):
+    write_seven_scenes(tmp_path / "wall", [0.05 * n for n in range(12)])
+    plain = "pairs", tmp_path / "wall", f"--out={tmp_path / 'out'}"
+    shards = [
+        (*plain, "--hold_out_frames=0.3", f"--shard_index={n}", "--shard_count=2") for n in (0, 1)
+    ]
+    assert [cli(*shard)["complete"] for shard in shards] == [False, True]
+    pairs = cli(*plain)["pairs"]
+    assert not cli(*shards[1])["complete"]
+    assert "0 frames" in cli.refuses(*shards[0], "--frames=500-600")
+    assert [sum(part.shards) for part in read_parts(tmp_path / "out") if part.split == "train"] == [
+        pairs
+    ]
 
 
 def test_shards_share_a_bucket(cli, gs):
@@ -76,6 +93,9 @@ def test_a_scene_s_split_does_not_depend_on_the_others():
         return {source.number for source, own in orders if own.split == "validation"}
 
     assert 170 < len(held_out(range(1000))) < 230
+    meshes = [Scan("mesh.ply", Path(f"/replica/room_{n}/mesh.ply")) for n in range(100)]
+    orders = splitting.orders(meshes, PairSettings(hold_out_scenes=0.5))
+    assert 35 < sum(own.split == "validation" for _, own in orders) < 65
     assert held_out(range(500, 600)) == held_out(range(1000)) & set(range(500, 600))
 
 

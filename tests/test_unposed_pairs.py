@@ -47,7 +47,11 @@ def test_a_video_less_its_standstill_its_blur_and_pairs_across_its_cut(cli, tmp_
     frames[3] = cv2.GaussianBlur(frames[3], (0, 0), 4)
     path = walks.save_video(tmp_path / "in" / "My walk.AVI", frames)
     result = cli("pairs", path, f"--out={tmp_path / 'out'}", "--min_overlap=0.4")
-    assert (result["unchanged_frames"] >= 7, result["blurred_frames"], result["cuts"]) == (True, 1, 1)
+    assert (result["unchanged_frames"] >= 7, result["blurred_frames"], result["cuts"]) == (
+        True,
+        1,
+        1,
+    )
     found = records(tmp_path / "out")
     used = {index for record in found for index in (record.first_index, record.second_index)}
     assert not used & {3, *range(7, 14)}
@@ -70,6 +74,18 @@ def test_a_pan_is_counted_as_without_parallax(cli, tmp_path):
     assert result["no_parallax"] >= 0.9 * result["pairs"] > 5
     assert "have no parallax" in cli.stderr
     assert cli("pairs", tmp_path / "pan", f"--out={tmp_path / 'out'}") == result
+
+
+def test_a_folder_of_footage_with_a_bad_video_and_photos_named_like_a_pair(cli, tmp_path, views):
+    walks.save(tmp_path / "in" / "a", views[:8:2], name="{}.bmp")
+    walks.save(tmp_path / "in" / "a", views[8:11], name="beach_{}.jpg")
+    (tmp_path / "in" / "bad.mp4").write_text("no video")
+    out = f"--out={tmp_path / 'out'}"
+    assert cli("pairs", tmp_path / "in", out)["pairs"] > 5
+    assert "bad.mp4: cannot be read as a video" in cli.stderr
+    for n, name in enumerate("bc"):  # Of equal names and sizes, yet no moved copies.
+        walks.save(tmp_path / name / "images", views[n : 8 + n : 2], name="{}.bmp")
+        assert cli("pairs", tmp_path / name / "images", out)["scenes"] == 2 + n
 
 
 def test_a_camera_that_never_moves_gives_no_pairs(cli, tmp_path, views):

@@ -16,5 +16,7 @@ def get_config() -> ConfigDict:
     config.effort.crops = "always"
     config.verification.update(threshold=4.0, min_inliers=5, min_share=0.0, standstill=False)
     config.revisits.update(model=None, min_gap=20, most=None, min_inliers=15)
-    config.sfm.update(window=None, enough=None, refine_distortion=False, join=False)
+    config.sfm.update(
+        mapper="incremental", window=None, enough=None, refine_distortion=False, join=False
+    )
     return config

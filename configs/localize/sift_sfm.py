@@ -26,7 +26,5 @@ def get_config() -> ConfigDict:
         min_certainty=0.05,
         min_inliers=50,
     )
-    config.sfm = dict(
-        mapper="incremental", window=60, enough=300, refine_distortion=True, join=True
-    )
+    config.sfm = dict(mapper="global", window=60, enough=300, refine_distortion=True, join=True)
     return config

@@ -34,7 +34,10 @@ class Share(NamedTuple):
     @contextlib.contextmanager
     def output_folder(self, out: Path, marker: str, outputs: Iterable[str]) -> Iterator[None]:
         with files.output_folder(out, marker, outputs, self if self.among > 1 else None):
-            (out / _DONE / f"{self.number}-of-{self.among}").unlink(missing_ok=True)
+            for receipt in files.listing(out / _DONE) if (out / _DONE).exists() else ():
+                number, _, among = receipt.name.partition("-of-")
+                if number == str(self.number) or among != str(self.among):
+                    receipt.unlink(missing_ok=True)
             yield
 
     def finish(self, out: Path, job: Any) -> bool:

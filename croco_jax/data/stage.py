@@ -1,6 +1,7 @@
 """Results of a long step, kept so that a stopped command continues."""
 
 import shutil
+import threading
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
@@ -8,6 +9,9 @@ from typing import Any
 import numpy as np
 
 from croco_jax import files
+
+# NumPy parses a header with `ast`, which in Python 3.11 fails when two threads do it at once.
+_LOADING = threading.Lock()
 
 
 class Stage:
@@ -25,7 +29,8 @@ class Stage:
         if not path.exists():
             with files.replacing(path) as partial, partial.open("wb") as file:
                 np.save(file, compute())
-        return np.asarray(np.load(path, mmap_mode="r"))
+        with _LOADING:
+            return np.asarray(np.load(path, mmap_mode="r"))
 
     def arrays(self, name: str, compute: Callable[[], Mapping[str, Any]]) -> dict[str, np.ndarray]:
         """Computes some small arrays once."""
@@ -36,7 +41,7 @@ class Stage:
         return self.stored(name)
 
     def stored(self, name: str) -> dict[str, np.ndarray]:
-        with np.load(self.folder / f"{name}.npz") as stored:
+        with _LOADING, np.load(self.folder / f"{name}.npz") as stored:
             return dict(stored)
 
     def subfolder(self, name: str, fill: Callable[[Path], None]) -> Path:

@@ -8,7 +8,7 @@ from typing import NamedTuple, cast
 
 import cv2
 
-from croco_jax.errors import InputError
+from croco_jax.errors import UnusableFileError
 from croco_jax.formats.images import Image
 
 _log = logging.getLogger(__name__)
@@ -34,13 +34,13 @@ def read_frames(path: Path, wanted: Callable[[int], bool], last: float) -> Itera
                 if wanted(number):
                     decoded, pixels = video.retrieve()
                     if not decoded:
-                        raise InputError(f"{path}: frame {number} cannot be decoded")
+                        raise UnusableFileError(f"{path}: frame {number} cannot be decoded")
                     time = video.get(cv2.CAP_PROP_POS_MSEC) / 1000
                     yield Still(number, time, cv2.cvtColor(pixels, cv2.COLOR_BGR2RGB))
                 number += 1
         finally:
             video.release()
     if not number:
-        raise InputError(f"{path}: cannot be read as a video")
+        raise UnusableFileError(f"{path}: cannot be read as a video")
     if number <= last and number < 0.95 * stated - 2:  # The stated count may be an estimate.
         _log.warning(f"{path}: ends after {number} of its {stated:.0f} frames; is it cut short?")

@@ -86,10 +86,7 @@ def _attempt(
     ]
     if not models:
         return [0, lens.camera.fx, 0]
-    fits = [
-        model.compute_num_observations() / (how.noise + model.compute_mean_reprojection_error())
-        for model in models
-    ]
+    fits = [colmap.fit(model, how) for model in models]
     found = [(model.camera(1).focal_length, model.camera(1).params[-1]) for model in models]
     return [sum(fits), *np.average(found, axis=0, weights=fits)]
 

@@ -16,6 +16,7 @@ from croco_jax.localization import tracks
 from croco_jax.localization.graph import Graph
 
 _SMALLEST_MODEL = 3
+_EXPLAINED, _CLEARLY = 0.95, 1.1
 
 pycolmap.logging.minloglevel = int(pycolmap.logging.FATAL)
 
@@ -50,7 +51,8 @@ def _camera(lens: Lens, camera_id: int) -> pycolmap.Camera:
 
 def _write_database(
     path: Path, graph: Graph, names: Sequence[str], lenses: Sequence[Lens], enough: int | None
-) -> None:
+) -> int:
+    """Returns the number of keypoints."""
     keypoints, indices = tracks.of(graph, enough)
     with pycolmap.Database.open(path) as database, pycolmap.DatabaseTransaction(database):
         cameras: dict[Lens, int] = {}
@@ -76,6 +78,7 @@ def _write_database(
             geometry.inlier_matches = indices[first, second].astype(np.uint32)
             geometry.cam2_from_cam1 = pycolmap.Rigid3d(edge.second_from_first[:3])
             database.write_two_view_geometry(first + 1, second + 1, geometry)
+    return sum(map(len, keypoints.values()))
 
 
 def _shared(how: Mapping) -> dict[str, Any]:
@@ -130,6 +133,26 @@ def _polish(model: pycolmap.Reconstruction, how: Mapping) -> None:
     model.update_point_3d_errors()
 
 
+def _mapped(database: Path, mapper: str, how: Mapping) -> list[pycolmap.Reconstruction]:
+    pycolmap.set_random_seed(how.seed)
+    with tempfile.TemporaryDirectory() as unused:
+        if mapper == "global":
+            found = pycolmap.global_mapping(database, how.images, unused, _global(how))
+        else:
+            found = pycolmap.incremental_mapping(database, how.images, unused, _incremental(how))
+    models = [
+        m for m in found.values() if m.num_reg_images() >= _SMALLEST_MODEL and m.num_points3D()
+    ]
+    for model in models:
+        _polish(model, how)
+    return sorted(models, key=lambda model: -model.num_reg_images())
+
+
+def fit(model: pycolmap.Reconstruction, how: Mapping) -> float:
+    """Grows with the number of keypoints that the model explains, and with how well it does."""
+    return model.compute_num_observations() / (how.noise + model.compute_mean_reprojection_error())
+
+
 def reconstruct(
     graph: Graph, names: Sequence[str], lenses: Sequence[Lens], how: Mapping
 ) -> list[pycolmap.Reconstruction]:
@@ -138,15 +161,12 @@ def reconstruct(
         return []
     with tempfile.TemporaryDirectory() as folder:
         database = Path(folder, "database.db")
-        _write_database(database, graph, names, lenses, how.enough)
-        pycolmap.set_random_seed(how.seed)
-        if how.mapper == "global":
-            found = pycolmap.global_mapping(database, how.images, folder, _global(how))
-        else:
-            found = pycolmap.incremental_mapping(database, how.images, folder, _incremental(how))
-    models = [
-        m for m in found.values() if m.num_reg_images() >= _SMALLEST_MODEL and m.num_points3D()
-    ]
-    for model in models:
-        _polish(model, how)
-    return sorted(models, key=lambda model: -model.num_reg_images())
+        keypoints = _write_database(database, graph, names, lenses, how.enough)
+        models = _mapped(database, how.mapper, how)
+        explained = sum(model.compute_num_observations() for model in models)
+        if how.mapper != "global" or explained >= _EXPLAINED * keypoints:
+            return models
+        # The global mapper starts from the pairs' own motions, which a plane can make wrong.
+        others = _mapped(database, "incremental", how)
+    ours, theirs = (sum(fit(model, how) for model in found) for found in (models, others))
+    return others if theirs > _CLEARLY * ours else models

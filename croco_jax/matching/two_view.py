@@ -111,6 +111,36 @@ def _ransac(a: np.ndarray, b: np.ndarray, limit: float, calibrated: bool, method
     return cv2.findFundamentalMat(a / limit, b / limit, method, 1.0, _CONFIDENCE, _MOST_TRIALS)
 
 
+def _in_front(
+    essential: np.ndarray, a: np.ndarray, b: np.ndarray, fitting: np.ndarray, limit: float
+) -> tuple[rigid.Pose, Bool[np.ndarray, " n"]]:
+    """The motion that has most of the `fitting` matches before both cameras, and those."""
+    _, rotation, translation, in_front, _ = cv2.recoverPose(
+        essential, a, b, np.eye(3), distanceThresh=1e9, mask=fitting[:, None].astype(np.uint8)
+    )
+    # Noise puts half of the points at the horizon behind the cameras.
+    far = np.linalg.norm(rays(a) @ rotation.T - rays(b), axis=-1) < 2 * limit
+    return rigid.pose(rotation, translation.ravel()), fitting & ((in_front.ravel() > 0) | far)
+
+
+def _of_a_plane(a: np.ndarray, b: np.ndarray, limit: float) -> list[rigid.Pose]:
+    """Two motions fit the matches on a plane, and RANSAC may have taken the impossible one."""
+    homography = (
+        cv2.findHomography(a, b, cv2.RANSAC, limit, maxIters=100)[0] if len(a) > 7 else None
+    )
+    if homography is None:
+        return []
+    _, rotations, translations, _ = cv2.decomposeHomographyMat(homography, np.eye(3))
+    motions = rigid.pose(np.array(rotations), np.array(translations)[..., 0])[
+        ::2
+    ]  # Less the signs.
+    return [motion for motion in motions if np.isfinite(motion).all() and motion[:3, 3].any()]
+
+
+def _essential(motion: rigid.Pose) -> np.ndarray:
+    return np.cross(motion[:3, 3], motion[:3, :3], axisb=0, axisc=0).copy()
+
+
 def _epipolar(
     a: np.ndarray, b: np.ndarray, limit: float, calibrated: bool
 ) -> tuple[rigid.Pose, Bool[np.ndarray, " n"]]:
@@ -124,18 +154,20 @@ def _epipolar(
     if not calibrated:
         to_pixels = np.diag([1 / limit, 1 / limit, 1])
         matrix = to_pixels @ matrix @ to_pixels
-    _, rotation, translation, in_front, _ = cv2.recoverPose(
-        matrix, a, b, np.eye(3), distanceThresh=1e9, mask=mask.copy()
-    )
-    # Noise puts half of the points at the horizon behind the cameras.
-    far = np.linalg.norm(rays(a) @ rotation.T - rays(b), axis=-1) < 2 * limit
-    possible = (in_front.ravel() > 0) | far | (not calibrated)
-    return rigid.pose(rotation, translation.ravel()), (mask.ravel() > 0) & possible
+    fitting = mask.ravel() > 0
+    motion, inliers = _in_front(matrix, a, b, fitting, limit)
+    if not calibrated:
+        return motion, fitting
+    if inliers.sum() < 0.98 * fitting.sum():
+        for twin in _of_a_plane(a[fitting], b[fitting], limit):
+            other = _in_front(_essential(twin), a, b, _sampson(twin, a, b) < limit, limit)
+            motion, inliers = max((motion, inliers), other, key=lambda one: one[1].sum())
+    return motion, inliers
 
 
 def _sampson(motion: rigid.Pose, a: np.ndarray, b: np.ndarray) -> np.ndarray:
     """Roughly the distance of each match from the nearest that fits the motion exactly."""
-    essential = np.cross(motion[:3, 3], motion[:3, :3], axisb=0, axisc=0)
+    essential = _essential(motion)
     a, b = (np.pad(points, ((0, 0), (0, 1)), constant_values=1) for points in (a, b))
     in_b, in_a = a @ essential.T, b @ essential
     slope = np.linalg.norm(np.hstack([in_a[:, :2], in_b[:, :2]]), axis=-1)

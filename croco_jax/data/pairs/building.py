@@ -22,7 +22,7 @@ from croco_jax.data.pairs.sources import Capture
 from croco_jax.data.pairs.unposed import Footage
 from croco_jax.data.shards import scratch
 from croco_jax.data.stage import Stage
-from croco_jax.errors import InputError
+from croco_jax.errors import InputError, UnusableFileError
 
 _log = logging.getLogger(__name__)
 
@@ -52,10 +52,11 @@ def _refuse_nested(out: Path, sources: Sequence[Source]) -> None:
     for capture in (source for source in sources if isinstance(source, Capture)):
         for folder in (capture.folder.resolve().parent, *files.listing(capture.folder)):
             place = str(folder.resolve()) if folder.is_dir() else capture.place
-            if place != capture.place and (place in places or _part_folder(out, place).exists()):
+            made = [_part_folder(out, place, split) for split in (TRAIN, VALIDATION)]
+            if place != capture.place and (place in places or any(p.exists() for p in made)):
                 raise InputError(
                     f"{capture.folder}: shares frames with {folder}, which is also a source of "
-                    f"{out}; use one of the two, and delete any {_part_folder(out, place)}"
+                    f"{out}; use one of the two, and delete any {made[0]}*"
                 )
 
 
@@ -101,7 +102,13 @@ def _make_part(
             receipt = stage.folder / f"shard-{index}.json"
             if not (receipt.exists() and path.exists()):
                 shop = Workshop(stage, pool, report, collections.Counter())
-                shard = parts.write_shard(path, make(shop))
+                try:
+                    shard = parts.write_shard(path, make(shop))
+                except UnusableFileError as error:  # One among thousands must not stop the rest.
+                    stage.clear()
+                    if old:
+                        raise
+                    return str(error)
                 files.write_json(receipt, shard._replace(counts=+shop.counts))
             shards.append(parts.Shard(*files.read_json(receipt)))
     lengths, digest = [s.length for s in shards], files.digest([s.digest for s in shards])
@@ -161,7 +168,8 @@ def _make_own(out: Path, orders: Sequence[splitting.Order], alone: bool) -> None
         f"{source.name} gives no {'validation ' * (own.split == VALIDATION)}pairs: {why}"
         for (source, own), why in barren
     ]
-    if alone and len(barren) == len(orders):
+    replaced = any(_part_folder(out, s.place, own.split).exists() for (s, own), _ in barren)
+    if len(barren) == len(orders) and (alone or replaced):  # Likely a wrong flag: drop nothing.
         raise InputError("\n".join(reasons[:5]))
     for ((source, own), _), reason in zip(barren, reasons, strict=True):
         _log.warning(reason)
@@ -184,7 +192,11 @@ def _tidy(out: Path, orders: Sequence[splitting.Order]) -> list[parts.Part]:
         for torn in {*files.listing(out / dataset.PARTS)} - {part.folder for part in found}:
             _discard(out, torn)
     if earlier := sum(part.folder not in ordered for part in found):
-        _log.info(f"{out} also holds {earlier} scenes that were added before")
+        _log.info(f"{out} also holds {earlier} scenes that were added before, in their splits")
+    settings = orders[0].settings
+    if settings.hold_out_scenes or settings.hold_out_frames:
+        for split in {TRAIN, VALIDATION} - {part.split for part in found}:
+            _log.warning(f"The split '{split}' has no pairs; hold out another share")
     return found
 
 
@@ -233,5 +245,7 @@ def build(
         found = _tidy(out, orders)
         summary.write_summary(out, found)
         (out / dataset.UNFINISHED).unlink(missing_ok=True)
-        shutil.rmtree(scratch(out, _SCRATCH), ignore_errors=True)
+        left = scratch(out, _SCRATCH)  # A shard that has just begun again may be using it.
+        for folder in [left] if share.among == 1 else left.glob("*.old"):
+            shutil.rmtree(folder, ignore_errors=True)
     return _result(out, found) | ({"complete": True} if share.among > 1 else {})

@@ -26,7 +26,10 @@ class Scan:
     def plan(self, settings: PairSettings) -> Plan:
         # An .obj has its materials and textures beside it.
         beside = files.listing(self.path.parent) if self.path.suffix.lower() == ".obj" else []
-        paths = [self.path, *(p for p in beside if p.suffix.lower() in (".mtl", ".png", ".jpg"))]
+        paths = [
+            self.path,
+            *(p for p in beside if p.suffix.lower() in (".mtl", ".png", ".jpg", ".jpeg")),
+        ]
         why_none = (
             f"it has no floor between walls, or no two views overlap by {settings.min_overlap}; "
             "check --up"

@@ -53,7 +53,8 @@ class Search:
         self, candidates: Pairs, wanted: int, min_overlap: float
     ) -> list[tuple[list[int], matched.Measure]]:
         """The first that overlap enough. A round goes along the footage, reading a frame once."""
-        pool, found, done = self._shop.pool, {}, 0
+        found: dict[int, matched.Measure] = {}
+        pool, done = self._shop.pool, 0
         while done < len(candidates) and len(found) < wanted:
             count = max(_AT_ONCE, (wanted - len(found)) * (done + 1) // (len(found) + 1))
             rows = done + np.argsort(candidates[done : done + count].max(axis=1), kind="stable")

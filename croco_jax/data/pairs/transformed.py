@@ -3,6 +3,7 @@
 The paper names homography, rotation, scaling and cropping. Their ranges are ours.
 """
 
+import collections
 import functools
 import zlib
 from collections.abc import Callable, Iterable, Iterator
@@ -64,7 +65,7 @@ def _view(image: images.Image, corners: np.ndarray, side: int) -> bytes:
 def _records(
     make: Callable[[Workshop], Iterable[Record]], settings: PairSettings, shop: Workshop
 ) -> Iterator[Record]:
-    for number, record in enumerate(make(shop)):
+    for number, record in enumerate(make(shop._replace(counts=collections.Counter()))):
         rng = np.random.default_rng([settings.seed, number, zlib.crc32(record.first)])
         image = images.read_image(record.first)
         for _ in range(_TRIES):

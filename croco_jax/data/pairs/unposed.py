@@ -1,12 +1,14 @@
 """Pairs from a video or a folder of photos, of which nothing else is known."""
 
 import collections
+import contextlib
 import dataclasses
 import functools
 import itertools
 import logging
 import math
 import os
+import zlib
 from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
@@ -31,6 +33,13 @@ class _Kept(NamedTuple):
     shot: int
     verdict: str
     name: str
+
+
+def _sample(path: Path) -> int:
+    """Sizes alone do not tell uncompressed frames apart."""
+    with contextlib.suppress(OSError), path.open("rb") as file:  # Named when it is read.
+        return zlib.crc32(file.read(2**20))
+    return 0
 
 
 @dataclasses.dataclass(frozen=True)
@@ -59,7 +68,11 @@ class Footage:
         )
         why_none = why_none if settings.method == "mined" else "it has too few frames"
         shard = functools.partial(make[settings.method], settings)
-        return Plan(*plans.hashes(paths, "footage", names), [shard], why_none)
+        return Plan(
+            *plans.hashes(paths, [_sample(path) for path in paths[:1] + paths[-1:]], names),
+            [shard],
+            why_none,
+        )
 
     def _frames(
         self, settings: PairSettings, side: int, names: dict[int, str]
@@ -90,7 +103,8 @@ class Footage:
             for seen in keyframes.scan(self._frames(settings, side, names)):
                 if seen.verdict == "key" or settings.method == "consecutive":
                     (folder / f"{seen.number}.jpg").write_bytes(images.encode_jpeg(seen.image))
-                shot = seen.shot if self.is_video else 0  # Photos need not follow each other.
+                in_order = self.is_video or settings.method == "consecutive"  # Photos need not be.
+                shot = seen.shot if in_order else 0
                 found.append(
                     _Kept(seen.number, shot, seen.verdict, files.printable(names[seen.number]))
                 )
@@ -115,7 +129,16 @@ class Footage:
 
     def _consecutive(self, settings: PairSettings, shop: Workshop) -> Iterator[Record]:
         frames, folder = self._scanned(settings, shop, settings.size)
-        steps = ((a, b) for a, b in itertools.pairwise(frames) if a.shot == b.shot)
+        # A cut may lie anywhere in a run of blurred frames that ends in another shot.
+        doubtful, next_shot = set(), None
+        for frame in reversed(frames):
+            next_shot = next_shot if frame.verdict == "blurred" else frame.shot
+            doubtful |= {frame} if next_shot != frame.shot else set()
+        steps = (
+            p
+            for p in itertools.pairwise(frames)
+            if p[0].shot == p[1].shot and doubtful.isdisjoint(p)
+        )
         for pair in itertools.islice(steps, settings.max_pairs):
             both = [(folder / f"{frame.number}.jpg").read_bytes() for frame in pair]
             yield self._record(*pair, both, math.nan)

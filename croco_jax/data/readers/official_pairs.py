@@ -7,6 +7,7 @@ from pathlib import Path, PurePosixPath
 from typing import NamedTuple
 
 from croco_jax import files
+from croco_jax.data.readers import photos
 from croco_jax.errors import InputError
 from croco_jax.formats import tables
 
@@ -61,7 +62,8 @@ def find_in(entries: list[Path], root: Path) -> Iterator[ListedPair]:
             groups.setdefault((match[1], match[3].lower()), {})[match[2]] = entry
     names = {entry.name.lower() for entry in entries}
     counts_on = any(f"{stem}_3.{suffix}".lower() in names for stem, suffix in groups)  # Photos.
-    if counts_on or not any(len(group) == 2 for group in groups.values()):
+    few = 2 * sum(map(len, groups.values())) <= sum(map(photos.is_photo, entries))
+    if counts_on or few or not any(len(group) == 2 for group in groups.values()):
         return
     prefix = entries[0].parent.relative_to(root)
     for (stem, suffix), group in groups.items():

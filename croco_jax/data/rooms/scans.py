@@ -10,7 +10,7 @@ from jaxtyping import Float
 from scipy.spatial.transform import Rotation
 
 from croco_jax.data.rooms import rendering
-from croco_jax.errors import InputError
+from croco_jax.errors import UnusableFileError
 
 _log = logging.getLogger(__name__)
 
@@ -73,7 +73,7 @@ def _read(path: Path) -> Painted:
     try:
         scene: Any = trimesh.load_scene(path, process=False)
     except Exception as error:  # Damage surfaces as almost any exception.
-        raise InputError(f"{path}: cannot be read as a mesh ({error!r})") from error
+        raise UnusableFileError(f"{path}: cannot be read as a mesh ({error!r})") from error
     parts, textures, colored = [], {}, False  # type: ignore[var-annotated]
     for node in scene.graph.nodes_geometry:
         placement, name = scene.graph[node]
@@ -86,15 +86,15 @@ def _read(path: Path) -> Painted:
             )
             colored |= bool(paint)
     if not parts:
-        raise InputError(f"{path}: has no faces; a point cloud cannot be rendered")
+        raise UnusableFileError(f"{path}: has no faces; a point cloud cannot be rendered")
     if not colored:
-        raise InputError(
+        raise UnusableFileError(
             f"{path}: has no colours, or its textures are missing or compressed (of HM3D, use "
             "the .glb and not the .basis.glb)"
         )
     triangles, corners, numbers = map(np.concatenate, zip(*parts, strict=True))
     if not np.isfinite(triangles).all():
-        raise InputError(f"{path}: some of its vertices are not finite")
+        raise UnusableFileError(f"{path}: some of its vertices are not finite")
     return Painted(triangles, corners, numbers, [image for _, image in textures.values()])
 
 
@@ -107,7 +107,9 @@ def read(path: Path, up: str | None) -> Painted:
     """In metres, with z up. Unless told, up is y or z: that which more of the surface faces."""
     mesh = _read(path)
     if not 2 < (extent := float(np.ptp(mesh.triangles.reshape(-1, 3), axis=0).max())) < 200:
-        raise InputError(f"{path}: is {extent:.3g} units across; it must be a place, in metres")
+        raise UnusableFileError(
+            f"{path}: is {extent:.3g} units across; it must be a place, in metres"
+        )
     if up is None:
         facing = np.abs(_areas(mesh.triangles)).sum(axis=0)
         up = "y" if facing[1] > facing[2] else "z"
