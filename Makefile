@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: install demo test lint
+.PHONY: install demo test test-long lint
 
 install: $(VENV)/.installed
 
@@ -19,7 +19,10 @@ demo: install
 	$(BIN)/croco-jax train --config=demo --workdir=runs/demo
 
 test: $(VENV)/.dev-installed
-	$(BIN)/pytest --numprocesses=2 --dist=loadfile --no-loadscope-reorder
+	$(BIN)/pytest --numprocesses=2 --dist=loadfile --no-loadscope-reorder -m "not long"
+
+test-long: $(VENV)/.dev-installed
+	$(BIN)/pytest --numprocesses=2 -m long
 
 lint: $(VENV)/.dev-installed
 	$(BIN)/ruff check .

@@ -25,7 +25,7 @@ jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
 
 def pytest_collection_modifyitems(items):
     """The slowest files go first, so that no core is idle at the end."""
-    slow = ("test_tpu_launcher", "test_crashes", "test_hosts", "test_parity", "test_training")
+    slow = ("test_matcher_parity", "test_localize", "test_hosts", "test_parity", "test_training")
     slow += ("test_fine_tuning", "test_depth_hints")
     items.sort(key=lambda item: item.path.stem not in slow)
 

@@ -29,6 +29,7 @@ def last_saved(run):
     return max(checkpoints.saved_steps(run), default=0)
 
 
+@pytest.mark.long
 def test_twenty_kills_lose_nothing_past_the_last_checkpoint(tmp_path, train):
     changes = {"steps": 400, "checkpoint_every": 5, "eval_every": 400, "log_every": 1}
     changes |= {"keep.last": 2, "data.validation_path": None}

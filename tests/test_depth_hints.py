@@ -93,6 +93,7 @@ def test_every_examples_hint_is_the_wall_and_explains_its_other_view(footage, hi
     assert np.median(jax.jit(lambda: views.error(hint))(), axis=(1, 2)).max() < 0.03
 
 
+@pytest.mark.long
 def test_mono_and_stereo_is_the_same_on_four_devices(footage, cli, tmp_path):
     changes = (
         SMALL

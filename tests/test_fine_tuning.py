@@ -127,6 +127,7 @@ def test_devices_loader_processes_and_a_resume_change_nothing(fine_tune, data, c
     assert losses(four) == pytest.approx(losses(one), rel=1e-4)
 
 
+@pytest.mark.long
 def test_two_hosts_score_tiles_as_one_does(cli, data, tmp_path, real_data):
     from tests.oracles import FOLDER
 
@@ -250,6 +251,7 @@ def test_a_probe_of_dinov2_tells_real_places_apart(real_data, cli, tmp_path):
     assert_trees_equal(trained, given)
 
 
+@pytest.mark.long
 def test_the_tiny_flow_model_learns_the_real_capture(real_data, cli, tmp_path):
     changes = {"steps": 500, "data.path": real_data / "7scenes"}
     cli("train", "--config=flow/tiny", f"--workdir={tmp_path}", *flags(changes))

@@ -140,6 +140,7 @@ def test_a_hung_step_ends_the_run_with_its_stack(twenty, alone, tmp_path):
 @pytest.mark.parametrize(
     ("own", "shown"), [("folder", "not one folder for all hosts"), ("seed", "the hosts differ")]
 )
+@pytest.mark.long
 def test_hosts_that_do_not_belong_together_are_refused(twenty, tmp_path, own, shown):
     def arguments(n):
         return twenty(tmp_path / str(n)) if own == "folder" else twenty(tmp_path, {"seed": n})

@@ -128,6 +128,7 @@ def test_roma_s_warp_where_it_leaves_the_image(oracle, stages):
     oracle.check("overshoot/certainty", certainty[::4, ::4])
 
 
+@pytest.mark.long
 def test_roma_from_images_to_warps_encodes_each_image_once(oracle, loaded):
     reads = []
 
@@ -224,6 +225,7 @@ def test_the_weights_of_another_model_are_refused(tmp_path):
 
 
 @torch.no_grad()
+@pytest.mark.long
 def test_dinov2_large_with_its_real_weights(photo):
     folder = fetched("facebook/dinov2-large")
     image = photo[None, :112, :168]

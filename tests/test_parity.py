@@ -132,9 +132,15 @@ def test_sine_cosine_table():
     ("manifest", "recipe", "parameters"),
     [
         ("croco_v1_vitb_small", "croco_b16", 120_076_288),
-        ("croco_v2_vitb_small", "croco_v2_b16_small", 120_076_288),
-        ("croco_v2_vitb_base", "croco_v2_b16_base", 200_269_824),
-        ("croco_v2_vitl_base", "croco_v2_l16_base", 417_918_720),
+        pytest.param(
+            "croco_v2_vitb_small", "croco_v2_b16_small", 120_076_288, marks=pytest.mark.long
+        ),
+        pytest.param(
+            "croco_v2_vitb_base", "croco_v2_b16_base", 200_269_824, marks=pytest.mark.long
+        ),
+        pytest.param(
+            "croco_v2_vitl_base", "croco_v2_l16_base", 417_918_720, marks=pytest.mark.long
+        ),
     ],
 )
 def test_released_sizes(manifest, recipe, parameters, tmp_path):

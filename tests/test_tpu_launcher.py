@@ -94,6 +94,7 @@ def run_flags(workdir, data, changes=None, config="pretrain/tiny", idle=600):
     ]
 
 
+@pytest.mark.long
 def test_a_preempted_run_ends_as_an_undisturbed_one_and_leaves_no_slice(laptop, gs, gs_pairs):
     # As the disk images of a real slice would not, workers share what is slow to make.
     laptop.environment.pop("PYTHONDONTWRITEBYTECODE", None)
@@ -127,6 +128,7 @@ def test_a_preempted_run_ends_as_an_undisturbed_one_and_leaves_no_slice(laptop, 
     assert losses(run) == losses(straight)
 
 
+@pytest.mark.long
 def test_with_the_laptop_gone_a_failed_run_deletes_its_slice_and_keeps_its_log(
     laptop, gs, gs_pairs
 ):

@@ -15,7 +15,7 @@ from croco_jax.geometry.cameras import Camera
 from croco_jax.geometry.lenses import Lens
 from croco_jax.localization import colmap, windows
 from croco_jax.localization.graph import Graph
-from croco_jax.matching import two_view
+from croco_jax.matching import epipolar
 
 _log = logging.getLogger(__name__)
 
@@ -40,7 +40,7 @@ def _misfit(a: np.ndarray, b: np.ndarray) -> float:
     apart = np.zeros(len(a))
     for _ in range(3):
         near = apart <= np.percentile(apart, 80)
-        apart = np.linalg.norm(a @ two_view.best_rotations(a[near], b[near]).T - b, axis=-1)
+        apart = np.linalg.norm(a @ epipolar.best_rotations(a[near], b[near]).T - b, axis=-1)
     return float(np.median(apart))
 
 
@@ -52,7 +52,7 @@ def _of_a_pan(graph: Graph, lens: Lens, noise: float) -> list[float] | None:
         focal = lens.camera.fx * np.exp(guess[0])
         tried = Lens(Camera(focal, focal, *lens.camera[2:]), lens.size, (guess[1] / 4,))
         both = (
-            [two_view.rays(tried.undistort(xy)) for xy in np.split(p, 2, axis=1)] for p in pairs
+            [epipolar.rays(tried.undistort(xy)) for xy in np.split(p, 2, axis=1)] for p in pairs
         )
         return [focal * _misfit(a, b) for a, b in both]
 

@@ -37,7 +37,6 @@ from croco_jax.localization.graph import Graph, Pair
 from croco_jax.localization.request import Request
 from croco_jax.localization.settings import LocalizeSettings
 from croco_jax.matching.effort import Linker
-from croco_jax.matching.matcher import Matcher
 from croco_jax.matching.pictures import Picture
 
 _log = logging.getLogger(__name__)
@@ -139,9 +138,7 @@ class _Run:
         return result
 
 
-def _localize(
-    request: Request, out: Path, settings: LocalizeSettings, matcher: Matcher | None
-) -> dict[str, Any]:
+def _localize(request: Request, out: Path, settings: LocalizeSettings) -> dict[str, Any]:
     recording = request.recording(out / outputs.FRAMES)
     if out.resolve() == recording.root.resolve():
         raise InputError(f"{out}: holds the frames; choose another folder for the output")
@@ -156,9 +153,7 @@ def _localize(
         )
     outputs.written(out)
 
-    matcher = matcher or matchers.build(
-        settings, run.stage("keypoints", matchers.identity(settings))
-    )
+    matcher = matchers.build(settings, run.stage("keypoints", matchers.identity(settings)))
     linker = Linker(matcher, settings.effort, settings.verification, settings.seed)
     revisits = retrieving.revisits(run.pictures, settings.revisits, run.stage)
     graph = run.calibrate(run.sweep(linker, extra).run(revisits), linker)
@@ -187,9 +182,7 @@ def _localize(
     return result | {"file": str(out / outputs.MOTIONS)}
 
 
-def localize(
-    request: Request, out: Path, settings: LocalizeSettings, matcher: Matcher | None = None
-) -> dict[str, Any]:
-    """Writes all results into `out`. A `matcher` replaces the one that `settings` describe."""
+def localize(request: Request, out: Path, settings: LocalizeSettings) -> dict[str, Any]:
+    """Writes all results into `out`."""
     with files.output_folder(out, outputs.RECEIPT, (outputs.MOTIONS, outputs.STAGES)):
-        return _localize(request, out, settings, matcher)
+        return _localize(request, out, settings)

@@ -1,23 +1,19 @@
 """The motion between two pictures, up to scale, from their matches."""
 
-from typing import Annotated, Any, NamedTuple
+from typing import Annotated, NamedTuple
 
-import cv2
 import numpy as np
 import pydantic
-from jaxtyping import Bool, Float
+from jaxtyping import Float
 
 from croco_jax.config import Settings
 from croco_jax.geometry import rigid
+from croco_jax.matching import epipolar
 from croco_jax.matching.pictures import Picture
 
-_CONFIDENCE, _MOST_TRIALS = 0.99999, 10_000
 _GRID = 8  # Cells along each side, by which the spread of matches is judged.
 _OVERLAY = 0.4  # Of the cells. Matches that stay put in fewer are on the vehicle, or a caption.
 _STILL = 0.65  # Of the cells with matches. A turn that explains as many leaves no translation.
-_TURNS_TRIED, _FEWEST_TO_TIGHTEN = 64, 50
-
-Rays = Float[np.ndarray, "n 3"]
 
 
 class Verification(Settings):
@@ -54,11 +50,6 @@ class Link(NamedTuple):
         return cls(np.zeros((0, 4), np.float32), np.eye(4), 0.0, 0.0)
 
 
-def rays(points: np.ndarray) -> Rays:
-    rays = np.pad(points, ((0, 0), (0, 1)), constant_values=1)
-    return rays / np.linalg.norm(rays, axis=-1, keepdims=True)
-
-
 def _cells(picture: Picture, points: np.ndarray) -> np.ndarray:
     shares = (picture.whole.place(points) + 0.5) / picture.whole.size[::-1]
     return (shares * _GRID).astype(int).clip(0, _GRID - 1) @ [1, _GRID]
@@ -78,118 +69,9 @@ def _without_overlay(points: np.ndarray, picture: Picture, threshold: float) -> 
     unmoved = np.linalg.norm(points[:, :2] - points[:, 2:], axis=-1) < threshold * picture.shrunk_by
     cells, whole = _cells(picture, points[:, :2]), picture.whole
     centres = (np.indices((_GRID, _GRID)).reshape(2, -1).T + 0.5) / _GRID * whole.size[::-1]
-    spread = (
-        np.sum(_counts(cells[unmoved]) > 0)
-        >= _OVERLAY * whole.shows(whole.to_stored(centres)).sum()
-    )
+    usable = whole.shows(whole.to_stored(centres)).sum()
+    spread = np.sum(_counts(cells[unmoved]) > 0) >= _OVERLAY * usable
     return points if spread and _prevail(cells, unmoved, ~unmoved) else points[~unmoved]
-
-
-def best_rotations(a: np.ndarray, b: np.ndarray) -> np.ndarray:
-    u, _, vt = np.linalg.svd(b.mT @ a)
-    u[..., 2] *= np.linalg.det(u @ vt)[..., None]
-    return u @ vt
-
-
-def _turn(
-    a: Rays, b: Rays, limit: float, rng: np.random.Generator
-) -> tuple[np.ndarray, np.ndarray]:
-    """The rotation that alone explains most matches, and which those are."""
-    samples = rng.integers(len(a), size=(_TURNS_TRIED, 2))
-    fits = np.linalg.norm(a @ best_rotations(a[samples], b[samples]).mT - b, axis=-1) < limit
-    inliers = fits[fits.sum(axis=-1).argmax()]
-    for _ in range(2):
-        rotation = best_rotations(a[inliers], b[inliers])
-        inliers = np.linalg.norm(a @ rotation.T - b, axis=-1) < limit
-    return rotation, inliers
-
-
-def _ransac(a: np.ndarray, b: np.ndarray, limit: float, calibrated: bool, method: int) -> Any:
-    # USAC gives None, silently, for arrays that are not contiguous. These are all new.
-    if calibrated:
-        return cv2.findEssentialMat(a, b, np.eye(3), method, _CONFIDENCE, limit, _MOST_TRIALS)
-    return cv2.findFundamentalMat(a / limit, b / limit, method, 1.0, _CONFIDENCE, _MOST_TRIALS)
-
-
-def _in_front(
-    essential: np.ndarray, a: np.ndarray, b: np.ndarray, fitting: np.ndarray, limit: float
-) -> tuple[rigid.Pose, Bool[np.ndarray, " n"]]:
-    """The motion that has most of the `fitting` matches before both cameras, and those."""
-    _, rotation, translation, in_front, _ = cv2.recoverPose(
-        essential, a, b, np.eye(3), distanceThresh=1e9, mask=fitting[:, None].astype(np.uint8)
-    )
-    # Noise puts half of the points at the horizon behind the cameras.
-    far = np.linalg.norm(rays(a) @ rotation.T - rays(b), axis=-1) < 2 * limit
-    return rigid.pose(rotation, translation.ravel()), fitting & ((in_front.ravel() > 0) | far)
-
-
-def _of_a_plane(a: np.ndarray, b: np.ndarray, limit: float) -> list[rigid.Pose]:
-    """Two motions fit the matches on a plane, and RANSAC may have taken the impossible one."""
-    homography = (
-        cv2.findHomography(a, b, cv2.RANSAC, limit, maxIters=100)[0] if len(a) > 7 else None
-    )
-    if homography is None:
-        return []
-    _, rotations, translations, _ = cv2.decomposeHomographyMat(homography, np.eye(3))
-    motions = rigid.pose(np.array(rotations), np.array(translations)[..., 0])[
-        ::2
-    ]  # Less the signs.
-    return [motion for motion in motions if np.isfinite(motion).all() and motion[:3, 3].any()]
-
-
-def _essential(motion: rigid.Pose) -> np.ndarray:
-    return np.cross(motion[:3, 3], motion[:3, :3], axisb=0, axisc=0).copy()
-
-
-def _epipolar(
-    a: np.ndarray, b: np.ndarray, limit: float, calibrated: bool
-) -> tuple[rigid.Pose, Bool[np.ndarray, " n"]]:
-    """By Graph-Cut RANSAC. Without a calibration the pose is rough, but the inliers are right."""
-    try:
-        matrix, mask = _ransac(a, b, limit, calibrated, cv2.USAC_ACCURATE)
-    except cv2.error:  # Its own assertion, on some matches that one homography fits.
-        matrix, mask = _ransac(a, b, limit, calibrated, cv2.RANSAC)
-    if matrix is None or mask is None or matrix.shape != (3, 3):
-        return np.eye(4), np.zeros(len(a), bool)
-    if not calibrated:
-        to_pixels = np.diag([1 / limit, 1 / limit, 1])
-        matrix = to_pixels @ matrix @ to_pixels
-    fitting = mask.ravel() > 0
-    motion, inliers = _in_front(matrix, a, b, fitting, limit)
-    if not calibrated:
-        return motion, fitting
-    if inliers.sum() < 0.98 * fitting.sum():
-        for twin in _of_a_plane(a[fitting], b[fitting], limit):
-            other = _in_front(_essential(twin), a, b, _sampson(twin, a, b) < limit, limit)
-            motion, inliers = max((motion, inliers), other, key=lambda one: one[1].sum())
-    return motion, inliers
-
-
-def _sampson(motion: rigid.Pose, a: np.ndarray, b: np.ndarray) -> np.ndarray:
-    """Roughly the distance of each match from the nearest that fits the motion exactly."""
-    essential = _essential(motion)
-    a, b = (np.pad(points, ((0, 0), (0, 1)), constant_values=1) for points in (a, b))
-    in_b, in_a = a @ essential.T, b @ essential
-    slope = np.linalg.norm(np.hstack([in_a[:, :2], in_b[:, :2]]), axis=-1)
-    return np.abs((b * in_b).sum(axis=-1)) / slope.clip(1e-12)
-
-
-def _least_squares(motion: rigid.Pose, a: np.ndarray, b: np.ndarray) -> rigid.Pose:
-    import pycolmap
-
-    start, all_of_them = pycolmap.Rigid3d(motion[:3]), np.ones(len(a), bool)
-    result = pycolmap.refine_relative_pose(start, rays(a), rays(b), all_of_them)
-    return np.vstack([result["cam2_from_cam1"].matrix(), motion[3]]) if result else motion
-
-
-def _refined(motion: rigid.Pose, a: np.ndarray, b: np.ndarray, limit: float) -> rigid.Pose:
-    """Where the inliers are far more exact than `limit`, a few wrong ones would decide the fit."""
-    motion = _least_squares(motion, a, b)
-    tight = max(3 * float(np.median(_sampson(motion, a, b))), limit / 20)
-    if tight > limit or len(a) < _FEWEST_TO_TIGHTEN:
-        return motion
-    closer, inliers = _epipolar(a, b, tight, True)
-    return _least_squares(closer, a[inliers], b[inliers]) if inliers.mean() > 0.7 else motion
 
 
 def _limit(first: Picture, second: Picture, settings: Verification) -> float:
@@ -201,7 +83,7 @@ def explains(
 ) -> bool:
     """Whether most of the matches are near their epipolar lines."""
     a, b = first.lens.undistort(points[:, :2]), second.lens.undistort(points[:, 2:])
-    return bool(np.median(_sampson(motion, a, b)) < 2 * _limit(first, second, settings))
+    return bool(np.median(epipolar.sampson(motion, a, b)) < 2 * _limit(first, second, settings))
 
 
 def estimate(
@@ -221,12 +103,12 @@ def estimate(
     a, b = first.lens.undistort(points[:, :2]), second.lens.undistort(points[:, 2:])
     limit = _limit(first, second, settings)
     # A fundamental matrix must also absorb the distortion that is not yet known.
-    motion, inliers = _epipolar(a, b, limit if calibrated else 2 * limit, calibrated)
+    motion, inliers = epipolar.fit_motion(a, b, limit if calibrated else 2 * limit, calibrated)
     if calibrated and inliers.sum() > 5:
-        motion = _refined(motion, a[inliers], b[inliers], limit)
-    a, b = rays(a), rays(b)
+        motion = epipolar.refined(motion, a[inliers], b[inliers], limit)
+    a, b = epipolar.rays(a), epipolar.rays(b)
     if settings.standstill:
-        rotation, turned = _turn(a, b, limit / 2, rng)
+        rotation, turned = epipolar.fit_turn(a, b, limit / 2, rng)
         if _prevail(_cells(first, points[:, :2]), turned, inliers):
             motion, inliers = rigid.pose(rotation, np.zeros(3)), turned
     if not inliers.any():
