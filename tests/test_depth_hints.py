@@ -36,6 +36,7 @@ def train(workdir, changes, name="tiny"):
     return ["train", f"--config=depth_hints/{name}", f"--workdir={workdir}", *flags(changes)]
 
 
+@pytest.mark.long
 def test_two_rigs_learn_one_wall_in_metres(footage, cli, tmp_path):
     result = cli(
         *train(tmp_path / "run", SMALL | footage | {"steps": 150, "optimizer.learning_rate": 0.01})

@@ -104,6 +104,7 @@ def test_a_task_from_end_to_end(name, fine_tune, data, cli, tmp_path, finished_r
     np.testing.assert_array_equal(model.predict(*photos)[field], found)
 
 
+@pytest.mark.long
 def test_devices_loader_processes_and_a_resume_change_nothing(fine_tune, data, cli, tmp_path):
     """With drop path, and a loss that depends on the whole batch."""
     changes = {

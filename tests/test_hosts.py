@@ -86,6 +86,7 @@ def terminate_with_loaders():
         process.terminate()
 
 
+@pytest.mark.long
 def test_sigterm_to_one_host_saves_a_step_that_other_hosts_resume(twenty, alone, gs, gs_pairs):
     run, data = files.any_path(gs), {"data.path": gs_pairs, "data.validation_path": gs_pairs}
     arguments = twenty(run, data | {"fsdp": 2, "data.workers": 1, "hang_timeout": 45})

@@ -16,6 +16,7 @@ from tests.helpers import SMALL, flags, make_config
 
 
 @pytest.mark.parametrize(("name", "share"), [("pod_b16", 1), ("pod_l16", 1 / 16)])
+@pytest.mark.long
 def test_the_pod_recipes_lower_for_256_tpus_with_every_product_in_bfloat16(name, share):
     settings = TrainSettings.of(make_config(f"pretrain/{name}", {}))
     task = tasks.build(settings.model_dump(), tasks.Compute(jnp.bfloat16, remat=settings.remat))
@@ -39,6 +40,7 @@ def test_the_pod_recipes_lower_for_256_tpus_with_every_product_in_bfloat16(name,
     assert recipe.schedule(100) == pytest.approx(1.5e-4 * 4096 / 256, rel=1e-3)
 
 
+@pytest.mark.long
 def test_a_plan_shows_what_fsdp_and_rematerialisation_save():
     sizes = {"model.encoder.width": 128, "model.encoder.depth": 4, "task.image_size": (64, 64)}
     sizes |= {"data.batch_size": 256, "steps": None, "epochs": 2}
