@@ -3,6 +3,7 @@
 import io
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 import PIL.Image
@@ -51,6 +52,11 @@ def histogram_png(shares: np.ndarray, label: str, title: str) -> bytes:
     axes = figure.subplots()
     axes.hist(shares, bins=40, range=(0, 1))
     axes.set(xlabel=label, ylabel="count", title=title, xlim=(0, 1))
+    return figure_png(figure)
+
+
+def figure_png(figure: Any) -> bytes:
+    """Of a Matplotlib figure."""
     buffer = io.BytesIO()
     figure.savefig(buffer, format="png", dpi=120)
     return buffer.getvalue()

@@ -1,6 +1,5 @@
 """Pictures of a trajectory, of its errors and of a pair's matches."""
 
-import io
 from collections.abc import Sequence
 
 import cv2
@@ -8,7 +7,7 @@ import matplotlib.collections
 import matplotlib.figure
 import numpy as np
 
-from croco_jax.formats import colors, images
+from croco_jax.formats import colors, images, sheets
 from croco_jax.geometry import rigid
 from croco_jax.localization.motions import Motion
 from croco_jax.localization.scoring import Errors
@@ -17,12 +16,6 @@ from croco_jax.matching.pictures import Picture
 
 _COLORS = {"sfm": "tab:blue", "essential": "tab:orange", "none": "tab:red"}
 _WIDEST, _LINES = 1200, 60
-
-
-def _png(figure: matplotlib.figure.Figure) -> bytes:
-    buffer = io.BytesIO()
-    figure.savefig(buffer, format="png", dpi=120)
-    return buffer.getvalue()
 
 
 def _plane(world_from_cam: rigid.Pose, down: np.ndarray) -> np.ndarray:
@@ -57,7 +50,7 @@ def trajectory(
     axes.set(title="The camera from above", xlabel=unit, ylabel=unit)
     axes.set_aspect("equal", "datalim")
     figure.legend(loc="outside lower center", ncols=5, frameon=False)
-    return _png(figure)
+    return sheets.figure_png(figure)
 
 
 def errors(motions: Sequence[Motion], found: Errors) -> bytes:
@@ -77,7 +70,7 @@ def errors(motions: Sequence[Motion], found: Errors) -> bytes:
             ylim=(0, None),
         )
     axes.set_xlabel("pair (blue: sfm, orange: essential, red: none)")
-    return _png(figure)
+    return sheets.figure_png(figure)
 
 
 def _shown(picture: Picture, width: int) -> images.Image:
