@@ -11,6 +11,7 @@ import jax
 import jax.numpy as jnp
 
 from croco_jax.models import attention
+from croco_jax.tasks.compute import Compute
 
 # Tokens, heads and their width in ViT-B: the masked view, the reference, the decoder.
 SHAPES = [(20, 12, 64), (196, 12, 64), (196, 16, 32)]
@@ -31,7 +32,7 @@ def main(need_cudnn):
         inputs = inputs.at[1:3].add(offset * inputs[1:3, :, :1])  # Real keys and values are alike.
         with jax.default_matmul_precision("highest"):
             exact = output_and_gradients(jax.nn.dot_product_attention, *inputs.astype(jnp.float32))
-        fused = attention.cudnn_supports(inputs[0], inputs[1])
+        fused = Compute.choose("auto").allow_cudnn and attention.cudnn_supports(*inputs[:2])
         for name in ("XLA", "cuDNN") if fused else ("XLA",):
             function = functools.partial(attention.attend, allow_cudnn=name == "cuDNN")
             ours = output_and_gradients(function, *inputs)

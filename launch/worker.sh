@@ -74,7 +74,7 @@ supervise() {
   fi
   # Unless told, JAX falls back on the CPU when the TPU fails to start.
   export JAX_PLATFORMS=${JAX_PLATFORMS:-tpu,cpu} LIBTPU_INIT_ARGS=$libtpu_flags
-  export JAX_COMPILATION_CACHE_DIR=$reports/xla
+  export JAX_COMPILATION_CACHE_DIR=$reports/xla CROCO_JAX_COMMIT=$commit
   # A machine that shuts down sends every process SIGTERM, then SIGHUP. The trainer saves, and this
   # script reports that.
   trap '' HUP

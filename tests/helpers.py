@@ -30,6 +30,7 @@ SMALL = {
     "model.decoder.width": 16,
     "model.decoder.depth": 1,
 }
+TIMINGS = {"examples_per_second", "input_wait_share", "peak_memory_bytes", "wall_seconds"}
 
 # Cameras look at a wall 2 m away and see 2.56 m of it.
 HEIGHT, WIDTH, FOCAL, DISTANCE = 96, 128, 100.0, 2.0

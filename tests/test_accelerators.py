@@ -1,6 +1,7 @@
 """The path that GPUs and TPUs take, as far as a CPU can follow it."""
 
 import functools
+import os
 import types
 
 import jax
@@ -8,14 +9,17 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
+import scipy.stats
 from jax._src.cudnn import fused_attention_stablehlo as cudnn
 from jax.flatten_util import ravel_pytree
 
 from croco_jax import tasks
 from croco_jax.errors import InputError
-from croco_jax.models import attention
+from croco_jax.models import attention, layers
+from croco_jax.tasks.compute import Target
 from croco_jax.training import devices, sharding, step
-from tests.helpers import make_task, random_batch
+from croco_jax.training.settings import TrainSettings
+from tests.helpers import SMALL, make_config, make_task, random_batch
 
 KEY = jax.random.key(0)
 gradients = jax.jit(step.gradients, static_argnums=0)
@@ -70,7 +74,7 @@ def pretend_gpu(monkeypatch):
 
     def install(capability):
         client = types.SimpleNamespace(platform_version="PJRT C API cuda 12090")
-        card = types.SimpleNamespace(client=client, compute_capability=capability)
+        card = types.SimpleNamespace(client=client, platform="gpu", compute_capability=capability)
         monkeypatch.setattr(jax, "local_devices", lambda: [card])
         monkeypatch.setattr(cudnn, "check_cudnn_version", lambda: 91200)
         monkeypatch.setattr(
@@ -97,7 +101,8 @@ def pretend_gpu(monkeypatch):
 def test_cudnn_is_chosen_where_jax_supports_it(pretend_gpu, capability, dtype, head, expected):
     pretend_gpu(capability)
     query, key = jnp.zeros((2, 20, 4, head), dtype), jnp.zeros((2, 196, 4, head), dtype)
-    assert attention.cudnn_supports(query, key) == expected
+    allowed = tasks.Compute.choose("auto").allow_cudnn
+    assert (allowed and attention.cudnn_supports(query, key)) == expected
 
 
 @pytest.mark.parametrize("allowed", [True, False])
@@ -119,16 +124,56 @@ def test_cudnn_attention_equals_xlas():
 
 
 @pytest.mark.parametrize(
-    ("backend", "dtype"), [("cpu", "float32"), ("gpu", "bfloat16"), ("tpu", "bfloat16")]
+    ("target", "changes", "expected"),
+    [
+        (Target("cpu"), {}, ("float32", False)),
+        (Target("tpu"), {"remat": True}, ("bfloat16", False, True)),
+        (Target("gpu", 9.0), {}, ("bfloat16", True)),
+        (Target("gpu", 9.0), {"deterministic": True}, ("bfloat16", False)),
+    ],
 )
-def test_the_default_type_follows_the_hardware(monkeypatch, backend, dtype):
-    monkeypatch.setattr(jax, "default_backend", lambda: backend)
-    assert devices.configure() == tasks.Compute(jnp.dtype(dtype))
+def test_training_follows_the_target(monkeypatch, target, changes, expected):
+    monkeypatch.setenv("XLA_FLAGS", os.environ["XLA_FLAGS"])  # To have it restored.
+    settings = TrainSettings.of(make_config(overrides=SMALL | changes))
+    assert devices.configure_training(settings, target) == tasks.Compute(*expected)
 
 
-def test_cards_without_bfloat16_get_float32(pretend_gpu, monkeypatch):
+def test_cards_without_bfloat16_get_float32(pretend_gpu):
     pretend_gpu("7.5")
-    monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
-    assert tasks.Compute.choose("auto").dtype == np.float32
+    assert tasks.Compute.choose("auto") == tasks.Compute(np.float32, allow_cudnn=False)
     with pytest.raises(InputError, match="Ampere"):
         tasks.Compute.choose("bfloat16")
+
+
+def test_a_users_xla_flags_stay(monkeypatch):
+    monkeypatch.setenv("XLA_FLAGS", "--xla_gpu_enable_triton_gemm=true")
+    devices.set_flags()
+    once = os.environ["XLA_FLAGS"]
+    devices.set_flags()
+    assert os.environ["XLA_FLAGS"] == once
+    assert [flag for flag in once.split() if "gpu" in flag] == [
+        "--xla_gpu_enable_triton_gemm=true",
+        "--xla_gpu_dot_merger_threshold_mb=0",
+    ]
+
+
+@pytest.mark.parametrize("remat", [False, True])
+def test_separate_qkv_products_give_the_gradient_of_the_joined_one(remat):
+    # cuDNN has no float32 attention, so only the products differ.
+    joined, separate = make_task(), make_task(allow_cudnn=True, remat=remat)
+    variables = jax.jit(separate.init)(KEY)
+    variables = jax.tree.map(lambda x: x + 0.1 * jax.random.normal(KEY, x.shape), variables)
+    arguments = variables, random_batch(), KEY
+    ours, theirs = (ravel_pytree(gradients(task, *arguments))[0] for task in (separate, joined))
+    np.testing.assert_allclose(ours, theirs, atol=1e-5)
+    traced = (str(jax.make_jaxpr(task.loss)(*arguments)) for task in (separate, joined))
+    # The encoder's block runs on two views, and the decoder's on one.
+    assert np.subtract(*(text.count("dot_general") for text in traced)) == 3 * 2
+
+
+@pytest.mark.parametrize("offset", [0, 30])
+def test_the_one_pass_variance_of_bfloat16_is_within_its_rounding(offset):
+    x = jnp.asarray(np.random.default_rng(0).normal(offset, size=(64, 768)), jnp.bfloat16)
+    norm = layers.LayerNorm(dtype=jnp.float32)
+    expected = scipy.stats.zscore(np.float64(x), axis=-1)
+    np.testing.assert_allclose(norm.apply(norm.init(KEY, x), x), expected, atol=2e-3)

@@ -15,7 +15,7 @@ from croco_jax import files, host
 from croco_jax.training import cluster, recipe
 from croco_jax.weights import checkpoints
 from tests import hosts
-from tests.helpers import SMALL, flags, losses, read_metrics
+from tests.helpers import SMALL, TIMINGS, flags, losses, read_metrics
 
 TWENTY = {"steps": 20, "log_every": 1, "eval_every": 20, "checkpoint_every": 10}
 TWENTY |= {"data.batch_size": 16}
@@ -42,7 +42,7 @@ def alone(twenty, tmp_path_factory):
 def assert_same_run(ours, theirs):
     assert [line["step"] for line in read_metrics(ours)] == list(range(1, 21))
     for mine, other in zip(read_metrics(ours), read_metrics(theirs), strict=True):
-        for name in other.keys() - {"examples_per_second"}:
+        for name in other.keys() - TIMINGS:
             assert mine[name] == pytest.approx(other[name], rel=1e-5), (mine["step"], name)
 
 

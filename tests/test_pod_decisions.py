@@ -9,7 +9,6 @@ import pytest
 from croco_jax.cli import tpu
 from croco_jax.pods import bundle, checks, gcloud, launching, reports, watcher
 from croco_jax.pods.job import JobFolder, Place
-from croco_jax.training import planning
 from tests.helpers import SMALL, copy_folder, flags
 
 PLACE = Place(name="pod", zone="us-west4-a")
@@ -57,7 +56,7 @@ def cloud(monkeypatch, tmp_path):
     monkeypatch.delenv("SSH_AUTH_SOCK", raising=False)
     monkeypatch.setattr(gcloud, "run", cloud.run)
     # These need a process of their own; test_tpu_launcher.py runs them.
-    monkeypatch.setattr(planning, "simulate", lambda accelerator: None)
+    monkeypatch.setattr(launching, "Simulator", lambda accelerator: None)
     monkeypatch.setattr(checks, "check_memory", lambda *_: {})
     monkeypatch.setattr(launching, "_start_watcher", lambda folder, lock: lock.close())
     return cloud

@@ -23,6 +23,7 @@ def get_config() -> ConfigDict:
     config.fsdp = 1
     config.remat = False
     config.hang_timeout = placeholder(int)
+    config.profile_steps = ""
     config.data = dict(
         path="",
         validation_path="",

@@ -16,11 +16,14 @@ from croco_jax.errors import InputError
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     model_flags.add_arguments(parser)
-    add = parser.add_argument
+    add, dtype = (
+        parser.add_argument,
+        "of activations (float32); bfloat16 is quicker on GPUs and TPUs",
+    )
     add("--data", required=True, metavar="DIR", help="a dataset, or several with commas")
     add("--split", metavar="S", help="such as test, all or 800-995 (the held-out one)")
     add("--batch_size", type=int, default=32, metavar="N", help="changes only memory and speed")
-    add("--dtype", choices=("auto", "float32", "bfloat16"), default="auto", help="of activations")
+    add("--dtype", choices=("auto", "float32", "bfloat16"), default="float32", help=dtype)
 
 
 def run(flags: argparse.Namespace) -> dict[str, Any]:
@@ -33,9 +36,8 @@ def run(flags: argparse.Namespace) -> dict[str, Any]:
         raise InputError(f"--batch_size={flags.batch_size}: must be positive")
     if not flags.data.strip(", "):
         raise InputError("--data: is empty")
-    saved, _, task = open_model(
-        flags.model, model_flags.settings(flags), devices.configure(flags.dtype), flags.overrides
-    )
+    compute = devices.configure(flags.dtype)
+    saved, _, task = open_model(flags.model, model_flags.settings(flags), compute, flags.overrides)
     if task is None:
         raise InputError(f"{flags.model}: is an encoder alone, which has no task to be scored on")
     data = Mixture.open(flags.data, lambda path: task.open(path, flags.split, "test"), "--data")

@@ -1,7 +1,10 @@
 """Estimate a run's memory, input and time, without the hardware or a dataset.
 
   croco-jax plan --config=pretrain/pod_b16 --accelerator=v5litepod-256
+  croco-jax plan --config=pretrain/pod_l16 --accelerator=h100-16
 
+For a GPU, with the cuda extra, it compiles the program that `train` would run there. If the step
+does not fit, it finds flags with which it does.
 --config.KEY=VALUE overrides any key of the config.
 """
 
@@ -15,9 +18,9 @@ _log = logging.getLogger(__name__)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    add = parser.add_argument
+    add, tpus = parser.add_argument, "v4-N, v5litepod-N, v5p-N, v6e-N"
     add("--config", required=True, metavar="C", help="a config's name or file")
-    add("--accelerator", required=True, help="v4-N, v5litepod-N, v5p-N, v6e-N, a100-N or h100-N")
+    add("--accelerator", required=True, help=f"{tpus}, a100-N, h100-N, h200-N or b200-N")
     add("--examples", type=int, metavar="N", help="in an epoch (1,821,391, as the paper's pairs)")
     add("--utilization", type=float, metavar="X", help="share of the chips' peak to assume (0.3)")
 
@@ -27,6 +30,7 @@ def run(flags: argparse.Namespace) -> dict[str, Any]:
     from croco_jax.training import inheriting, planning
     from croco_jax.training.accelerators import Accelerator
     from croco_jax.training.settings import TrainSettings
+    from croco_jax.training.simulation import Simulator
 
     given = {k: v for k in ("examples", "utilization") if (v := getattr(flags, k)) is not None}
     if given.get("examples", 1) < 1:
@@ -38,7 +42,6 @@ def run(flags: argparse.Namespace) -> dict[str, Any]:
         TrainSettings.of(config.resolve(flags.config, flags.overrides))
     )
     settings.check_batch(accelerator.chips)
-    planning.simulate(accelerator)
-    result = planning.plan(settings, accelerator, **given)
+    result = planning.plan(settings, Simulator(accelerator), **given)
     _log.info(planning.describe(result))
     return result

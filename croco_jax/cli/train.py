@@ -34,7 +34,7 @@ def run(flags: argparse.Namespace) -> dict[str, Any]:
     workdir = files.any_path(default if flags.workdir is None else flags.workdir)
     if rooms is not None and not settings.data.path:
         reading.require_extras(settings.init_from)
-        devices.configure(settings.dtype, settings.deterministic)
+        devices.configure_training(settings)
         rendered = render_rooms(rooms, workdir / "pairs", write=cluster.leads())
         cluster.wait_for_all("rooms")
         values["data"]["path"] = str(rendered.training)

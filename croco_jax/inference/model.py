@@ -21,7 +21,7 @@ from croco_jax.inference.opening import Opened, open_model
 from croco_jax.metrics import pooling
 from croco_jax.models import patches
 from croco_jax.models.encoder import Encoder
-from croco_jax.tasks.compute import Compute
+from croco_jax.tasks.compute import Compute, safe_compiler_options
 from croco_jax.tasks.task import PIXELS_AT_ONCE
 
 MOST_PATCHES = 65_536  # Of one image: 4096x4096 pixels at patch 16.
@@ -64,11 +64,12 @@ class Model:
     """
 
     def __init__(self, opened: Opened, compute: Compute):
-        self._precision = compute.precision
+        self._precision = compute.precision()
         self.module, self.config, self.task = opened.module, opened.saved.config, opened.task
         self.variables = jax.device_put(opened.saved.variables)
-        self._predict = jax.jit(self.task.predict) if self.task else None
-        self._features = jax.jit(self._layers, static_argnames=("layers", "class_token"))
+        jit = functools.partial(jax.jit, compiler_options=safe_compiler_options())
+        self._predict = jit(self.task.predict) if self.task else None
+        self._features = jit(self._layers, static_argnames=("layers", "class_token"))
 
     def _run(self, function: Callable[..., Any], batch: dict[str, np.ndarray]) -> Any:
         pixels = max(math.prod(array.shape[1:3]) for array in batch.values() if array.ndim == 4)

@@ -9,19 +9,10 @@ from jaxtyping import Array, Float
 _MOST_SCORES, _QUERIES_AT_ONCE = 4096**2, 512
 
 
-def cuda_capability() -> float | None:
-    """Of the default device, if that is an NVIDIA card: 8.0 for an A100."""
-    device = jax.local_devices()[0]
-    return float(device.compute_capability) if "cuda" in device.client.platform_version else None
-
-
 def cudnn_supports(query: Array, key: Array) -> bool:
-    """Whether the default device runs cuDNN's attention on arrays of these shapes and types."""
-    # The kernels start with Ampere. JAX does not check that: older cards fail while compiling.
-    if (cuda_capability() or 0) < 8:
-        return False
-    # The other limits (types, head widths, cuDNN versions) move with each release of JAX, so a
-    # trial trace asks its own checks.
+    """Whether cuDNN's attention takes arrays of these shapes and types."""
+    # Its limits (types, head widths, cuDNN versions) move with each release of JAX, so a trial
+    # trace asks JAX's own checks.
     fused = functools.partial(jax.nn.dot_product_attention, implementation="cudnn")
     try:
         jax.eval_shape(fused, query, key, key)
@@ -45,8 +36,9 @@ def attend(
     query: Float[Array, "b n heads d"],
     key: Float[Array, "b m heads d"],
     value: Float[Array, "b m heads d"],
-    allow_cudnn: bool = True,
+    allow_cudnn: bool = False,
 ) -> Float[Array, "b n heads d"]:
+    """Computes attention. `allow_cudnn` says that the target is an NVIDIA card, Ampere or later."""
     if allow_cudnn and cudnn_supports(query, key):
         return jax.nn.dot_product_attention(query, key, value, implementation="cudnn")
     plain = functools.partial(_unfused, key=key, value=value)

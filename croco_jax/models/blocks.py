@@ -1,6 +1,7 @@
 """Pre-norm transformer blocks (arXiv:2210.10716, section 3)."""
 
 import functools
+from typing import Any
 
 import flax.linen as nn
 import jax.numpy as jnp
@@ -8,7 +9,7 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, Float
 
 from croco_jax.models.attention import attend
-from croco_jax.models.layers import Dense, LayerNorm, gelu
+from croco_jax.models.layers import Dense, LayerNorm, as_matrix, gelu
 from croco_jax.models.positions import Rotation
 
 Tokens = Float[Array, "b n d"]
@@ -30,7 +31,7 @@ class Attention(nn.Module):
 
     heads: int
     dtype: DTypeLike = jnp.float32
-    allow_cudnn: bool = True
+    allow_cudnn: bool = False
 
     @nn.compact
     def __call__(
@@ -42,10 +43,12 @@ class Attention(nn.Module):
     ) -> Tokens:
         width = tokens.shape[-1]
         dense = functools.partial(Dense, dtype=self.dtype)
+        joined = reference is None and not self.has_variable("params", "query")
         if reference is None:
+            reference, reference_rotation = tokens, rotation
+        if joined:
             query, key, value = jnp.split(dense(3 * width, name="qkv")(tokens), 3, axis=-1)
-            reference_rotation = rotation
-        else:
+        else:  # Cross-attention, or self-attention after `with_separate_qkv`.
             query = dense(width, name="query")(tokens)
             key, value = (dense(width, name=name)(reference) for name in ("key", "value"))
         query, key, value = (x.reshape(*x.shape[:2], self.heads, -1) for x in (query, key, value))
@@ -53,6 +56,19 @@ class Attention(nn.Module):
             query, key = rotation(query), reference_rotation(key)
         mixed = attend(query, key, value, self.allow_cudnn)
         return dense(width, name="out")(mixed.reshape(tokens.shape))
+
+
+def with_separate_qkv(params: dict[str, Any]) -> dict[str, Any]:
+    """Returns a block's parameters with self-attention's stored "qkv" layer cut into three.
+
+    cuDNN's attention reads whole arrays, so slices of one product would be copied, forwards and
+    backwards. XLA's own attention fuses the slicing, and is quicker with the one product.
+    """
+    attention = dict(params["attention"])
+    parts = {name: jnp.split(array, 3, axis=-1) for name, array in attention.pop("qkv").items()}
+    for index, layer in enumerate(("query", "key", "value")):
+        attention[layer] = {name: arrays[index] for name, arrays in parts.items()}
+    return {**params, "attention": attention}
 
 
 class Block(nn.Module):
@@ -64,7 +80,7 @@ class Block(nn.Module):
     layer_scale: bool = False
     normalize_reference: bool = True
     dtype: DTypeLike = jnp.float32
-    allow_cudnn: bool = True
+    allow_cudnn: bool = False
     drop_path: float = 0.0
 
     @nn.compact
@@ -78,21 +94,21 @@ class Block(nn.Module):
         def norm(name: str, x: Tokens) -> Tokens:
             return LayerNorm(self.norm_epsilon, self.dtype, name=f"{name}_norm")(x)
 
-        def branch(name: str, x: Tokens) -> Tokens:
+        def add(name: str, tokens: Tokens, x: Tokens) -> Tokens:
             if self.layer_scale:
                 x *= self.param(f"{name}_gain", nn.initializers.ones, x.shape[-1:]).astype(x.dtype)
             training = self.has_rng("dropout")
-            return nn.Dropout(self.drop_path, (1, 2), not training, name=f"{name}_drop")(x)
+            x = nn.Dropout(self.drop_path, (1, 2), not training, name=f"{name}_drop")(x)
+            # As matrices, or XLA copies the tokens before a product adds to them in its epilogue.
+            return (as_matrix(tokens) + as_matrix(x)).reshape(tokens.shape)
 
         attention = functools.partial(Attention, self.heads, self.dtype, self.allow_cudnn)
-        tokens += branch(
-            "attention", attention(name="attention")(norm("attention", tokens), rotation)
-        )
+        read = attention(name="attention")(norm("attention", tokens), rotation)
+        tokens = add("attention", tokens, read)
         if reference is not None:
             reference = norm("reference", reference) if self.normalize_reference else reference
             cross = attention(name="cross")
             read = cross(norm("cross", tokens), rotation, reference, reference_rotation)
-            tokens += branch("cross", read)
-        return tokens + branch(
-            "mlp", Mlp(self.mlp_ratio, self.dtype, name="mlp")(norm("mlp", tokens))
-        )
+            tokens = add("cross", tokens, read)
+        mlp = Mlp(self.mlp_ratio, self.dtype, name="mlp")
+        return add("mlp", tokens, mlp(norm("mlp", tokens)))

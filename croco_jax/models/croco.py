@@ -37,13 +37,11 @@ class CroCo(nn.Module):
         patch_size = self.encoder.patch_size
         reference: tuple = ()
         if second is not None and self.decoder.kind != "single":
-            reference = (self.encoder(second), patch_grid(second.shape[1:3], patch_size))
-        tokens = self.decoder(
-            self.encoder(first, visible),
-            patch_grid(first.shape[1:3], patch_size),
-            visible,
-            *reference,
-        )
+            tokens, read = self.encoder.encode_views([(first, visible), (second, None)])
+            reference = (read, patch_grid(second.shape[1:3], patch_size))
+        else:
+            tokens = self.encoder(first, visible)
+        tokens = self.decoder(tokens, patch_grid(first.shape[1:3], patch_size), visible, *reference)
         heads = {"head": 3, "maps": self.maps} if self.maps else {"head": 3}
         dense = functools.partial(Dense, dtype=self.decoder.dtype)
         outputs = [dense(n * patch_size**2, name=name)(tokens) for name, n in heads.items()]

@@ -91,6 +91,6 @@ class Decoder(Transformer):
         outputs = []
         for index in range(self.depth):
             read = context or (tokens, rotation) * (self.kind == "cross")
-            tokens = self.block(index, self.normalize_reference)(tokens, rotation, *read)
+            [tokens] = self.run_block(index, [(tokens, rotation, *read)], self.normalize_reference)
             outputs.append(tokens[:, :count])
-        return [*outputs[:-1], self.final_norm(outputs[-1])]
+        return [*outputs[:-1], self.final_norm()(outputs[-1])]

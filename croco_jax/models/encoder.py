@@ -1,5 +1,7 @@
 """The ViT encoder that both views share."""
 
+from collections.abc import Sequence
+
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
@@ -7,7 +9,11 @@ from jaxtyping import Array, Float, Int
 
 from croco_jax.models.layers import Dense
 from croco_jax.models.patches import patch_grid, patchify
+from croco_jax.models.positions import Rotation
 from croco_jax.models.transformer import Transformer
+
+# Normalised images, and the indices of their visible patches or None for all.
+View = tuple[Float[Array, "b h w 3"], Int[Array, "b v"] | None]
 
 
 def _torch_bias(fan_in: int) -> nn.initializers.Initializer:
@@ -28,29 +34,40 @@ class Encoder(Transformer):
         self, images: Float[Array, "b h w 3"], visible: Int[Array, "b v"] | None = None
     ) -> Float[Array, "b v d"]:
         """Encodes the patches with the indices `visible`, or all, of normalised images."""
-        return self.layers(images, visible)[-1][:, int(self.class_token) :]
+        return self.encode_views([(images, visible)])[0]
 
-    @nn.compact
+    def encode_views(self, views: Sequence[View]) -> list[Float[Array, "b v d"]]:
+        """Encodes several batches, which may differ in size, in one pass over the blocks."""
+        return [tokens[:, int(self.class_token) :] for tokens in self._blocks(views)[-1]]
+
     def layers(
         self, images: Float[Array, "b h w 3"], visible: Int[Array, "b v"] | None = None
     ) -> list[Float[Array, "b t d"]]:
         """Each block's output, any class token first. Only the last has passed the final norm."""
-        grid, patches = (
-            patch_grid(images.shape[1:3], self.patch_size),
-            patchify(images, self.patch_size),
-        )
-        if visible is not None:
-            patches = jnp.take_along_axis(patches, visible[..., None], axis=1)
-        embed = Dense(
-            self.width, dtype=self.dtype, bias_init=_torch_bias(patches.shape[-1]), name="embed"
-        )
-        tokens, rotation = self.place(embed(patches), self.table(), grid, visible)
+        return [tokens for [tokens] in self._blocks([(images, visible)])]
+
+    @nn.compact
+    def _blocks(self, views: Sequence[View]) -> list[list[Float[Array, "b t d"]]]:
+        """Returns, for each block, its output for each view."""
+        bias_init = _torch_bias(self.patch_size**2 * views[0][0].shape[-1])
+        embed = Dense(self.width, dtype=self.dtype, bias_init=bias_init, name="embed")
+        table = self.table()
         if self.class_token:
             token = self.param("class_token", nn.initializers.normal(0.02), (self.width,))
-            token = jnp.broadcast_to(token.astype(self.dtype), (len(tokens), 1, self.width))
-            tokens = jnp.concatenate([token, tokens], axis=1)
-        outputs = []
+
+        def embedded(images: Array, visible: Array | None) -> tuple[Array, Rotation | None]:
+            patches = patchify(images, self.patch_size)
+            if visible is not None:
+                patches = jnp.take_along_axis(patches, visible[..., None], axis=1)
+            grid = patch_grid(images.shape[1:3], self.patch_size)
+            tokens, rotation = self.place(embed(patches), table, grid, visible)
+            if self.class_token:
+                first = jnp.broadcast_to(token.astype(self.dtype), (len(tokens), 1, self.width))
+                tokens = jnp.concatenate([first, tokens], axis=1)
+            return tokens, rotation
+
+        inputs, rotations = zip(*(embedded(*view) for view in views), strict=True)
+        outputs = [list(inputs)]
         for index in range(self.depth):
-            tokens = self.block(index)(tokens, rotation)
-            outputs.append(tokens)
-        return [*outputs[:-1], self.final_norm(tokens)]
+            outputs.append(self.run_block(index, list(zip(outputs[-1], rotations, strict=True))))
+        return [*outputs[1:-1], list(map(self.final_norm(), outputs[-1]))]

@@ -1,11 +1,11 @@
-"""Flax's basic layers, with their names and numbers, in forms that keep less for the gradient."""
+"""Flax's basic layers, with their names and numbers, in forms that move and keep less memory."""
 
-import functools
 from collections.abc import Sequence
 
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
+from flax.linen.dtypes import promote_dtype
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float
 
@@ -14,23 +14,45 @@ Map = Float[Array, "b h w c"]
 TORCH_KERNEL = nn.initializers.variance_scaling(1 / 3, "fan_in", "uniform")  # PyTorch's default.
 
 
+def as_matrix(x: Float[Array, "*b d"]) -> Float[Array, "rows d"]:
+    return x.reshape(-1, x.shape[-1])
+
+
+@jax.custom_jvp
+def _add_bias(rows: Float[Array, "rows d"], bias: Float[Array, " d"]) -> Float[Array, "rows d"]:
+    return rows + bias
+
+
+@_add_bias.defjvp
+def _add_bias_jvp(primals: tuple, tangents: tuple) -> tuple[Array, Array]:
+    """Makes the bias's gradient a product with ones, which is quicker on a CPU than a sum."""
+    rows, bias = tangents
+    if rows.dtype == jnp.float32:  # The CPU's type. On a GPU, the plain sum fuses better.
+        bias = jnp.einsum("r,d->rd", jnp.ones(len(rows), rows.dtype), bias, precision="highest")
+    return _add_bias(*primals), rows + bias
+
+
 class Dense(nn.Dense):
     kernel_init: nn.initializers.Initializer = nn.initializers.xavier_uniform()
 
     @nn.compact
     def __call__(self, inputs: Array) -> Array:
+        kernel = self.param("kernel", self.kernel_init, (inputs.shape[-1], self.features))
+        bias = self.param("bias", self.bias_init, (self.features,))
         # As one matrix: with leading axes, XLA's CPU backend transposes copies for the gradient.
-        outputs = super().__call__(inputs.reshape(-1, inputs.shape[-1]))
+        rows, kernel, bias = promote_dtype(as_matrix(inputs), kernel, bias, dtype=self.dtype)
+        outputs = _add_bias(jnp.matmul(rows, kernel, precision=self.precision), bias)
         return outputs.reshape(*inputs.shape[:-1], self.features)
 
 
 def output_layer(
     features: int, kernel_init: nn.initializers.Initializer, name: str = "out"
 ) -> Dense:
-    """In float32 whatever the model's type: bfloat16 would round 300 pixels to the nearest 2."""
-    return Dense(
-        features, kernel_init=kernel_init, dtype=jnp.float32, precision="highest", name=name
-    )
+    """Gives float32 whatever the model's type: bfloat16 would round 300 pixels to the nearest 2.
+
+    Its inputs may be rounded like any layer's, so that the product runs on the tensor cores.
+    """
+    return Dense(features, kernel_init=kernel_init, dtype=jnp.float32, name=name)
 
 
 class Conv(nn.Conv):
@@ -48,24 +70,13 @@ def gelu(x: Array) -> Array:
     return (wide * (0.5 + 0.5 * jax.lax.erf(wide * 0.5**0.5))).astype(x.dtype)
 
 
-def _centred_and_scale(x: Array, epsilon: float) -> tuple[Array, Array]:
-    # Not E[x^2] - E[x]^2, which loses digits on the large activations of trained ViTs.
-    centred = x - x.mean(axis=-1, keepdims=True)
-    return centred, jax.lax.rsqrt(jnp.square(centred).mean(axis=-1, keepdims=True) + epsilon)
-
-
-@functools.partial(jax.custom_jvp, nondiff_argnums=(1,))
-def _standardize(x: Array, epsilon: float) -> Array:
-    return jnp.multiply(*_centred_and_scale(x, epsilon))
-
-
-@_standardize.defjvp
-def _standardize_jvp(epsilon: float, primals: tuple, tangents: tuple) -> tuple[Array, Array]:
-    """In terms of the result, which is then the only large array to keep."""
-    (centred, scale), (change,) = _centred_and_scale(primals[0], epsilon), tangents
-    result = centred * scale
-    along = result * (result * change).mean(axis=-1, keepdims=True)
-    return result, (change - change.mean(axis=-1, keepdims=True) - along) * scale
+def _mean_and_variance(wide: Array, axis: int, source_dtype: DTypeLike) -> tuple[Array, Array]:
+    """Returns both, with `axis` kept, for float32 values that were cast from `source_dtype`."""
+    mean = wide.mean(axis, keepdims=True)
+    if source_dtype == jnp.float32:
+        return mean, jnp.square(wide - mean).mean(axis, keepdims=True)
+    # One pass over memory. It loses digits that trained ViTs need in float32, and bfloat16 lacks.
+    return mean, jnp.maximum(jnp.square(wide).mean(axis, keepdims=True) - jnp.square(mean), 0)
 
 
 class LayerNorm(nn.Module):
@@ -74,10 +85,13 @@ class LayerNorm(nn.Module):
 
     @nn.compact
     def __call__(self, x: Array) -> Array:
-        width = x.shape[-1]
-        scale = self.param("scale", nn.initializers.ones, (width,))
-        bias = self.param("bias", nn.initializers.zeros, (width,))
-        rows = _standardize(x.reshape(-1, width).astype(jnp.float32), self.epsilon)
+        scale = self.param("scale", nn.initializers.ones, x.shape[-1:])
+        bias = self.param("bias", nn.initializers.zeros, x.shape[-1:])
+        rows = as_matrix(x).astype(jnp.float32)
+        # Without the barrier, XLA makes the norm one GPU kernel with one output. It then runs that
+        # kernel again for the gradient of `scale`, and writes its result in float32.
+        mean, variance = jax.lax.optimization_barrier(_mean_and_variance(rows, 1, x.dtype))
+        rows = (rows - mean) * jax.lax.rsqrt(variance + self.epsilon)
         return (rows * scale + bias).astype(self.dtype).reshape(x.shape)
 
 
@@ -94,8 +108,8 @@ class BatchNorm(nn.Module):
         stored_variance = self.variable("batch_stats", "var", jnp.ones, shape)
         mean, variance = stored_mean.value, stored_variance.value
         if self.is_mutable_collection("batch_stats") and not self.is_initializing():
-            rows = wide.reshape(-1, *shape)
-            mean, variance = rows.mean(axis=0), rows.var(axis=0)
+            rows = as_matrix(wide)
+            mean, variance = (moment[0] for moment in _mean_and_variance(rows, 0, x.dtype))
             stored_mean.value += 0.1 * (mean - stored_mean.value)
             unbiased = variance * len(rows) / max(1, len(rows) - 1)
             stored_variance.value += 0.1 * (unbiased - stored_variance.value)

@@ -36,6 +36,12 @@ def patchify(images: Float[Array, "b h w c"], patch_size: int) -> Float[Array, "
     return cells.swapaxes(2, 3).reshape(len(images), rows * columns, -1)
 
 
+def normalized_patches(images: Array, patch_size: int) -> Float[Array, "b n k"]:
+    """Equals `patchify(normalize(images))`, but rearranges bytes instead of floats."""
+    mean, std = (np.tile(x, patch_size**2) for x in (IMAGENET_MEAN, IMAGENET_STD))
+    return (patchify(images, patch_size).astype(jnp.float32) / 255 - mean) / std
+
+
 def unpatchify(
     patches: Float[Array, "b n k"], grid: tuple[int, int], patch_size: int
 ) -> Float[Array, "b h w c"]:

@@ -54,7 +54,8 @@ class Rotation(NamedTuple):
         return Rotation(*(jnp.concatenate(both, axis=1) for both in zip(self, other, strict=True)))
 
     def __call__(self, x: Float[Array, "b n heads d"]) -> Float[Array, "b n heads d"]:
-        u, v = jnp.unstack(x.reshape(*x.shape[:3], 2, 2, -1), axis=-2)
-        cos, sin = self.cos[:, :, None], self.sin[:, :, None]
-        turned = jnp.stack([u * cos - v * sin, v * cos + u * sin], axis=-2)
-        return turned.reshape(x.shape).astype(x.dtype)
+        # Flipping the pairs fuses into one pass over x, which slicing and stacking them does not.
+        pairs = x.reshape(*x.shape[:3], 2, 2, -1)
+        cos, sin = self.cos[:, :, None, :, None], self.sin[:, :, None, :, None]
+        turned = pairs * cos + jnp.flip(pairs, axis=-2) * (sin * np.array([[-1], [1]], np.float32))
+        return turned.astype(x.dtype).reshape(x.shape)

@@ -1,10 +1,11 @@
-"""Resizing grids as PyTorch does, by one matrix for each axis.
+"""Resizing grids as PyTorch does. A float32 grid is never rounded, whatever the matmul precision.
 
-The matrices are computed by NumPy, in float64, while tracing.
+The weights are a matrix for each axis, which NumPy computes in float64 while tracing.
 """
 
 from collections.abc import Iterable
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
@@ -28,22 +29,38 @@ def _linear_weights(old: int, new: int, align_corners: bool) -> Float[np.ndarray
     return np.maximum(0, 1 - np.abs(centres[:, None] - np.arange(old)))
 
 
-def _along_axes(grid: Array, weights: Iterable[np.ndarray], precision: str | None) -> Array:
+def _by_products(grid: Array, weights: Iterable[np.ndarray]) -> Array:
     rows, columns = (jnp.asarray(matrix, grid.dtype) for matrix in weights)
-    wide = jnp.einsum("Ww,bhwc->bhWc", columns, grid, precision=precision)
-    return jnp.einsum("Hh,bhWc->bHWc", rows, wide, precision=precision)
+    wide = jnp.einsum("Ww,bhwc->bhWc", columns, grid, precision="highest")
+    return jnp.einsum("Hh,bhWc->bHWc", rows, wide, precision="highest")
+
+
+def _upsample(grid: Array, weights: Float[np.ndarray, "new old"], axis: int) -> Array:
+    """Applies linear `weights` that enlarge by a whole factor, in one pass and with no product.
+
+    Each new cell then mixes only the old cell that holds it and that cell's two neighbours.
+    """
+    new, old = weights.shape
+    holders, padded_weights = np.arange(new) // (new // old), np.pad(weights, ((0, 0), (1, 1)))
+    padded = jnp.pad(grid, [(1, 1) if n == axis else (0, 0) for n in range(grid.ndim)])
+    total = jnp.zeros(())
+    for shift in range(3):
+        taps = padded_weights[np.arange(new), holders + shift].astype(np.float32)
+        cells = jnp.expand_dims(jax.lax.slice_in_dim(padded, shift, shift + old, 1, axis), axis + 1)
+        total += cells * taps.reshape(old, -1, *[1] * (grid.ndim - axis - 1))
+    return total.astype(grid.dtype).reshape(*grid.shape[:axis], new, *grid.shape[axis + 1 :])
 
 
 def bilinear(
-    grid: Float[Array, "b h w c"],
-    size: tuple[int, ...],
-    align_corners: bool = False,
-    precision: str | None = None,
+    grid: Float[Array, "b h w c"], size: tuple[int, ...], align_corners: bool = False
 ) -> Float[Array, "b H W c"]:
     if grid.shape[1:3] == tuple(size):
         return grid
-    sides = zip(grid.shape[1:3], size, strict=True)
-    return _along_axes(grid, (_linear_weights(*side, align_corners) for side in sides), precision)
+    sides = list(zip(grid.shape[1:3], size, strict=True))
+    rows, columns = (_linear_weights(old, new, align_corners) for old, new in sides)
+    if any(new % old for old, new in sides):
+        return _by_products(grid, (rows, columns))
+    return _upsample(_upsample(grid, columns, axis=2), rows, axis=1)
 
 
 def bicubic(
@@ -52,4 +69,4 @@ def bicubic(
     if grid.shape[1:3] == tuple(size):
         return grid
     sides = zip(grid.shape[1:3], size, strict=True)
-    return _along_axes(grid, (cubic_weights(*side, offset) for side in sides), "highest")
+    return _by_products(grid, (cubic_weights(*side, offset) for side in sides))

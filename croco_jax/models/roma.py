@@ -57,7 +57,7 @@ def flow_of_anchors(logits: Float[Array, "b h w anchors"]) -> Places:
 
 def finish(flow: Places, logits: Map, coarsest_logits: Map) -> tuple[Places, Float[Array, "b h w"]]:
     """The warp and its certainty, which is 0 where it leaves the image."""
-    doubt = 0.5 * bilinear(coarsest_logits, flow.shape[1:3], precision="highest").clip(max=0)
+    doubt = 0.5 * bilinear(coarsest_logits, flow.shape[1:3]).clip(max=0)
     inside = (jnp.abs(flow) <= 1).all(axis=-1)
     return flow.clip(-1, 1), jax.nn.sigmoid(logits - doubt)[..., 0] * inside
 
@@ -137,7 +137,7 @@ class RoMa(nn.Module):
         results, gain = {}, math.sqrt(height * width) / _TRAINED_SIDE
         for scale in sorted(first, reverse=True):
             size = first[scale].shape[1:3]
-            flow, logits = (bilinear(x, size, precision="highest") for x in (flow, logits))
+            flow, logits = (bilinear(x, size) for x in (flow, logits))
             change = self.refiner[str(scale)](first[scale], second[scale], flow, gain)
             flow += change[..., :2] * scale / (4 * jnp.array([width, height]))
             logits += change[..., 2:]

@@ -1,13 +1,15 @@
 """What the encoder and the decoder share: their sizes and their way of placing tokens."""
 
-from typing import Literal
+from collections.abc import Sequence
+from typing import Any, Literal
 
 import flax.linen as nn
+import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int
 
-from croco_jax.models.blocks import Block, Tokens
+from croco_jax.models.blocks import Block, Tokens, with_separate_qkv
 from croco_jax.models.layers import LayerNorm
 from croco_jax.models.positions import Grid, Rotation, resize_table, sine_cosine_table
 
@@ -23,6 +25,7 @@ class Transformer(nn.Module):
         drop_path: The chance that an example skips a branch of the last block; that of earlier
             blocks falls to 0. It acts only when there is a "dropout" key.
         dtype: Of activations. Parameters are float32.
+        allow_cudnn: Whether the target device has cuDNN's fused attention.
         remat: Keeps only each block's input for the backward pass, which computes the rest again.
     """
 
@@ -38,12 +41,19 @@ class Transformer(nn.Module):
     layer_scale: bool = False
     drop_path: float = 0.0
     dtype: DTypeLike = jnp.float32
-    allow_cudnn: bool = True
+    allow_cudnn: bool = False
     remat: bool = False
 
     @nn.nowrap
-    def block(self, index: int, normalize_reference: bool = True) -> Block:
-        return (nn.remat(Block) if self.remat else Block)(
+    def run_block(
+        self, index: int, views: Sequence[tuple], normalize_reference: bool = True
+    ) -> list[Tokens]:
+        """Runs block `index` on each of `views`, which are its arguments.
+
+        The views share one cast of the kernels and are rematerialised together. Otherwise FSDP
+        would gather the kernels, and reduce their gradients, for each view.
+        """
+        block = Block(
             self.heads,
             self.mlp_ratio,
             self.norm_epsilon,
@@ -55,9 +65,23 @@ class Transformer(nn.Module):
             name=f"block_{index}",
         )
 
+        def run(block: Block, views: Sequence[tuple]) -> list[Tokens]:
+            return [block(*view) for view in views]
+
+        def cast(path: tuple, array: Array) -> Array:
+            return array.astype(self.dtype) if path[-1].key == "kernel" else array
+
+        def prepare(variables: dict[str, Any]) -> dict[str, Any]:
+            params = jax.tree.map_with_path(cast, variables["params"])
+            return {"params": with_separate_qkv(params) if self.allow_cudnn else params}
+
+        if not self.is_initializing():
+            run = nn.map_variables(run, "params", prepare)
+        return (nn.remat(run) if self.remat else run)(block, views)
+
     @nn.nowrap
-    def final_norm(self, tokens: Tokens) -> Tokens:
-        return LayerNorm(self.norm_epsilon, self.dtype, name="norm")(tokens)
+    def final_norm(self) -> LayerNorm:
+        return LayerNorm(self.norm_epsilon, self.dtype, name="norm")
 
     @nn.nowrap
     def table(self) -> Float[Array, "rows columns d"] | None:

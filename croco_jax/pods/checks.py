@@ -13,6 +13,7 @@ from croco_jax.errors import InputError
 from croco_jax.training import inputs, planning, starting
 from croco_jax.training.accelerators import Accelerator
 from croco_jax.training.settings import TrainSettings
+from croco_jax.training.simulation import Simulator
 from croco_jax.weights import checkpoints, reading
 
 _log = logging.getLogger(__name__)
@@ -79,13 +80,13 @@ def check_data(settings: TrainSettings, workdir: str) -> tuple[inputs.Inputs, in
 
 
 def check_memory(
-    settings: TrainSettings, accelerator: Accelerator, examples: int, ignored: Collection[str]
+    settings: TrainSettings, simulator: Simulator, examples: int, ignored: Collection[str]
 ) -> dict[str, Any]:
-    plan = planning.plan(settings, accelerator, examples)
+    plan = planning.plan(settings, simulator, examples, search="memory" not in ignored)
     _log.info(planning.describe(plan))
     if not plan["fits"] and "memory" not in ignored:
         raise InputError(
-            f"the step would not fit in the memory of {accelerator.name}. Try --config.remat=True, "
-            "--config.fsdp=16 or --config.optimizer.accumulate=2, or pass --ignore=memory"
+            f"the step would not fit in the memory of {plan['accelerator']}; --ignore=memory "
+            f"goes on all the same. {planning.describe_suggestion(plan['suggestion'])}"
         )
     return plan

@@ -16,6 +16,7 @@ from croco_jax.pods.job import Job, JobFolder, Request
 from croco_jax.training import planning
 from croco_jax.training.accelerators import Accelerator
 from croco_jax.training.settings import TrainSettings
+from croco_jax.training.simulation import Simulator
 
 _log = logging.getLogger(__name__)
 
@@ -27,6 +28,7 @@ class Draft(NamedTuple):
     settings: TrainSettings
     config_name: str
     values: dict[str, Any]
+    simulator: Simulator
 
     @classmethod
     def of(cls, request: Request, name: str, workdir: str | None, overrides: list[str]) -> "Draft":
@@ -35,19 +37,15 @@ class Draft(NamedTuple):
             config.resolve(name, overrides),
         )
         settings = TrainSettings.of(values)
-        planning.simulate(accelerator)
+        simulator = Simulator(accelerator)
         workdir = checks.check_config(settings, workdir, accelerator)
         job = Job(request=request, workdir=workdir, token=secrets.token_hex(8))
-        return cls(job, settings, name, values)
-
-    @property
-    def accelerator(self) -> Accelerator:
-        return Accelerator.named(self.job.request.accelerator)
+        return cls(job, settings, name, values, simulator)
 
 
 def rehearse(draft: Draft, ignored: Collection[str]) -> dict[str, Any]:
     """Prints the commands of an undisturbed job. It touches neither gcloud nor a bucket."""
-    plan = checks.check_memory(draft.settings, draft.accelerator, planning.HABITAT_PAIRS, ignored)
+    plan = checks.check_memory(draft.settings, draft.simulator, planning.HABITAT_PAIRS, ignored)
     job = draft.job.model_copy(update={"attempt": "ATTEMPT"})
     for command in (
         *gcloud.listings(job.request),
@@ -108,7 +106,7 @@ def launch(draft: Draft, folder: JobFolder, ignored: Collection[str]) -> Job:
     _refuse_shared_folder(job, folder)
     gcloud.check_ssh()
     _use_existing(job)
-    checks.check_memory(TrainSettings.of(given.config), draft.accelerator, given.data.size, ignored)
+    checks.check_memory(TrainSettings.of(given.config), draft.simulator, given.data.size, ignored)
 
     lock = folder.lock()
     if not lock or (folder.exists() and not folder.read().ended):

@@ -156,7 +156,7 @@ class Completion:
 
     def _complete(self, variables: Variables, batch: Batch, reference: str) -> dict[str, Array]:
         first, second = patches.normalize(batch["first"]), patches.normalize(batch[reference])
-        truth = patches.patchify(first, self._patch_size)
+        truth = patches.normalized_patches(batch["first"], self._patch_size)
         outputs: Any = self.module.apply(variables, first, second, batch["visible"])
         predicted = outputs[..., : truth.shape[-1]]
         hidden = patches.hidden_mask(batch["visible"], truth.shape[1])

@@ -1,36 +1,70 @@
 """How a model computes, which changes its results only by rounding."""
 
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
+import jaxlib
 from jax.typing import DTypeLike
 
 from croco_jax.errors import InputError
-from croco_jax.models.attention import cuda_capability
+
+# This release gives the CPU's reductions and convolutions to YNNPACK, which computes some of the
+# reductions wrongly (jax-ml/jax#39103) and takes up to four times as long for the convolutions.
+FAULTY_YNNPACK = jaxlib.__version__ == "0.10.2"
+
+
+def safe_compiler_options() -> dict[str, str]:
+    """Returns options for `jax.jit` in a user's process, where XLA may have read its flags."""
+    if FAULTY_YNNPACK and jax.default_backend() == "cpu":
+        return {"xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT"}
+    return {}
+
+
+class Target(NamedTuple):
+    """The kind of device that a program is compiled for, which need not be in this machine."""
+
+    platform: str  # "cpu", "gpu" or "tpu".
+    cuda_capability: float | None = None  # Of an NVIDIA card: 8.0 for an A100.
+
+    @classmethod
+    def local(cls) -> Self:
+        device: Any = jax.local_devices()[0]
+        nvidia = "cuda" in device.client.platform_version
+        return cls(device.platform, float(device.compute_capability) if nvidia else None)
 
 
 class Compute(NamedTuple):
     dtype: DTypeLike = jnp.float32
-    allow_cudnn: bool = True
+    allow_cudnn: bool = False
     remat: bool = False
 
     @classmethod
-    def choose(cls, dtype: DTypeLike, allow_cudnn: bool = True) -> Self:
-        """For the default device. "auto" is bfloat16 on a TPU or a GPU that has it."""
+    def choose(cls, dtype: DTypeLike, target: Target | None = None) -> Self:
+        """Chooses for `target`, by default this machine's device.
+
+        The `dtype` "auto" is bfloat16 on a TPU or a GPU that has it.
+        """
         name = dtype if isinstance(dtype, str) else jnp.dtype(dtype).name
-        old_card = (cuda_capability() or 8) < 8  # XLA has no bfloat16 products before Ampere.
+        platform, capability = target or Target.local()
+        # bfloat16 products and cuDNN's attention start with Ampere. JAX checks neither.
+        old_card = capability is not None and capability < 8
         if name == "auto":
-            name = "float32" if old_card or jax.default_backend() == "cpu" else "bfloat16"
+            name = "float32" if old_card or platform == "cpu" else "bfloat16"
         if name not in ("float32", "bfloat16"):
             raise InputError(f"dtype={name}: must be auto, float32 or bfloat16")
         if name == "bfloat16" and old_card:
             raise InputError(
                 "dtype=bfloat16: needs an NVIDIA card of the Ampere generation or later"
             )
-        return cls(jnp.dtype(name), allow_cudnn)
+        return cls(jnp.dtype(name), allow_cudnn=capability is not None and not old_card)
 
-    @property
-    def precision(self) -> str | None:
-        """Of matrix products. Unasked, GPUs and TPUs round float32 inputs to 10 or 7 bits."""
-        return "highest" if self.dtype == jnp.float32 else None
+    def precision(self, training: bool = False) -> str | None:
+        """Returns JAX's matmul precision for the network. Geometry and losses set their own.
+
+        Unasked, GPUs and TPUs round float32 inputs to 10 or 7 bits. A float32 model predicts in
+        full float32, and trains as the official code does, with TF32.
+        """
+        if self.dtype != jnp.float32:
+            return None
+        return "tensorfloat32" if training else "highest"

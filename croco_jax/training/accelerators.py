@@ -1,4 +1,8 @@
-"""What a name such as `v5litepod-256` stands for. Figures are the makers' own."""
+"""What a name such as `v5litepod-256` stands for.
+
+Peaks are the makers' own. The other figures of a GPU are those of its SXM version in XLA's list of
+targets (openxla/xla, `xla/backends/gpu/target_config/specs`).
+"""
 
 import math
 import re
@@ -9,24 +13,61 @@ from croco_jax.errors import InputError
 _GIB = 2**30
 
 
+class Gpu(NamedTuple):
+    """What XLA's compiler must know of an NVIDIA card, as the CUDA driver reports it."""
+
+    capability: int  # The major compute capability.
+    multiprocessors: int
+    float32_lanes: int  # Of one multiprocessor.
+    shared_memory: int  # Bytes, of one multiprocessor.
+    l2_cache: int
+    bandwidth: int  # Bytes a second.
+    gigahertz: float
+
+
 class Chip(NamedTuple):
+    device_kind: str  # A pattern for JAX's name of it.
     memory: int
     flops: float  # A second, for dense bfloat16 products.
     per_host: int
     most: int  # In one slice.
     cores: int = 1  # The names of v4 and v5p slices count cores, of which a chip has two.
     runtime: str | None = None  # Of the Cloud TPU API; None for a GPU.
+    gpu: Gpu | None = None
 
+    def peak_flops(self, dtype: str, precision: str | None) -> float:
+        """Returns the peak for products of `dtype` under JAX's matmul `precision`."""
+        if dtype == "bfloat16":
+            return self.flops
+        full = precision in ("highest", "float32")
+        if self.gpu is None:  # A TPU makes a float32 product of three or six bfloat16 ones.
+            return self.flops / (6 if full else 3)
+        lanes = self.gpu.multiprocessors * self.gpu.float32_lanes
+        return 2e9 * lanes * self.gpu.gigahertz if full else self.flops / 2
+
+
+_A100 = Gpu(8, 108, 64, 164 * 1024, 40 * 2**20, 2039 * 10**9, 1.41)
+_H100 = Gpu(9, 132, 128, 228 * 1024, 50 * 2**20, 3352 * 10**9, 1.98)
+_H200 = _H100._replace(bandwidth=4800 * 10**9)
+_B200 = Gpu(10, 148, 128, 228 * 1024, 132_644_864, 7672 * 10**9, 1.965)
 
 CHIPS = {
-    "v4": Chip(32 * _GIB, 275e12, 4, 4096, 2, "tpu-ubuntu2204-base"),
-    "v5litepod": Chip(16 * _GIB, 197e12, 4, 256, 1, "v2-alpha-tpuv5-lite"),
-    "v5p": Chip(95 * _GIB, 459e12, 4, 6144, 2, "v2-alpha-tpuv5"),
-    "v6e": Chip(32 * _GIB, 918e12, 4, 256, 1, "v2-alpha-tpuv6e"),
-    "a100": Chip(80 * 10**9, 312e12, 8, 4096),
-    "h100": Chip(80 * 10**9, 989e12, 8, 4096),
+    "v4": Chip("TPU v4", 32 * _GIB, 275e12, 4, 4096, 2, "tpu-ubuntu2204-base"),
+    "v5litepod": Chip("TPU v5( lite|e)", 16 * _GIB, 197e12, 4, 256, 1, "v2-alpha-tpuv5-lite"),
+    "v5p": Chip("TPU v5p?", 95 * _GIB, 459e12, 4, 6144, 2, "v2-alpha-tpuv5"),
+    "v6e": Chip("TPU v6( lite|e)", 32 * _GIB, 918e12, 4, 256, 1, "v2-alpha-tpuv6e"),
+    # The PCIe and NVL versions of the H100 and H200 have lower peaks, so they do not match.
+    "a100": Chip("NVIDIA A100[- ](?!.*MIG).*", 85_100_068_864, 312e12, 8, 4096, gpu=_A100),
+    "h100": Chip("NVIDIA H100( 80GB HBM3)?", 84_942_979_072, 989e12, 8, 4096, gpu=_H100),
+    "h200": Chip("NVIDIA H200( 141GB HBM3e)?", 151_397_597_184, 989e12, 8, 4096, gpu=_H200),
+    "b200": Chip("NVIDIA B200", 191_502_876_672, 2250e12, 8, 4096, gpu=_B200),
 }
 _FLAT_SLICES = (1, 4, 8, 16, 32, 64, 128, 256)  # v5e and v6e have no other sizes.
+
+
+def chip_of(device_kind: str) -> Chip | None:
+    """Returns the chip that JAX calls `device_kind`, if it is one of `CHIPS`."""
+    return next((c for c in CHIPS.values() if re.fullmatch(c.device_kind, device_kind)), None)
 
 
 class Accelerator(NamedTuple):

@@ -34,18 +34,12 @@ def product_flops_per_second(dtype: Any) -> float:
     return 2 * side**3 / best
 
 
-def peak_memory() -> int:
-    """Of the first accelerator or, on a CPU, of the whole process."""
-    stats = jax.local_devices()[0].memory_stats()
-    return stats["peak_bytes_in_use"] if stats else host.peak_memory()
-
-
 class Bench:
     """A compiled step with its state. `with_input`, it reads `data.path` as training does."""
 
     def __init__(self, settings: TrainSettings, with_input: bool = False):
-        self.compute = devices.configure(settings.dtype, settings.deterministic)
-        task = tasks.build(settings.model_dump(), self.compute._replace(remat=settings.remat))
+        self.compute = devices.configure_training(settings)
+        task = tasks.build(settings.model_dump(), self.compute)
         self.recipe = recipe = Recipe(settings, task, sharding.make_mesh(settings.fsdp), _STEPS)
         if with_input:
             data = pipeline.Mixture.open(
@@ -99,7 +93,7 @@ def benchmark(settings: TrainSettings, steps: int, with_input: bool, trace: str 
         block = settings.data.block_size if with_input else 1
         bench.seconds(math.ceil((8 if with_input else 2) / block) * block)
         seconds = bench.seconds(math.ceil(steps / block) * block)
-        memory = peak_memory()
+        memory = devices.peak_memory()
         if trace:
             with jax.profiler.trace(trace, create_perfetto_trace=True):
                 bench.seconds(3)

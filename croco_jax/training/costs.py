@@ -3,7 +3,6 @@
 import collections
 import functools
 import math
-import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -12,13 +11,8 @@ import jax.extend
 import numpy as np
 
 from croco_jax import tasks
-from croco_jax.training import step
+from croco_jax.training import hlo, step
 from croco_jax.training.settings import TrainSettings
-
-_COLLECTIVE = re.compile(
-    r" = (.+?) (all-reduce|all-gather|reduce-scatter|all-to-all|collective-permute)(?:-done)?\("
-)
-_ARRAY = re.compile(r"[a-z]+(\d+)\[([\d,]*)\]")
 
 
 def product_flops(jaxpr: Any) -> int:
@@ -31,15 +25,17 @@ def product_flops(jaxpr: Any) -> int:
             total += 2 * equation.outvars[0].aval.size * math.prod(summed.tolist())
         elif name == "conv_general_dilated":
             kernel, outputs = equation.invars[1].aval, options["dimension_numbers"].rhs_spec[0]
-            total += 2 * equation.outvars[0].aval.size * kernel.size // kernel.shape[outputs]
+            # The gradient of a strided convolution reads an input that is mostly zeros.
+            positions = equation.outvars[0].aval.size // math.prod(options["lhs_dilation"])
+            total += 2 * positions * kernel.size // kernel.shape[outputs]
         for inner in jax.extend.core.jaxprs_in_params(options):
             total += options.get("length", 1) * product_flops(inner)
     return total
 
 
-def flops_per_example(settings: TrainSettings) -> int:
-    """Of the forward and the backward pass, without what rematerialisation does twice."""
-    task = tasks.build(settings.model_dump(), tasks.Compute(allow_cudnn=False))
+def flops_per_example(settings: TrainSettings, remat: bool = False) -> int:
+    """Counts the forward and the backward pass and, with `remat`, what is computed again."""
+    task = tasks.build(settings.model_dump(), tasks.Compute(remat=remat))
     key = jax.random.key(0)
     batch = {name: array[None] for name, array in task.blank_example().items()}
     gradients = functools.partial(step.gradients, task, frozen=settings.frozen)
@@ -56,12 +52,8 @@ def memory(compiled: Any) -> Mapping[str, int]:
 
 
 def collectives(compiled: Any) -> dict[str, dict[str, int]]:
-    """For each kind, how many are in the program and the bytes that they leave on one device."""
+    """For each kind, how many one step runs and the bytes that they leave on one device."""
     found: dict[str, collections.Counter] = collections.defaultdict(collections.Counter)
-    for result, kind in _COLLECTIVE.findall(compiled.as_text()):
-        size = sum(
-            int(bits) // 8 * math.prod(int(side) for side in sides.split(",") if side)
-            for bits, sides in _ARRAY.findall(result)
-        )
-        found[kind].update(count=1, bytes=size)
+    for kind, arrays in hlo.collectives(hlo.parse(compiled.as_text())):
+        found[kind].update(count=1, bytes=sum(array.bytes for array in arrays))
     return {kind: dict(found[kind]) for kind in sorted(found)}

@@ -6,12 +6,12 @@ import os
 from pathlib import Path
 
 import jax
-import jaxlib
 
 from croco_jax import host
 from croco_jax.errors import InputError
-from croco_jax.tasks.compute import Compute
+from croco_jax.tasks.compute import FAULTY_YNNPACK, Compute, Target
 from croco_jax.training import cluster
+from croco_jax.training.settings import TrainSettings
 
 _log = logging.getLogger(__name__)
 
@@ -22,19 +22,26 @@ _EXTRAS = {
 }
 
 
-def _add_flag(flag: str) -> None:
-    """Unless the user has set it."""
-    flags = os.environ.get("XLA_FLAGS", "")
-    if flag.partition("=")[0] not in flags:
-        os.environ["XLA_FLAGS"] = f"{flags} {flag}".strip()
+_GPU_FLAGS = (
+    # XLA would merge the two views' products with one kernel, and copy both views to do so. By
+    # benchmarks/roofline.py, that is a fifth of the ViT-B step.
+    "--xla_gpu_dot_merger_threshold_mb=0",
+    # Products go to cuBLASLt, which adds biases and residuals in its epilogue. Triton's kernels
+    # would each be autotuned against it at every first start.
+    "--xla_gpu_enable_triton_gemm=false",
+)
 
 
 def set_flags(deterministic: bool = False) -> None:
-    if deterministic:
-        _add_flag("--xla_gpu_deterministic_ops=true")
-    # In this release, YNNPACK's convolutions take up to four times as long as the plain ones.
-    if jaxlib.__version__ == "0.10.2":
-        _add_flag("--xla_cpu_experimental_ynn_fusion_type=-individual_convolution")
+    """Adds our flags to XLA_FLAGS, except those to which the user has given a value."""
+    given = os.environ.get("XLA_FLAGS", "")
+    wanted = [*_GPU_FLAGS, "--xla_gpu_deterministic_ops=true"] if deterministic else _GPU_FLAGS
+    added = [flag for flag in wanted if flag.partition("=")[0] not in given]
+    # This one edits a list, so it also acts after a value of the user's.
+    ynnpack = "--xla_cpu_experimental_ynn_fusion_type=-reduce,-individual_convolution"
+    if FAULTY_YNNPACK and ynnpack not in given:
+        added.append(ynnpack)
+    os.environ["XLA_FLAGS"] = " ".join([given, *added]).strip()
 
 
 def _name_missing_extras() -> None:
@@ -48,8 +55,7 @@ def _name_missing_extras() -> None:
                 _log.warning(f"This machine's accelerator is not used; {advice}")
 
 
-def configure(dtype: str = "auto", deterministic: bool = False) -> Compute:
-    """Call it before anything touches a device: XLA reads its flags once."""
+def _start(deterministic: bool) -> None:
     set_flags(deterministic)
     _name_missing_extras()
     cluster.join()
@@ -57,15 +63,48 @@ def configure(dtype: str = "auto", deterministic: bool = False) -> Compute:
         jax.config.update("jax_compilation_cache_dir", str(host.cache_folder() / "xla"))
     # cuDNN's partitioning rule puts a memory address into the program, which no cache would match.
     jax.config.update("jax_remove_custom_partitioning_ptr_from_cache_key", True)
-    # The backward pass of cuDNN's attention adds up in an order that varies.
-    compute = Compute.choose(dtype, allow_cudnn=not deterministic)
-    if jax.config.values["jax_default_matmul_precision"] is None:
-        jax.config.update("jax_default_matmul_precision", compute.precision)
+
+
+def matmul_precision() -> str | None:
+    return jax.config.values["jax_default_matmul_precision"]
+
+
+def _set_precision(precision: str | None) -> None:
+    if matmul_precision() is None:  # The user may have set JAX_DEFAULT_MATMUL_PRECISION.
+        jax.config.update("jax_default_matmul_precision", precision)
+
+
+def configure(dtype: str = "auto") -> Compute:
+    """Sets JAX up for prediction. Call it before anything touches a device."""
+    _start(deterministic=False)
+    compute = Compute.choose(dtype)
+    _set_precision(compute.precision())
     return compute
 
 
-def loader_workers() -> int:
-    """No processes on a CPU, whose cores the step needs."""
+def configure_training(settings: TrainSettings, target: Target | None = None) -> Compute:
+    """Sets JAX up to train on `target`, by default this machine's devices.
+
+    Call it before anything touches a device: XLA reads its flags once.
+    """
+    _start(settings.deterministic)
+    compute = Compute.choose(settings.dtype, target)
+    _set_precision(compute.precision(training=True))
+    # The backward pass of cuDNN's attention adds up in an order that varies.
+    allow_cudnn = compute.allow_cudnn and not settings.deterministic
+    return compute._replace(allow_cudnn=allow_cudnn, remat=settings.remat)
+
+
+def peak_memory() -> int:
+    """Returns the most bytes that an accelerator of this host, or else the process, has held."""
+    stats = [found for device in jax.local_devices() if (found := device.memory_stats())]
+    return max(each["peak_bytes_in_use"] for each in stats) if stats else host.peak_memory()
+
+
+def loader_workers(given: int | None) -> int:
+    """Returns `data.workers`. By default a CPU has none, since the step needs its cores."""
+    if given is not None:
+        return given
     if jax.default_backend() == "cpu":
         return 0
     return max(0, min(32, host.cores() - 2, 4 + 4 * jax.local_device_count()))

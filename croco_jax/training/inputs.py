@@ -5,12 +5,13 @@ from typing import Any
 
 from croco_jax import tasks
 from croco_jax.data import pipeline
-from croco_jax.training import inheriting, logs, resuming
+from croco_jax.errors import InputError
+from croco_jax.training import environment, inheriting, logs, resuming
 from croco_jax.training.settings import TrainSettings
 from croco_jax.weights import checkpoints
 
 CONFIG, MARKER = "config.json", ".croco-jax-run"
-OUTPUTS = (CONFIG, checkpoints.FOLDER, logs.METRICS, logs.EVENTS, logs.SAMPLES)
+OUTPUTS = (CONFIG, environment.FILE, checkpoints.FOLDER, *logs.OUTPUTS)
 
 
 class Inputs:
@@ -25,12 +26,15 @@ class Inputs:
         self.workdir, self.config, data = workdir, settings.model_dump(mode="json"), settings.data
         checkpoints.check_folder(workdir)
         self.origin = inheriting.read_origin(self.config, workdir)
-        compute = compute._replace(remat=settings.remat)
         task = tasks.build(self.config, compute)
         self.data = pipeline.Mixture.open(data.path, data.opener(task), "data.path")
         self.config["task"] |= task.settings_from(self.data.datasets)
         self.task = task = tasks.build(self.config, compute)
         self.total_steps = settings.total_steps(self.data.size)
+        if settings.profiled and settings.profiled.start > self.total_steps:
+            raise InputError(
+                f"profile_steps={settings.profile_steps}: the run has {self.total_steps} steps"
+            )
         identities = {"data.path": self.data.identity()}
         if not task.additive:  # Then it changes more than the rounding.
             identities["optimizer.accumulate"] = str(settings.optimizer.accumulate)

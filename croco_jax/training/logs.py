@@ -13,7 +13,7 @@ from typing import Any
 from croco_jax import buckets, files
 from croco_jax.formats import images
 
-METRICS, EVENTS, SAMPLES = "metrics.jsonl", "tensorboard", "samples"
+OUTPUTS = METRICS, EVENTS, SAMPLES, PROFILE = "metrics.jsonl", "tensorboard", "samples", "profile"
 _UPLOAD_SECONDS = 30
 _EVENTS_FILE_BYTES = 4_000_000
 
@@ -78,6 +78,7 @@ class Logs:
     def __init__(self, run: Path, step: int):
         self._mirror = _Mirror(run) if buckets.holds(run) else None
         self._folder = self._mirror.folder if self._mirror else run
+        self.profile_folder = self._folder / PROFILE
         lines = (run / METRICS).read_bytes().splitlines() if (run / METRICS).exists() else []
         kept = b"".join(line + b"\n" for line in lines if _is_up_to(line, step))
         files.write_atomically(self._folder / METRICS, kept)

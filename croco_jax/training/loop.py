@@ -12,9 +12,10 @@ import numpy as np
 from croco_jax import files, folders, host, messages
 from croco_jax.errors import DivergedError, StoppedError
 from croco_jax.tasks.task import Variables
-from croco_jax.training import cluster, devices, inputs, logs, sharding, starting
+from croco_jax.training import cluster, devices, environment, inputs, logs, sharding, starting
 from croco_jax.training.evaluation import Evaluator, Sampler
 from croco_jax.training.interruptions import STEPS_AHEAD, StopRequest, Watchdog
+from croco_jax.training.performance import Profiler, SpeedMeter
 from croco_jax.training.recipe import Recipe
 from croco_jax.training.settings import TrainSettings
 from croco_jax.training.step import State
@@ -38,7 +39,8 @@ class _Trainer:
 
     def __init__(self, settings: TrainSettings, workdir: Path, watchdog: Watchdog):
         self.settings, self.workdir, data = settings, workdir, settings.data
-        self.compute = devices.configure(settings.dtype, settings.deterministic)
+        self._began = time.perf_counter()
+        self.compute = devices.configure_training(settings)
         if not (settings.hang_timeout or host.in_cluster()) and jax.default_backend() == "cpu":
             watchdog.stop()  # There, one step of a large model can take hours.
         self.mesh = mesh = sharding.make_mesh(settings.fsdp)
@@ -59,6 +61,7 @@ class _Trainer:
             cluster.wait_for_all("lock")
             stored = self.inputs.stored()
             step, self._last, self._best = stored["step"], stored["scalars"], stored["best"]
+            self._began -= self._last.get("wall_seconds", 0)  # It counts on after a resume.
             cluster.require_same(
                 [self.inputs.about, step], "the hosts differ in their config, data or checkpoints"
             )
@@ -83,6 +86,7 @@ class _Trainer:
         if cluster.leads():
             (self.workdir / inputs.MARKER).touch()
             files.write_json(self.workdir / inputs.CONFIG, self.inputs.config)
+            environment.record(self.workdir, start, str(self.compute.dtype))
         cluster.wait_for_all("marker")
         cluster.require_same(
             (self.workdir / inputs.MARKER).exists(),
@@ -127,15 +131,26 @@ class _Trainer:
         train_step = self.recipe.compile_step()
         self._watchdog.feed()
         unread: list[dict[str, jax.Array]] = []  # Left on the device until something is due.
-        clock = time.perf_counter()
+        meter = SpeedMeter(
+            TrainSettings.of(self.inputs.config),
+            str(self.compute.dtype),
+            self.inputs.data.in_bucket,
+        )
+        profiler = Profiler(range(0), self.workdir)
+        if self._logs:
+            profiler = Profiler(settings.profiled, self._logs.profile_folder)
         with (
+            contextlib.closing(meter),
+            contextlib.closing(profiler),
             contextlib.closing(
                 self.recipe.batches(self.inputs.data, range(start, total))
             ) as batches,
             messages.progress_bar("train", "step", total=total, initial=start) as bar,
         ):
-            for step, batch in enumerate(batches, start + 1):
-                state, scalars = train_step(state, batch)
+            for step, batch in enumerate(meter.timed(batches), start + 1):
+                with profiler.step(step, state):
+                    state, scalars = train_step(state, batch)
+                meter.count_step(scalars)
                 unread.append(scalars)
                 if len(unread) > STEPS_AHEAD:
                     jax.block_until_ready(unread[-1 - STEPS_AHEAD])
@@ -146,14 +161,14 @@ class _Trainer:
                 if not (logged or evaluated or saved or stopping):
                     continue
 
-                values = self._read(unread, step)
-                rate = len(unread) * settings.data.batch_size / (time.perf_counter() - clock)
-                values["examples_per_second"] = round(rate, 2)
+                values = self._read(unread, step) | meter.read()
+                values["wall_seconds"] = round(time.perf_counter() - self._began, 2)
                 self._report(state, step, values, logged, evaluated, saved or stopping)
                 bar.set_postfix_str(f"loss {values['loss']:.4f}", refresh=False)
                 if stopping:
                     break
-                unread, clock = [], time.perf_counter()
+                unread = []
+                meter.restart()
         return step
 
     def _report(

@@ -63,7 +63,7 @@ class Recipe:
             mixture, task.training_example, data.batch_size, seed, steps, data.block_size
         )
         rows = sharding.own_rows(self.mesh, data.batch_size)
-        workers = devices.loader_workers() if data.workers is None else data.workers
+        workers = devices.loader_workers(data.workers)
         return sharding.send_ahead(stream.batches(task.blank_example(), rows, workers), self.mesh)
 
     def make_step(self) -> Any:
@@ -71,8 +71,12 @@ class Recipe:
         options = settings.seed, settings.optimizer.accumulate, settings.frozen
         return make_step(self.task, self.optimizer, self.mesh, *options, layout, self.total_steps)
 
-    def compile_step(self, options: dict[str, Any] | None = None) -> Any:
-        compiled = self.make_step().lower(self.state_shapes, self.batch_shapes).compile(options)
+    def lower_step(self) -> Any:
+        return self.make_step().lower(self.state_shapes, self.batch_shapes)
+
+    def compile_step(self) -> Any:
+        """Compiles the step to be run in this process."""
+        compiled = self.lower_step().compile()
         host.release_memory()  # For ViT-B, the compiler leaves most of a gigabyte.
         if jax.default_backend() == "cpu" and costs.memory(compiled)["working"] < _MOST_KEPT:
             host.keep_memory()  # XLA frees a step's working memory after each.

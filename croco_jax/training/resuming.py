@@ -20,6 +20,7 @@ _FREE = {
     "fsdp",
     "remat",
     "hang_timeout",
+    "profile_steps",
     "optimizer.accumulate",
     "data.workers",
     "data.path",

@@ -1,6 +1,7 @@
 """The keys that every training config has. `docs/config.md` gives their meanings."""
 
 import functools
+import re
 from collections.abc import Callable, Mapping
 from typing import Annotated, Any, Literal, Self
 
@@ -12,6 +13,12 @@ from croco_jax.errors import InputError
 
 Fraction = Annotated[float, pydantic.Field(ge=0, lt=1)]
 Text = Annotated[str, pydantic.BeforeValidator(lambda text: text or "")]  # None is empty.
+
+
+def _step_range(text: str) -> range:
+    """Reads "20" or "20-24", which includes its end. Anything else is empty."""
+    match = re.fullmatch(r"([1-9]\d*)(?:-(\d+))?", text)
+    return range(int(match[1]), int(match[2] or match[1]) + 1) if match else range(0)
 
 
 class DataSettings(Settings):
@@ -68,6 +75,7 @@ class TrainSettings(Settings):
     fsdp: PositiveInt = 1
     remat: bool = False
     hang_timeout: PositiveInt | None = None
+    profile_steps: Text = ""
     data: DataSettings
     optimizer: OptimizerSettings
     task: dict[str, Any]  # These two are the task's to check.
@@ -79,6 +87,13 @@ class TrainSettings(Settings):
             raise ValueError("either steps or epochs must be set")
         return self
 
+    @pydantic.field_validator("profile_steps")
+    @classmethod
+    def _is_a_range(cls, text: str) -> str:
+        if text and not _step_range(text):
+            raise ValueError("must be a step or a range of steps from 1 on, such as 20-24")
+        return text
+
     @classmethod
     def of(cls, config: Mapping[str, Any]) -> Self:
         """The section "rooms" is not the trainer's: it says how to make data."""
@@ -87,6 +102,10 @@ class TrainSettings(Settings):
     @property
     def frozen(self) -> list[str]:
         return self.freeze.replace(",", " ").split()
+
+    @property
+    def profiled(self) -> range:
+        return _step_range(self.profile_steps)
 
     def check_batch(self, devices: int) -> None:
         batch_size, accumulate = self.data.batch_size, self.optimizer.accumulate

@@ -8,7 +8,7 @@ import collections
 import concurrent.futures
 import contextlib
 import math
-from collections.abc import Callable, Generator
+from collections.abc import Callable, Generator, Sequence
 from typing import Any
 
 import flax.linen as nn
@@ -29,14 +29,16 @@ def mesh_shape(devices: int, fsdp: int) -> tuple[int, int]:
     return devices // group, group
 
 
-def make_mesh(fsdp: int = 1) -> Mesh:
+def make_mesh(fsdp: int = 1, devices: Sequence[Any] | None = None) -> Mesh:
+    """Arranges `devices`, by default those of all hosts, in groups of `fsdp`."""
     if jax.process_count() > 1 and not jax.distributed.is_initialized():
         raise InputError(
             f"this is one of {jax.process_count()} hosts; start the command on each, with "
             "JAX_COORDINATOR_ADDRESS=<the first host>:<a port>, or use launch/tpu.sh"
         )
-    shape = mesh_shape(jax.device_count(), fsdp)
-    return Mesh(mesh_utils.create_device_mesh(shape, allow_split_physical_axes=True), AXES)
+    devices = devices or jax.devices()
+    shape = mesh_shape(len(devices), fsdp)
+    return Mesh(mesh_utils.create_device_mesh(shape, devices, allow_split_physical_axes=True), AXES)
 
 
 def replicated(mesh: Any) -> NamedSharding:
@@ -55,8 +57,9 @@ def with_layout(shapes: Any, mesh: Any) -> Any:
         axes = [axis for axis, size in enumerate(array.shape) if size % group == 0]
         layout = replicated(mesh)
         if group > 1 and axes and getattr(path[-1], "key", None) == "kernel":
-            longest = max(axes, key=array.shape.__getitem__)
-            layout = NamedSharding(mesh, PartitionSpec(*[None] * longest, "fsdp"))
+            # By inputs if possible: shards then join without a transposition, and a kernel can be
+            # sliced by outputs, as that of queries, keys and values is, without an exchange.
+            layout = NamedSharding(mesh, PartitionSpec(*[None] * axes[0], "fsdp"))
         return jax.ShapeDtypeStruct(array.shape, array.dtype, sharding=layout)
 
     return jax.tree.map_with_path(place, shapes)

@@ -1,0 +1,147 @@
+"""What would silently cost speed, in the programs that `plan` has XLA compile for GPUs.
+
+These need the `cuda` extra and no card. `make test-jax` runs them.
+"""
+
+import collections
+import json
+import os
+import subprocess
+
+import jax
+import pytest
+
+from benchmarks import roofline
+from croco_jax import tasks
+from croco_jax.training import hlo, simulation
+from tests.helpers import SMALL, command, flags, make_config
+
+pytestmark = [
+    pytest.mark.cuda,
+    pytest.mark.skipif(not simulation.has_gpu_compiler(), reason="needs the extra [cuda]"),
+]
+
+ENCODER = {"model.encoder.depth": 1}
+BOTH = ENCODER | {"model.decoder.depth": 1}
+
+
+@pytest.fixture
+def plan(tmp_path):
+    """Returns the result of the command, and the program that it dumped."""
+
+    def run(name, accelerator, changes):
+        dump = f"--xla_dump_to={tmp_path} --xla_dump_hlo_module_re=train_step"
+        words = command("plan", f"--config={name}", f"--accelerator={accelerator}", *flags(changes))
+        done = subprocess.run(
+            words, env=os.environ | {"XLA_FLAGS": dump}, capture_output=True, text=True
+        )
+        assert done.returncode == 0, done.stderr
+        result = json.loads(done.stdout.splitlines()[-1])
+        assert result["compiler"].startswith("XLA:GPU")
+        last = max(tmp_path.glob("*gpu_after_optimizations.txt"))
+        return result, hlo.parse(last.read_text())
+
+    return run
+
+
+def attentions(program):
+    """Counts cuDNN's forward and backward calls."""
+    targets = [op.find(r'custom_call_target="__cudnn.(fmha\w+)') for op in hlo.executed(program)]
+    backward = sum("Backward" in target for target in targets)
+    return sum(map(bool, targets)) - backward, backward
+
+
+def shares_of_arithmetic(program):
+    flops = collections.Counter()
+    for kernel in roofline.kernels(program):
+        flops[kernel.kind] += kernel.flops
+    return collections.defaultdict(float, {unit: n / flops.total() for unit, n in flops.items()})
+
+
+def assert_collectives(program, name, changes, gathers):
+    """Asserts that only kernels and gradients move, and each no more often than it must."""
+    task = tasks.build(make_config(name, changes), tasks.Compute())
+    params = jax.eval_shape(task.init, jax.random.key(0))["params"]
+    sizes = collections.Counter()
+    for path, array in jax.tree.leaves_with_path(params):
+        kind = path[-1].key if path[-1].key == "kernel" else "other"
+        # The embeddings lie outside the blocks, and each view has its own use of them.
+        sizes[kind] += array.size * (2 if path[-2].key == "embed" else 1)
+        sizes["in blocks"] += array.size * (kind == "kernel" and "block" in path[1].key)
+    moved = collections.Counter()
+    for kind, arrays in hlo.collectives(program):
+        moved[kind] += sum(array.size for array in arrays)
+        assert kind != "all-gather" or {array.dtype for array in arrays} == {"bf16"}
+    assert set(moved) == {"all-gather", "reduce-scatter", "all-reduce"}
+    assert moved["all-gather"] <= sizes["kernel"] + (gathers - 1) * sizes["in blocks"]
+    assert sizes["in blocks"] / 8 < moved["reduce-scatter"] <= sizes["kernel"] / 8
+    return moved["all-reduce"], sizes
+
+
+@pytest.mark.parametrize(
+    ("name", "changes", "calls"),
+    [
+        # Two views in the encoder; self- and cross-attention in the decoder.
+        ("pretrain/croco_b16", BOTH, (4, 4)),
+        # The views share a batch.
+        ("flow/linear_b16", BOTH, (3, 3)),
+        ("stereo/croco_stereo", BOTH | {"dtype": "bfloat16"}, (3, 3)),
+        ("pose/seven_scenes_b16", BOTH, (3, 3)),
+        ("depth/nyu_b16", ENCODER, (1, 1)),
+        ("segmentation/ade_b16", ENCODER, (1, 1)),
+        ("taskonomy/b16", ENCODER, (1, 1)),
+        ("probe/imagenet_b16", ENCODER | {"data.batch_size": 2048}, (1, 0)),  # It is frozen.
+        ("depth_hints/r18", {}, (0, 0)),
+    ],
+)
+def test_attention_is_fused_and_products_are_bfloat16(plan, name, changes, calls):
+    result, program = plan(name, "h100-1", changes)
+    assert (result["dtype"], result["fits"], result["collectives"]) == ("bfloat16", True, {})
+    assert attentions(program) == calls
+    shares = shares_of_arithmetic(program)
+    assert shares["bf16"] + shares["attention"] > 0.98  # The rest is the float32 output layer.
+    assert shares["f32"] < 0.001
+    if name == "pretrain/croco_b16":
+        tokens = 256 * 196 * 512 * 2  # Bytes of the decoder's.
+        copies = [
+            kernel.source
+            for kernel in roofline.kernels(program)
+            if ("slice" in kernel.kind or "concatenate" in kernel.kind) and kernel.bytes > tokens
+        ]
+        assert copies == []  # Neither of q, k and v, nor to merge the views' products.
+
+
+def test_croco_flow_trains_with_tf32(plan):
+    result, program = plan("flow/croco_flow", "h100-1", BOTH)
+    assert (result["dtype"], result["peak_flops_per_chip"]) == ("float32", 989e12 / 2)
+    assert shares_of_arithmetic(program)["tf32"] > 0.999
+
+
+@pytest.mark.parametrize(("cards", "remat"), [(8, False), (16, True)])
+def test_fsdp_moves_only_kernels_and_gradients(plan, cards, remat):
+    changes = BOTH | {"fsdp": 8, "remat": remat, "data.batch_size": 64 * cards}
+    result, program = plan("pretrain/pod_l16", f"h100-{cards}", changes)
+    assert result["hosts"] == cards // 8
+    assert attentions(program) == (8 if remat else 4, 4)
+    assert shares_of_arithmetic(program).keys() >= {"bf16", "attention"}
+    reduced, sizes = assert_collectives(program, "pretrain/pod_l16", changes, 2 if remat else 1)
+    # Between hosts, each card also all-reduces its own shard. Scalars are the slack.
+    assert reduced <= 2 * sizes["other"] + (cards > 8) * sizes["kernel"] / 8 + 100
+
+
+def test_data_parallelism_all_reduces_each_gradient_once(plan):
+    result, program = plan("pretrain/croco_b16", "h100-8", BOTH)
+    assert list(result["collectives"]) == ["all-reduce"]
+    reduced = sum(array.size for _, arrays in hlo.collectives(program) for array in arrays)
+    assert result["parameters"] <= reduced < 1.1 * result["parameters"]
+
+
+@pytest.mark.parametrize(
+    ("card", "changes", "calls"),
+    [("a100", {}, 2), ("h200", {}, 4), ("b200", {}, 4), ("h100", {"deterministic": True}, 0)],
+)
+def test_attention_follows_the_card_and_the_config(plan, card, changes, calls):
+    # An A100 cannot fuse the encoder's heads of 256 channels.
+    wide = {"model.encoder.width": 256, "model.encoder.heads": 1}
+    _, program = plan("pretrain/tiny", f"{card}-1", SMALL | wide | changes)
+    assert attentions(program) == (calls, calls)
