@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: install demo test test-release test-long lint
+.PHONY: install demo test test-release test-long test-jax lint
 
 install: $(VENV)/.installed
 
@@ -19,13 +19,29 @@ demo: install
 	$(BIN)/croco-jax train --config=demo --workdir=runs/demo
 
 test: $(VENV)/.dev-installed
-	$(BIN)/pytest --numprocesses=3 --dist=loadfile --no-loadscope-reorder -m "not (release or long)"
+	$(BIN)/pytest --numprocesses=3 --dist=loadfile --no-loadscope-reorder -m "not (release or long or cuda)"
 
 test-release: $(VENV)/.dev-installed
 	$(BIN)/pytest --numprocesses=2 --dist=loadfile --no-loadscope-reorder -m release
 
 test-long: $(VENV)/.dev-installed
 	$(BIN)/pytest --numprocesses=2 -m long
+
+# The oldest and the newest JAX that setup.cfg allows, each in an environment with the cuda extra.
+test-jax: test-jax-oldest test-jax-newest
+test-jax-oldest: WITH_PYTHON := 3.11
+test-jax-oldest: WITH_JAX := jax==0.10.0
+test-jax-newest: WITH_PYTHON := >=3.12
+test-jax-newest: WITH_JAX := jax==0.12.*
+JAX_TESTS := gpu_program precision accelerators models parity specimens performance hosts
+
+test-jax-%: $(VENV)/.dev-installed
+	$(BIN)/uv venv --quiet --allow-existing --no-project --no-python-downloads \
+		--python="$(WITH_PYTHON)" $(VENV)/jax-$*
+	$(BIN)/uv pip install --quiet --upgrade --python=$(VENV)/jax-$* --editable ".[cuda]" \
+		"$(WITH_JAX)" hypothesis psutil pytest pytest-xdist
+	JAX_PLATFORMS=cpu $(VENV)/jax-$*/bin/pytest --numprocesses=2 -m "not (release or long)" \
+		$(JAX_TESTS:%=tests/test_%.py)
 
 lint: $(VENV)/.dev-installed
 	$(BIN)/ruff check .

@@ -10,6 +10,7 @@ import subprocess
 
 import jax
 import pytest
+from flax.traverse_util import flatten_dict
 
 from benchmarks import roofline
 from croco_jax import tasks
@@ -58,24 +59,16 @@ def shares_of_arithmetic(program):
     return collections.defaultdict(float, {unit: n / flops.total() for unit, n in flops.items()})
 
 
-def assert_collectives(program, name, changes, gathers):
-    """Asserts that only kernels and gradients move, and each no more often than it must."""
+def parameter_counts(name, changes):
+    """Counts the kernels of each stack's blocks, the other kernels' uses, and the rest."""
     task = tasks.build(make_config(name, changes), tasks.Compute())
     params = jax.eval_shape(task.init, jax.random.key(0))["params"]
-    sizes = collections.Counter()
-    for path, array in jax.tree.leaves_with_path(params):
-        kind = path[-1].key if path[-1].key == "kernel" else "other"
-        # The embeddings lie outside the blocks, and each view has its own use of them.
-        sizes[kind] += array.size * (2 if path[-2].key == "embed" else 1)
-        sizes["in blocks"] += array.size * (kind == "kernel" and "block" in path[1].key)
-    moved = collections.Counter()
-    for kind, arrays in hlo.collectives(program):
-        moved[kind] += sum(array.size for array in arrays)
-        assert kind != "all-gather" or {array.dtype for array in arrays} == {"bf16"}
-    assert set(moved) == {"all-gather", "reduce-scatter", "all-reduce"}
-    assert moved["all-gather"] <= sizes["kernel"] + (gathers - 1) * sizes["in blocks"]
-    assert sizes["in blocks"] / 8 < moved["reduce-scatter"] <= sizes["kernel"] / 8
-    return moved["all-reduce"], sizes
+    counts = collections.Counter()
+    for path, array in flatten_dict(params).items():
+        part = path[0] if path[1].startswith("block") else "outside"
+        uses = 2 if path[1] == "embed" else 1  # Each view is embedded by itself.
+        counts[part if path[-1] == "kernel" else "small"] += uses * array.size
+    return counts
 
 
 @pytest.mark.parametrize(
@@ -123,10 +116,22 @@ def test_fsdp_moves_only_kernels_and_gradients(plan, cards, remat):
     result, program = plan("pretrain/pod_l16", f"h100-{cards}", changes)
     assert result["hosts"] == cards // 8
     assert attentions(program) == (8 if remat else 4, 4)
-    assert shares_of_arithmetic(program).keys() >= {"bf16", "attention"}
-    reduced, sizes = assert_collectives(program, "pretrain/pod_l16", changes, 2 if remat else 1)
-    # Between hosts, each card also all-reduces its own shard. Scalars are the slack.
-    assert reduced <= 2 * sizes["other"] + (cards > 8) * sizes["kernel"] / 8 + 100
+    assert shares_of_arithmetic(program)["bf16"] > 0.9
+
+    moved = collections.Counter()
+    for kind, arrays in hlo.collectives(program):
+        moved[kind] += sum(array.size for array in arrays)
+        assert kind != "all-gather" or {array.dtype for array in arrays} == {"bf16"}
+    # The amounts are those of the parameters, so no activation is among them.
+    assert set(moved) == {"all-gather", "reduce-scatter", "all-reduce"}
+    counts = parameter_counts("pretrain/pod_l16", changes)
+    blocks = counts["encoder"] + counts["decoder"]
+    kernels = blocks + counts["outside"]
+    assert moved["all-gather"] <= kernels + (blocks if remat else 0)
+    # With several groups, XLA scatters the encoder's gradient for each view, and then adds them.
+    scattered = kernels + (counts["encoder"] if cards > 8 else 0)
+    assert blocks / 8 < moved["reduce-scatter"] <= scattered / 8
+    assert moved["all-reduce"] <= 2 * counts["small"] + (kernels / 8 if cards > 8 else 0)
 
 
 def test_data_parallelism_all_reduces_each_gradient_once(plan):

@@ -66,7 +66,7 @@ def test_the_wheel_has_every_module_and_config(origins):
         assert {name for name in wheel.namelist() if name.endswith(".py")} == ours
 
 
-@pytest.mark.parametrize(("python", "jax"), [("3.11", "0.10."), (">=3.12", "0.11.")])
+@pytest.mark.parametrize(("python", "jax"), [("3.11", "0.10."), (">=3.12", "0.12.")])
 def test_the_demo_runs_offline_from_a_wheel_and_from_git(origins, tmp_path, python, jax):
     venv, folder = tmp_path / "venv", tmp_path / "work"
     folder.mkdir()
@@ -77,7 +77,7 @@ def test_the_demo_runs_offline_from_a_wheel_and_from_git(origins, tmp_path, pyth
     def croco_jax(*words, code=0):
         return run(venv / "bin/croco-jax", *words, code=code, cwd=folder, env=environment)
 
-    for origin in origins.values():
+    for kind, origin in origins.items():
         install = "pip", "install", f"--python={venv}", "--reinstall-package=croco_jax", origin
         run(*UV, *install, cwd=folder)
         assert json.loads(croco_jax("configs").stdout.splitlines()[-1])["configs"] == config.names()
@@ -88,6 +88,8 @@ def test_the_demo_runs_offline_from_a_wheel_and_from_git(origins, tmp_path, pyth
         assert result["validation/loss"] < 0.7 * result["validation/loss_unrelated_reference"]
         assert f"Open {result['picture']}" in done.stderr
         assert PIL.Image.open(folder / result["picture"]).height > 1000
+        [start] = json.loads((folder / "runs/demo/environment.json").read_text())["starts"]
+        assert len(start["commit"] or "") == {"wheel": 0, "git": 40}[kind]
 
     assert next(venv.glob("lib/*/site-packages/jax-*")).name.startswith(f"jax-{jax}")
     assert "[torch]" in croco_jax("export", "runs/demo", "--out=demo.pth", code=2).stderr

@@ -1,5 +1,6 @@
 import json
 import re
+from types import SimpleNamespace
 
 import jax
 import jax.numpy as jnp
@@ -7,10 +8,11 @@ import numpy as np
 import pytest
 
 from croco_jax import tasks
-from croco_jax.training import costs, sharding
-from croco_jax.training.accelerators import Accelerator
+from croco_jax.training import costs, planning, sharding
+from croco_jax.training.accelerators import Accelerator, chip_of
 from croco_jax.training.recipe import Recipe
 from croco_jax.training.settings import TrainSettings
+from croco_jax.training.simulation import CompiledStep
 from tests import hosts
 from tests.helpers import SMALL, flags, make_config
 
@@ -71,6 +73,82 @@ def test_a_plan_shows_what_fsdp_and_rematerialisation_save():
     rate = 16 * 197e12 * 0.3 / plain["flops_per_example"]
     assert plain["examples_per_second_per_host"] == pytest.approx(rate / 4, rel=1e-3)
     assert plain["hours"] == pytest.approx(200 * 256 / rate / 3600, rel=1e-2)
+    # The blocks' forward pass is a third of their arithmetic, and its last products are not needed.
+    assert split["flops_per_example"] == plain["flops_per_example"]
+    assert 1.2 < split["hours"] / plain["hours"] < 4 / 3
+
+
+def plan(accelerator, changes, name="pretrain/tiny"):
+    output = hosts.finish(
+        ["plan", f"--config={name}", f"--accelerator={accelerator}", *flags(changes)]
+    )
+    return json.loads(output.splitlines()[-1]), output
+
+
+@pytest.mark.release
+def test_a_plan_finds_flags_with_which_the_step_fits(monkeypatch):
+    monkeypatch.setenv("XLA_PYTHON_CLIENT_MEM_FRACTION", "0.0004")  # 34 MB.
+    changes = SMALL | {"data.batch_size": 1024, "dtype": "float32"}
+    result, output = plan("a100-2", changes)
+    assert (result["fits"], result["peak_flops_per_chip"]) == (False, 156e12)
+    assert ("extra [cuda]" in output) == result["compiler"].startswith("XLA:CPU")
+    suggestion = result["suggestion"]
+    assert " ".join(suggestion["flags"]) in output and not suggestion["changes_results"]
+
+    found = dict(flag.removeprefix("--config.").split("=") for flag in suggestion["flags"])
+    again, _ = plan("a100-2", changes | found)
+    assert list(found) == ["optimizer.accumulate"]
+    assert again["fits"] and again["bytes_per_chip"] == suggestion["bytes_per_chip"]
+
+
+@pytest.mark.parametrize(
+    ("additive", "parameters", "batch", "expected"),
+    [
+        (True, 1, 1024, [(False, 1, 4)]),
+        (True, 1, 256, [(True, 1, 1)]),  # Micro-batches of 8 would be slow.
+        (False, 1, 1024, [(True, 1, 1)]),  # Accumulation would change the results.
+        (True, 5, 1024, [(False, 4, 1), (False, 4, 4)]),
+        (False, 100, 16, [(False, 8, 1), (True, 8, 1), (True, 8, 2), None]),
+    ],
+)
+def test_the_cheapest_remedy_comes_first(monkeypatch, additive, parameters, batch, expected):
+    """On 8 chips of 100 bytes. Activations take 250, and with remat 50."""
+    settings, tried = TrainSettings.of(make_config(overrides={"data.batch_size": batch})), []
+    monkeypatch.setattr(costs, "memory", lambda memory: memory)
+    while settings:
+        state = 16 * parameters / settings.fsdp
+        working = (50 if settings.remat else 250) / settings.optimizer.accumulate
+        if state + working <= 100:
+            break
+        mesh = jax.sharding.AbstractMesh(sharding.mesh_shape(8, settings.fsdp), sharding.AXES)
+        task = SimpleNamespace(additive=additive)
+        recipe = SimpleNamespace(settings=settings, mesh=mesh, parameters=parameters, task=task)
+        step = CompiledStep(recipe, None, {"inputs": state, "working": working})
+        settings = planning.with_less_memory(step, 100)
+        tried.append(settings and (settings.remat, settings.fsdp, settings.optimizer.accumulate))
+    assert tried == expected
+
+
+@pytest.mark.parametrize(
+    ("kind", "dtype", "precision", "teraflops"),
+    [
+        # From the makers' data sheets.
+        ("NVIDIA A100-SXM4-80GB", "bfloat16", None, 312),
+        ("NVIDIA A100 80GB PCIe", "float32", "tensorfloat32", 156),
+        ("NVIDIA A100-SXM4-40GB", "float32", "highest", 19.5),
+        ("NVIDIA H100 80GB HBM3", "float32", "highest", 67),
+        ("NVIDIA H200", "float32", "tensorfloat32", 495),
+        ("TPU v5 lite", "bfloat16", None, 197),
+        ("TPU v5", "bfloat16", None, 459),
+    ],
+)
+def test_a_chips_peak_depends_on_the_type(kind, dtype, precision, teraflops):
+    assert chip_of(kind).peak_flops(dtype, precision) / 1e12 == pytest.approx(teraflops, rel=0.01)
+
+
+@pytest.mark.parametrize("kind", ["NVIDIA H100 PCIe", "NVIDIA A100-SXM4-40GB MIG 1g.5gb", "cpu"])
+def test_a_chip_with_another_peak_is_not_known(kind):
+    assert chip_of(kind) is None
 
 
 def test_arithmetic_is_counted_as_pytorch_counts_it():
@@ -86,6 +164,19 @@ def test_arithmetic_is_counted_as_pytorch_counts_it():
     with FlopCounterMode(display=False) as counter:
         torch.conv2d(images, kernel).reshape(2, -1, 6) @ matrix @ matrix @ matrix
     traced = jax.make_jaxpr(jax.jit(ours))(*map(jnp.ones, shapes))
+    assert costs.product_flops(traced.jaxpr) == counter.get_total_flops()
+
+
+def test_the_gradient_of_a_strided_convolution_is_counted_as_pytorch_counts_it():
+    import torch
+    from torch.utils.flop_counter import FlopCounterMode
+
+    shapes = (2, 3, 16, 16), (5, 3, 2, 2)
+    with FlopCounterMode(display=False) as counter:
+        arrays = [torch.ones(shape, requires_grad=True) for shape in shapes]
+        torch.conv2d(*arrays, stride=2).sum().backward()
+    ours = jax.value_and_grad(lambda *both: jax.lax.conv(*both, (2, 2), "VALID").sum(), (0, 1))
+    traced = jax.make_jaxpr(ours)(*map(jnp.ones, shapes))
     assert costs.product_flops(traced.jaxpr) == counter.get_total_flops()
 
 

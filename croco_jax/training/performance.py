@@ -121,7 +121,11 @@ class Profiler:
             if self._tracing:
                 self.close()
             else:
-                jax.profiler.start_trace(self._folder, create_perfetto_trace=True)
+                options = jax.profiler.ProfileOptions()
+                options.python_tracer_level = 0  # It would slow the host and flood the trace.
+                jax.profiler.start_trace(
+                    self._folder, create_perfetto_trace=True, profiler_options=options
+                )
                 self._tracing = True
         with jax.profiler.StepTraceAnnotation("train", step_num=number):
             yield

@@ -28,7 +28,7 @@ def _divisors(number: int) -> list[int]:
     return [n for n in range(1, number + 1) if number % n == 0]
 
 
-def _with_less_memory(step: CompiledStep, usable: int) -> TrainSettings | None:
+def with_less_memory(step: CompiledStep, usable: int) -> TrainSettings | None:
     """Returns the settings to try after a step that does not fit, or None if there are none.
 
     The cheapest remedy comes first. FSDP costs little while it stays within a host. Gradient
@@ -134,7 +134,7 @@ def plan(
 
     usable, given = result["usable_bytes_per_chip"], _memory_flags(settings)
     while (needed := sum(costs.memory(step.program).values())) > usable:
-        if (smaller := _with_less_memory(step, usable)) is None:
+        if (smaller := with_less_memory(step, usable)) is None:
             return result | {"suggestion": None}
         flags = [flag for flag in _memory_flags(smaller) if flag not in given]
         _log.info(f"That needs {needed / 1e9:.1f} GB a chip. Trying {' '.join(flags)}")
