@@ -68,11 +68,11 @@ def test_forward_pass(tiny):
     def stages(variables, batch):
         first, second = (patches.normalize(batch[name]) for name in ("first", "second"))
         return tiny.task.module.apply(
-            variables, first, second, batch["visible"], capture_intermediates=True
+            variables, first, second, batch["visible"], capture_intermediates=lambda *_: True
         )
 
     prediction, captured = stages(tiny.variables, tiny.batch)
-    encoded = sorted(captured["intermediates"]["encoder"]["__call__"], key=np.size)
+    encoded = captured["intermediates"]["encoder"]["encode_views"][0]
     tiny.oracle.check("encoded1", encoded[0])
     tiny.oracle.check("encoded2", encoded[1])
     tiny.oracle.check("decoded", captured["intermediates"]["decoder"]["__call__"][0])

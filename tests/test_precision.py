@@ -88,7 +88,7 @@ def test_evaluate_uses_full_float32_also_on_an_accelerator(
 
 # From jax-ml/jax#39103. jaxlib 0.10.2 gives 1071645696 for the last row.
 REDUCTION = """
-import jax, jax.numpy as jnp
+import sys, croco_jax, jax, jax.numpy as jnp
 from croco_jax.tasks.compute import safe_compiler_options
 from croco_jax.training import devices
 {setup}
@@ -99,11 +99,17 @@ print(float(jax.jit(squares, compiler_options={options})(rows)[-1]))
 
 
 @pytest.mark.parametrize(
-    ("setup", "options"), [("devices.configure()", None), ("", "safe_compiler_options()")]
+    ("setup", "options"),
+    [
+        ("devices.configure()", None),
+        ("croco_jax.load(sys.argv[1])", None),
+        ("", "safe_compiler_options()"),
+    ],
 )
-def test_cpu_reductions_are_right(setup, options):
+def test_cpu_reductions_are_right(finished_run, setup, options):
     # The manual of 0.4.0 told users to set this.
     flag = "--xla_cpu_experimental_ynn_fusion_type=-individual_convolution"
     environment = os.environ | {"XLA_FLAGS": flag, "JAX_PLATFORMS": "cpu"}
     script = REDUCTION.format(setup=setup, options=options)
-    assert float(subprocess.check_output([sys.executable, "-c", script], env=environment)) == 2**30
+    words = [sys.executable, "-c", script, finished_run]
+    assert float(subprocess.check_output(words, env=environment)) == 2**30

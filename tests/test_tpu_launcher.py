@@ -13,6 +13,7 @@ import pytest
 from packaging.requirements import Requirement
 
 from croco_jax import config, files
+from croco_jax.training import environment
 from croco_jax.weights import checkpoints
 from tests import hosts
 from tests.helpers import SMALL, assert_trees_equal, flags, losses, wait_until, write_program
@@ -121,6 +122,8 @@ def test_a_preempted_run_ends_as_an_undisturbed_one_and_leaves_no_slice(laptop, 
     assert "Installing" in laptop.out
     assert f"Resuming at step {saved}: " in laptop.out
     assert "2 x cpu in 2 hosts" in laptop.out
+    starts = files.read_json(run / environment.FILE)["starts"]
+    assert [start["commit"] for start in starts] == [environment.git_commit()] * 2
     straight = laptop.folder / "straight"
     words = run_flags(straight, gs_pairs, changes)
     hosts.finish(["train", *words[words.index("--") + 1 :]], hosts=2)

@@ -21,7 +21,7 @@ from croco_jax.inference.opening import Opened, open_model
 from croco_jax.metrics import pooling
 from croco_jax.models import patches
 from croco_jax.models.encoder import Encoder
-from croco_jax.tasks.compute import Compute, safe_compiler_options
+from croco_jax.tasks.compute import Compute, avoid_faulty_cpu_kernels, safe_compiler_options
 from croco_jax.tasks.task import PIXELS_AT_ONCE
 
 MOST_PATCHES = 65_536  # Of one image: 4096x4096 pixels at patch 16.
@@ -182,5 +182,6 @@ def load(model: str | Path, *, dtype: DTypeLike = "float32", **settings: Any) ->
         **settings: What a file does not say, as arguments of the official constructor, such as
             `enc_num_heads=3`; and `norm_pix_loss=False` for a model that predicts raw pixels.
     """
+    avoid_faulty_cpu_kernels()  # For the user's own `jax.jit` of the module.
     compute = Compute.choose(dtype)
     return Model(open_model(model, settings, compute), compute)

@@ -1,5 +1,6 @@
 """How a model computes, which changes its results only by rounding."""
 
+import os
 from typing import Any, NamedTuple, Self
 
 import jax
@@ -11,12 +12,20 @@ from croco_jax.errors import InputError
 
 # This release gives the CPU's reductions and convolutions to YNNPACK, which computes some of the
 # reductions wrongly (jax-ml/jax#39103) and takes up to four times as long for the convolutions.
-FAULTY_YNNPACK = jaxlib.__version__ == "0.10.2"
+_FAULTY_YNNPACK = jaxlib.__version__ == "0.10.2"
+
+
+def avoid_faulty_cpu_kernels() -> None:
+    """Edits XLA_FLAGS, which acts on all programs if nothing has touched a device yet."""
+    # It takes entries off a list, so it also acts after a value of the user's.
+    flag = "--xla_cpu_experimental_ynn_fusion_type=-reduce,-individual_convolution"
+    if _FAULTY_YNNPACK and flag not in (given := os.environ.get("XLA_FLAGS", "")):
+        os.environ["XLA_FLAGS"] = f"{given} {flag}".strip()
 
 
 def safe_compiler_options() -> dict[str, str]:
-    """Returns options for `jax.jit` in a user's process, where XLA may have read its flags."""
-    if FAULTY_YNNPACK and jax.default_backend() == "cpu":
+    """Returns options that do the same for one `jax.jit`, also after XLA has read its flags."""
+    if _FAULTY_YNNPACK and jax.default_backend() == "cpu":
         return {"xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT"}
     return {}
 

@@ -9,7 +9,7 @@ import jax
 
 from croco_jax import host
 from croco_jax.errors import InputError
-from croco_jax.tasks.compute import FAULTY_YNNPACK, Compute, Target
+from croco_jax.tasks.compute import Compute, Target, avoid_faulty_cpu_kernels
 from croco_jax.training import cluster
 from croco_jax.training.settings import TrainSettings
 
@@ -37,11 +37,8 @@ def set_flags(deterministic: bool = False) -> None:
     given = os.environ.get("XLA_FLAGS", "")
     wanted = [*_GPU_FLAGS, "--xla_gpu_deterministic_ops=true"] if deterministic else _GPU_FLAGS
     added = [flag for flag in wanted if flag.partition("=")[0] not in given]
-    # This one edits a list, so it also acts after a value of the user's.
-    ynnpack = "--xla_cpu_experimental_ynn_fusion_type=-reduce,-individual_convolution"
-    if FAULTY_YNNPACK and ynnpack not in given:
-        added.append(ynnpack)
     os.environ["XLA_FLAGS"] = " ".join([given, *added]).strip()
+    avoid_faulty_cpu_kernels()
 
 
 def _name_missing_extras() -> None:
@@ -61,6 +58,10 @@ def _start(deterministic: bool) -> None:
     cluster.join()
     if jax.config.values["jax_compilation_cache_dir"] is None:
         jax.config.update("jax_compilation_cache_dir", str(host.cache_folder() / "xla"))
+    if host.in_cluster() and jax.default_backend() == "cpu":
+        # Only the first CPU host ever finds its program in the cache. With JAX 0.12, that program
+        # and the others' newly compiled ones then hang in their first all-reduce.
+        jax.config.update("jax_enable_compilation_cache", False)
     # cuDNN's partitioning rule puts a memory address into the program, which no cache would match.
     jax.config.update("jax_remove_custom_partitioning_ptr_from_cache_key", True)
 

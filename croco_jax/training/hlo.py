@@ -10,6 +10,7 @@ ENTRY = "ENTRY"
 
 _COMPUTATION = re.compile(r"(ENTRY )?%([\w.\-]+) .*\{$")
 _INSTRUCTION = re.compile(r"\s+(?:ROOT )?%([\w.\-]+) = (.*?) ([a-z][\w\-]*)\((.*?)\)(,.*)?$")
+_OPERAND = re.compile(r"%([\w.\-]+)(?:#(\d+))?")  # A dump writes a tuple's element as %tuple#1.
 _SHAPE = re.compile(r"\b(pred|[a-z]+\d\w*)\[([\d,]*)\]")
 
 
@@ -66,7 +67,11 @@ def parse(text: str) -> Program:
                 Shape(dtype, tuple(int(side) for side in sides.split(",") if side))
                 for dtype, sides in _SHAPE.findall(result)
             ]
-            inputs = [s for each in re.findall(r"%([\w.\-]+)", operands) for s in shapes[each]]
+            inputs = [
+                shape
+                for operand, element in _OPERAND.findall(operands)
+                for shape in ([shapes[operand][int(element)]] if element else shapes[operand])
+            ]
             instructions.append(Instruction(name, opcode, shapes[name], inputs, attributes))
     return program
 
