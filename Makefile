@@ -40,6 +40,7 @@ test-jax-%: $(VENV)/.dev-installed
 		--python="$(WITH_PYTHON)" $(VENV)/jax-$*
 	$(BIN)/uv pip install --quiet --upgrade --python=$(VENV)/jax-$* --editable ".[cuda]" \
 		"$(WITH_JAX)" hypothesis psutil pytest pytest-xdist
+	$(VENV)/jax-$*/bin/python -c "import jax_cuda12_plugin"  # Or the GPU tests would skip.
 	JAX_PLATFORMS=cpu $(VENV)/jax-$*/bin/pytest --numprocesses=2 -m "not (release or long)" \
 		$(JAX_TESTS:%=tests/test_%.py)
 

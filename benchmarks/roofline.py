@@ -45,18 +45,18 @@ def product(op):
     target = op.find(r'custom_call_target="(.*?)"')
     if target.startswith("__cudnn$fmha"):
         passes = 2.5 if "Backward" in target else 1
-        return Product(4 * op.inputs[0].size * op.inputs[1].sides[1] * passes, "attention")
+        return Product(4 * op.inputs[0].size * op.inputs[1].dims[1] * passes, "attention")
     if target.startswith("__cudnn$conv"):
         kernel, output = op.inputs[1], op.outputs[0]  # As the forward pass has them.
         if target.endswith("BackwardInput"):
             output = op.inputs[0]
         if target.endswith("BackwardFilter"):
             kernel, output = output, kernel
-        channels = kernel.sides[op.find(r"dim_labels=\w+?_(\w+)").index("o")]
+        channels = kernel.dims[op.find(r"dim_labels=\w+?_(\w+)").index("o")]
         flops = 2 * output.size * kernel.size // channels
     elif target.startswith("__cublas") or op.opcode == "dot":
         axes = re.findall(r"\d+", op.find(r'lhs_contracting_dim\w+"?[:=][\[{](.*?)[\]}]'))
-        flops = 2 * op.outputs[0].size * math.prod(op.inputs[0].sides[int(axis)] for axis in axes)
+        flops = 2 * op.outputs[0].size * math.prod(op.inputs[0].dims[int(axis)] for axis in axes)
     else:
         return None
     unit = op.inputs[0].dtype

@@ -129,6 +129,7 @@ def test_cudnn_attention_equals_xlas():
         (Target("cpu"), {}, ("float32", False)),
         (Target("tpu"), {"remat": True}, ("bfloat16", False, True)),
         (Target("gpu", 9.0), {}, ("bfloat16", True)),
+        (Target("gpu", 9.0), {"dtype": "float32"}, ("float32", False)),
         (Target("gpu", 9.0), {"deterministic": True}, ("bfloat16", False)),
     ],
 )

@@ -134,11 +134,14 @@ def test_fsdp_moves_only_kernels_and_gradients(plan, cards, remat):
     assert moved["all-reduce"] <= 2 * counts["small"] + (kernels / 8 if cards > 8 else 0)
 
 
-def test_data_parallelism_all_reduces_each_gradient_once(plan):
-    result, program = plan("pretrain/croco_b16", "h100-8", BOTH)
+@pytest.mark.parametrize(("name", "accumulate"), [("croco_b16", 1), ("catblock_b16", 2)])
+def test_data_parallelism_all_reduces_only_gradients(plan, name, accumulate):
+    changes = BOTH | {"optimizer.accumulate": accumulate}
+    result, program = plan(f"pretrain/{name}", "h100-8", changes)
+    assert attentions(program) == {1: (4, 4), 2: (6, 6)}[accumulate]
     assert list(result["collectives"]) == ["all-reduce"]
     reduced = sum(array.size for _, arrays in hlo.collectives(program) for array in arrays)
-    assert result["parameters"] <= reduced < 1.1 * result["parameters"]
+    assert result["parameters"] <= reduced < 1.1 * accumulate * result["parameters"]
 
 
 @pytest.mark.parametrize(

@@ -69,9 +69,9 @@ def test_utilisation_is_the_models_arithmetic_over_the_chips_peak(monkeypatch):
 @pytest.mark.parametrize(
     ("changes", "in_bucket", "shown"),
     [
-        ({"data.workers": 4}, False, "--config.data.workers=15"),
+        ({"data.workers": 4}, False, "--config.data.workers=8"),
         ({"data.workers": 4}, True, "--config.data.block_size=32"),
-        ({"data.workers": 15, "data.block_size": 32}, True, "more cores"),
+        ({"data.workers": 14, "data.block_size": 32}, True, "more cores"),
     ],
 )
 def test_the_remedy_fits_the_cause(monkeypatch, changes, in_bucket, shown):

@@ -16,14 +16,16 @@ from croco_jax.errors import InputError
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     model_flags.add_arguments(parser)
-    add, dtype = (
-        parser.add_argument,
-        "of activations (float32); bfloat16 is quicker on GPUs and TPUs",
-    )
+    add = parser.add_argument
     add("--data", required=True, metavar="DIR", help="a dataset, or several with commas")
     add("--split", metavar="S", help="such as test, all or 800-995 (the held-out one)")
     add("--batch_size", type=int, default=32, metavar="N", help="changes only memory and speed")
-    add("--dtype", choices=("auto", "float32", "bfloat16"), default="float32", help=dtype)
+    add(
+        "--dtype",
+        choices=("auto", "float32", "bfloat16"),
+        default="float32",
+        help="of activations (float32); bfloat16 is quicker on GPUs and TPUs",
+    )
 
 
 def run(flags: argparse.Namespace) -> dict[str, Any]:

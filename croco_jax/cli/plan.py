@@ -18,9 +18,13 @@ _log = logging.getLogger(__name__)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    add, tpus = parser.add_argument, "v4-N, v5litepod-N, v5p-N, v6e-N"
+    add = parser.add_argument
     add("--config", required=True, metavar="C", help="a config's name or file")
-    add("--accelerator", required=True, help=f"{tpus}, a100-N, h100-N, h200-N or b200-N")
+    add(
+        "--accelerator",
+        required=True,
+        help="v4-N, v5litepod-N, v5p-N, v6e-N, a100-N, h100-N, h200-N or b200-N",
+    )
     add("--examples", type=int, metavar="N", help="in an epoch (1,821,391, as the paper's pairs)")
     add("--utilization", type=float, metavar="X", help="share of the chips' peak to assume (0.3)")
 

@@ -103,12 +103,12 @@ class Block(nn.Module):
             return (as_matrix(tokens) + as_matrix(x)).reshape(tokens.shape)
 
         attention = functools.partial(Attention, self.heads, self.dtype, self.allow_cudnn)
-        read = attention(name="attention")(norm("attention", tokens), rotation)
-        tokens = add("attention", tokens, read)
+        update = attention(name="attention")(norm("attention", tokens), rotation)
+        tokens = add("attention", tokens, update)
         if reference is not None:
             reference = norm("reference", reference) if self.normalize_reference else reference
             cross = attention(name="cross")
-            read = cross(norm("cross", tokens), rotation, reference, reference_rotation)
-            tokens = add("cross", tokens, read)
+            update = cross(norm("cross", tokens), rotation, reference, reference_rotation)
+            tokens = add("cross", tokens, update)
         mlp = Mlp(self.mlp_ratio, self.dtype, name="mlp")
         return add("mlp", tokens, mlp(norm("mlp", tokens)))

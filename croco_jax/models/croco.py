@@ -37,8 +37,8 @@ class CroCo(nn.Module):
         patch_size = self.encoder.patch_size
         reference: tuple = ()
         if second is not None and self.decoder.kind != "single":
-            tokens, read = self.encoder.encode_views([(first, visible), (second, None)])
-            reference = (read, patch_grid(second.shape[1:3], patch_size))
+            tokens, encoded = self.encoder.encode_views([(first, visible), (second, None)])
+            reference = (encoded, patch_grid(second.shape[1:3], patch_size))
         else:
             tokens = self.encoder(first, visible)
         tokens = self.decoder(tokens, patch_grid(first.shape[1:3], patch_size), visible, *reference)

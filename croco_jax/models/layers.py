@@ -37,8 +37,11 @@ class Dense(nn.Dense):
 
     @nn.compact
     def __call__(self, inputs: Array) -> Array:
-        kernel = self.param("kernel", self.kernel_init, (inputs.shape[-1], self.features))
-        bias = self.param("bias", self.bias_init, (self.features,))
+        shape = inputs.shape[-1], self.features
+        kernel = self.param("kernel", self.kernel_init, shape, self.param_dtype)
+        bias = jnp.zeros(shape[1:], self.param_dtype)
+        if self.use_bias:
+            bias = self.param("bias", self.bias_init, shape[1:], self.param_dtype)
         # As one matrix: with leading axes, XLA's CPU backend transposes copies for the gradient.
         rows, kernel, bias = promote_dtype(as_matrix(inputs), kernel, bias, dtype=self.dtype)
         outputs = _add_bias(jnp.matmul(rows, kernel, precision=self.precision), bias)
@@ -75,7 +78,8 @@ def _mean_and_variance(wide: Array, axis: int, source_dtype: DTypeLike) -> tuple
     mean = wide.mean(axis, keepdims=True)
     if source_dtype == jnp.float32:
         return mean, jnp.square(wide - mean).mean(axis, keepdims=True)
-    # One pass over memory. It loses digits that trained ViTs need in float32, and bfloat16 lacks.
+    # E[x^2] - E[x]^2 takes one pass over memory. It is too inexact for float32 inputs, but its
+    # error is below the rounding of bfloat16 ones.
     return mean, jnp.maximum(jnp.square(wide).mean(axis, keepdims=True) - jnp.square(mean), 0)
 
 
@@ -88,8 +92,8 @@ class LayerNorm(nn.Module):
         scale = self.param("scale", nn.initializers.ones, x.shape[-1:])
         bias = self.param("bias", nn.initializers.zeros, x.shape[-1:])
         rows = as_matrix(x).astype(jnp.float32)
-        # Without the barrier, XLA makes the norm one GPU kernel with one output. It then runs that
-        # kernel again for the gradient of `scale`, and writes its result in float32.
+        # Without the barrier, XLA makes the norm one GPU fusion with one output. It then runs that
+        # fusion again for the gradient of `scale`, and writes its result in float32.
         mean, variance = jax.lax.optimization_barrier(_mean_and_variance(rows, 1, x.dtype))
         rows = (rows - mean) * jax.lax.rsqrt(variance + self.epsilon)
         return (rows * scale + bias).astype(self.dtype).reshape(x.shape)

@@ -57,5 +57,5 @@ class Rotation(NamedTuple):
         # Flipping the pairs fuses into one pass over x, which slicing and stacking them does not.
         pairs = x.reshape(*x.shape[:3], 2, 2, -1)
         cos, sin = self.cos[:, :, None, :, None], self.sin[:, :, None, :, None]
-        turned = pairs * cos + jnp.flip(pairs, axis=-2) * (sin * np.array([[-1], [1]], np.float32))
-        return turned.astype(x.dtype).reshape(x.shape)
+        rotated = pairs * cos + jnp.flip(pairs, axis=-2) * (sin * np.array([[-1], [1]], np.float32))
+        return rotated.astype(x.dtype).reshape(x.shape)

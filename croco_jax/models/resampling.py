@@ -41,13 +41,13 @@ def _upsample(grid: Array, weights: Float[np.ndarray, "new old"], axis: int) -> 
     Each new cell then mixes only the old cell that holds it and that cell's two neighbours.
     """
     new, old = weights.shape
-    holders, padded_weights = np.arange(new) // (new // old), np.pad(weights, ((0, 0), (1, 1)))
+    sources, padded_weights = np.arange(new) // (new // old), np.pad(weights, ((0, 0), (1, 1)))
     padded = jnp.pad(grid, [(1, 1) if n == axis else (0, 0) for n in range(grid.ndim)])
     total = jnp.zeros(())
     for shift in range(3):
-        taps = padded_weights[np.arange(new), holders + shift].astype(np.float32)
+        factors = padded_weights[np.arange(new), sources + shift].astype(np.float32)
         cells = jnp.expand_dims(jax.lax.slice_in_dim(padded, shift, shift + old, 1, axis), axis + 1)
-        total += cells * taps.reshape(old, -1, *[1] * (grid.ndim - axis - 1))
+        total += cells * factors.reshape(old, -1, *[1] * (grid.ndim - axis - 1))
     return total.astype(grid.dtype).reshape(*grid.shape[:axis], new, *grid.shape[axis + 1 :])
 
 

@@ -72,13 +72,20 @@ class _Projection(nn.Module):
 
 class _Classifier(nn.Module):
     dtype: DTypeLike
+    allow_cudnn: bool
 
     @nn.compact
     def __call__(self, x: Map) -> Map:
         """A logit for each anchor, and then that of the certainty."""
         tokens = x.reshape(len(x), -1, x.shape[-1]).astype(self.dtype)
         for index in range(5):
-            block = Block(8, norm_epsilon=1e-5, dtype=self.dtype, name=f"block_{index}")
+            block = Block(
+                8,
+                norm_epsilon=1e-5,
+                dtype=self.dtype,
+                allow_cudnn=self.allow_cudnn,
+                name=f"block_{index}",
+            )
             tokens = block(tokens, None)
         return output_layer(_ANCHORS**2 + 1, TORCH_KERNEL)(tokens).reshape(*x.shape[:3], -1)
 
@@ -115,7 +122,7 @@ class RoMa(nn.Module):
         self.project = {str(s): _Projection(width) for s, (width, *_) in _SCALES.items()}
         self.refiner = {str(s): _Refiner(*sizes) for s, (_, *sizes) in _SCALES.items()}
         self.places = Dense(_SCALES[16][0], dtype=jnp.float32, precision="highest")
-        self.classifier = _Classifier(self.dtype)
+        self.classifier = _Classifier(self.dtype, self.encoder.allow_cudnn)
 
     def _projected(self, maps: dict[int, Map]) -> dict[int, Map]:
         return {scale: self.project[str(scale)](x) for scale, x in maps.items()}

@@ -56,7 +56,7 @@ class Compute(NamedTuple):
         """
         name = dtype if isinstance(dtype, str) else jnp.dtype(dtype).name
         platform, capability = target or Target.local()
-        # bfloat16 products and cuDNN's attention start with Ampere. JAX checks neither.
+        # bfloat16 products, and cuDNN's attention on them, start with Ampere. JAX checks neither.
         old_card = capability is not None and capability < 8
         if name == "auto":
             name = "float32" if old_card or platform == "cpu" else "bfloat16"
@@ -66,7 +66,8 @@ class Compute(NamedTuple):
             raise InputError(
                 "dtype=bfloat16: needs an NVIDIA card of the Ampere generation or later"
             )
-        return cls(jnp.dtype(name), allow_cudnn=capability is not None and not old_card)
+        # cuDNN has no float32 attention.
+        return cls(jnp.dtype(name), allow_cudnn=capability is not None and name == "bfloat16")
 
     def precision(self, training: bool = False) -> str | None:
         """Returns JAX's matmul precision for the network. Geometry and losses set their own.

@@ -18,7 +18,7 @@ class Gpu(NamedTuple):
 
     capability: int  # The major compute capability.
     multiprocessors: int
-    float32_lanes: int  # Of one multiprocessor.
+    cuda_cores: int  # Of one multiprocessor.
     shared_memory: int  # Bytes, of one multiprocessor.
     l2_cache: int
     bandwidth: int  # Bytes a second.
@@ -42,8 +42,8 @@ class Chip(NamedTuple):
         full = precision in ("highest", "float32")
         if self.gpu is None:  # A TPU makes a float32 product of three or six bfloat16 ones.
             return self.flops / (6 if full else 3)
-        lanes = self.gpu.multiprocessors * self.gpu.float32_lanes
-        return 2e9 * lanes * self.gpu.gigahertz if full else self.flops / 2
+        cuda_cores = self.gpu.multiprocessors * self.gpu.cuda_cores
+        return 2e9 * cuda_cores * self.gpu.gigahertz if full else self.flops / 2
 
 
 _A100 = Gpu(8, 108, 64, 164 * 1024, 40 * 2**20, 2039 * 10**9, 1.41)

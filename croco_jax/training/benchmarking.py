@@ -15,7 +15,7 @@ from croco_jax import host, tasks
 from croco_jax.data import pipeline
 from croco_jax.errors import InputError
 from croco_jax.tasks.task import Batch
-from croco_jax.training import costs, devices, sharding
+from croco_jax.training import costs, devices, performance, sharding
 from croco_jax.training.recipe import Recipe
 from croco_jax.training.settings import TrainSettings
 
@@ -95,8 +95,11 @@ def benchmark(settings: TrainSettings, steps: int, with_input: bool, trace: str 
         seconds = bench.seconds(math.ceil(steps / block) * block)
         memory = devices.peak_memory()
         if trace:
-            with jax.profiler.trace(trace, create_perfetto_trace=True):
+            performance.start_trace(trace)
+            try:
                 bench.seconds(3)
+            finally:
+                jax.profiler.stop_trace()
     low, median, high = np.percentile(seconds, [10, 50, 90]).tolist()
     # A loader that is too slow shows as a few long steps, which a median would hide.
     rate = settings.data.batch_size / (float(np.mean(seconds)) if with_input else median)
@@ -112,7 +115,7 @@ def benchmark(settings: TrainSettings, steps: int, with_input: bool, trace: str 
         "peak_memory_bytes": memory,
         "batch_size": settings.data.batch_size,
         "dtype": str(bench.compute.dtype),
-        "devices": f"{jax.device_count()} x {jax.devices()[0].device_kind}",
+        "devices": devices.describe(),
         "with_input": with_input,
     }
 

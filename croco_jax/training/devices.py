@@ -96,6 +96,10 @@ def configure_training(settings: TrainSettings, target: Target | None = None) ->
     return compute._replace(allow_cudnn=allow_cudnn, remat=settings.remat)
 
 
+def describe() -> str:
+    return f"{jax.device_count()} x {jax.devices()[0].device_kind}"
+
+
 def peak_memory() -> int:
     """Returns the most bytes that an accelerator of this host, or else the process, has held."""
     stats = [found for device in jax.local_devices() if (found := device.memory_stats())]

@@ -58,7 +58,7 @@ def record(run: Path, step: int, dtype: str) -> None:
         "step": step,
         "commit": git_commit(),
         "versions": _versions(),
-        "devices": f"{jax.device_count()} x {jax.devices()[0].device_kind}",
+        "devices": devices.describe(),
         "hosts": jax.process_count(),
         "dtype": dtype,
         "matmul_precision": devices.matmul_precision(),

@@ -16,11 +16,11 @@ _SHAPE = re.compile(r"\b(pred|[a-z]+\d\w*)\[([\d,]*)\]")
 
 class Shape(NamedTuple):
     dtype: str  # Such as "bf16".
-    sides: tuple[int, ...]
+    dims: tuple[int, ...]
 
     @property
     def size(self) -> int:
-        return math.prod(self.sides)
+        return math.prod(self.dims)
 
     @property
     def bytes(self) -> int:
@@ -64,8 +64,8 @@ def parse(text: str) -> Program:
         elif match := _INSTRUCTION.match(line):
             name, result, opcode, operands, attributes = match.groups("")
             shapes[name] = [
-                Shape(dtype, tuple(int(side) for side in sides.split(",") if side))
-                for dtype, sides in _SHAPE.findall(result)
+                Shape(dtype, tuple(int(n) for n in dims.split(",") if n))
+                for dtype, dims in _SHAPE.findall(result)
             ]
             inputs = [
                 shape

@@ -118,7 +118,7 @@ class _Trainer:
             f"{f'Resuming at step {start:,}' if start else 'Training'}: "
             f"{self.recipe.parameters:,} parameters, {total:,} steps "
             f"({total * self.settings.data.batch_size / examples:.3g} epochs of {examples:,} "
-            f"examples), {self.compute.dtype} on {self.mesh.size} x {jax.devices()[0].device_kind}"
+            f"examples), {self.compute.dtype} on {devices.describe()}"
             + f" in {hosts} hosts" * (hosts > 1)
             + f", weights split {group} ways" * (group > 1)
         )
@@ -139,6 +139,8 @@ class _Trainer:
         profiler = Profiler(range(0), self.workdir)
         if self._logs:
             profiler = Profiler(settings.profiled, self._logs.profile_folder)
+            if settings.profiled and settings.profiled[-1] <= start:
+                _log.info(f"profile_steps={settings.profile_steps}: these steps are already done")
         with (
             contextlib.closing(meter),
             contextlib.closing(profiler),

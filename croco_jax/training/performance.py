@@ -25,20 +25,29 @@ _WAIT_WORTH_A_WARNING = 5.0
 def input_remedy(settings: TrainSettings, in_bucket: bool) -> str:
     """Says how to load examples faster."""
     workers, cores = devices.loader_workers(settings.data.workers), host.cores()
-    if in_bucket and settings.data.block_size < 32:
-        return (
-            "Each block of records is a request to the bucket, so start a new run with "
-            "--config.data.block_size=32, or copy the data to a local disk."
-        )
-    if workers < cores - 1:
-        return (
-            f"It has {workers} loader processes on {cores} cores: run the same command with "
-            f"--config.data.workers={cores - 1}."
-        )
-    return (
-        f"Its loader processes already have this host's {cores} cores. Use a host with more cores "
-        "or a faster disk, or store smaller images."
+    remedy = (
+        f"Its {workers} loader processes already use most of this host's {cores} cores, so use a "
+        "host with more cores or a faster disk, or store smaller images."
     )
+    more = min(cores - 1, max(8, 2 * workers))
+    if more > 1.25 * workers:
+        remedy = (
+            f"It has {workers} loader processes on {cores} cores, so run the same command with "
+            f"--config.data.workers={more}."
+        )
+    if in_bucket and settings.data.block_size < 32:
+        remedy += (
+            " Each block of records is also a request to the bucket: copy the data to a local "
+            "disk, or start a new run with --config.data.block_size=32."
+        )
+    return remedy
+
+
+def start_trace(folder: str | Path) -> None:
+    """Profiles the devices, for Perfetto or XProf, until `jax.profiler.stop_trace`."""
+    options = jax.profiler.ProfileOptions()
+    options.python_tracer_level = 0  # It would slow the host and flood the trace.
+    jax.profiler.start_trace(folder, create_perfetto_trace=True, profiler_options=options)
 
 
 def _time_when_ready(arrays: Any) -> float:
@@ -121,11 +130,7 @@ class Profiler:
             if self._tracing:
                 self.close()
             else:
-                options = jax.profiler.ProfileOptions()
-                options.python_tracer_level = 0  # It would slow the host and flood the trace.
-                jax.profiler.start_trace(
-                    self._folder, create_perfetto_trace=True, profiler_options=options
-                )
+                start_trace(self._folder)
                 self._tracing = True
         with jax.profiler.StepTraceAnnotation("train", step_num=number):
             yield

@@ -57,9 +57,10 @@ def with_layout(shapes: Any, mesh: Any) -> Any:
         axes = [axis for axis, size in enumerate(array.shape) if size % group == 0]
         layout = replicated(mesh)
         if group > 1 and axes and getattr(path[-1], "key", None) == "kernel":
-            # By inputs if possible: shards then join without a transposition, and a kernel can be
-            # sliced by outputs, as that of queries, keys and values is, without an exchange.
-            layout = NamedSharding(mesh, PartitionSpec(*[None] * axes[0], "fsdp"))
+            # By input channels if possible: a matrix's shards then join without a transposition,
+            # and the qkv kernel can be cut by its outputs without an exchange.
+            axis = array.ndim - 2 if array.ndim - 2 in axes else axes[-1]
+            layout = NamedSharding(mesh, PartitionSpec(*[None] * axis, "fsdp"))
         return jax.ShapeDtypeStruct(array.shape, array.dtype, sharding=layout)
 
     return jax.tree.map_with_path(place, shapes)

@@ -45,7 +45,7 @@ def _target_config(name: str, chip: Chip, gpu: Gpu) -> str:
     return f"""
         gpu_device_info {{
           cuda_compute_capability {{ major: {gpu.capability} feature_extension: {features} }}
-          core_count: {gpu.multiprocessors} fpus_per_core: {gpu.float32_lanes}
+          core_count: {gpu.multiprocessors} fpus_per_core: {gpu.cuda_cores}
           clock_rate_ghz: {gpu.gigahertz} l2_cache_size: {gpu.l2_cache}
           device_memory_size: {chip.memory} memory_bandwidth: {gpu.bandwidth}
           shared_memory_per_core: {gpu.shared_memory} shared_memory_per_block: 49152
