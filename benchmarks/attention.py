@@ -13,8 +13,9 @@ import jax.numpy as jnp
 from croco_jax.models import attention
 from croco_jax.tasks.compute import Compute
 
-# Tokens, heads and their width in ViT-B: the masked view, the reference, the decoder.
-SHAPES = [(20, 12, 64), (196, 12, 64), (196, 16, 32)]
+# Tokens, heads and their width in ViT-B: the masked view, the reference, the decoder, and
+# with a class token, which is padded to an even number.
+SHAPES = [(20, 12, 64), (196, 12, 64), (196, 16, 32), (197, 12, 64)]
 TOLERANCE = 0.05  # bfloat16 has 8 bits.
 
 

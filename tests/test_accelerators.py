@@ -105,19 +105,40 @@ def test_cudnn_is_chosen_where_jax_supports_it(pretend_gpu, capability, dtype, h
     assert (allowed and attention.cudnn_supports(query, key)) == expected
 
 
-@pytest.mark.parametrize("allowed", [True, False])
-def test_the_gradient_is_traced_through_cudnn(pretend_gpu, allowed):
+@pytest.mark.parametrize(("allowed", "visible"), [(True, 4), (True, 7), (False, 4)])
+def test_the_gradient_is_traced_through_cudnn(pretend_gpu, allowed, visible):
     pretend_gpu("9.0")
     task = make_task(dtype=jnp.bfloat16, allow_cudnn=allowed)
-    variables = jax.eval_shape(task.init, KEY)
-    traced = str(jax.make_jaxpr(step.gradients, 0)(task, variables, random_batch(), KEY))
-    assert ("dot_product_attention_bwd" in traced) == allowed
+    variables, batch = jax.eval_shape(task.init, KEY), random_batch(visible=visible)
+    traced = str(jax.make_jaxpr(step.gradients, 0)(task, variables, batch, KEY))
+    assert traced.count("dot_product_attention_bwd") == 4 * allowed
+
+
+@pytest.mark.parametrize(("queries", "keys"), [(7, 7), (7, 4), (4, 5)])
+def test_padding_an_odd_number_of_tokens_changes_nothing(monkeypatch, queries, keys):
+    plain = jax.nn.dot_product_attention
+
+    def even_only(*arrays, implementation, **lengths):
+        assert not any(x.shape[1] % 2 for x in arrays)
+        return plain(*arrays, **lengths)
+
+    monkeypatch.setattr(jax.nn, "dot_product_attention", even_only)
+    rng = np.random.default_rng(0)
+    *inputs, cotangent = (
+        jnp.asarray(rng.normal(size=(2, n, 3, 8))) for n in (queries, keys, keys, queries)
+    )
+    (ours, ours_back), (theirs, back) = (jax.vjp(f, *inputs) for f in (attention._fused, plain))
+    for found, expected in zip(
+        (ours, *ours_back(cotangent)), (theirs, *back(cotangent)), strict=True
+    ):
+        np.testing.assert_allclose(found, expected, atol=1e-5)
 
 
 @pytest.mark.skipif(jax.default_backend() != "gpu", reason="needs an NVIDIA GPU")
-def test_cudnn_attention_equals_xlas():
+@pytest.mark.parametrize("visible", [4, 7])
+def test_cudnn_attention_equals_xlas(visible):
     fused, plain = (make_task(dtype=jnp.bfloat16, allow_cudnn=on) for on in (True, False))
-    arguments = (jax.jit(plain.init)(KEY), random_batch(), KEY)
+    arguments = (jax.jit(plain.init)(KEY), random_batch(visible=visible), KEY)
     assert "cudnn$fmha" in gradients.lower(fused, *arguments).as_text()
     ours, theirs = (ravel_pytree(gradients(task, *arguments))[0] for task in (fused, plain))
     assert np.linalg.norm(ours - theirs) < 0.02 * np.linalg.norm(theirs)

@@ -134,11 +134,15 @@ def test_fsdp_moves_only_kernels_and_gradients(plan, cards, remat):
     assert moved["all-reduce"] <= 2 * counts["small"] + (kernels / 8 if cards > 8 else 0)
 
 
-@pytest.mark.parametrize(("name", "accumulate"), [("croco_b16", 1), ("catblock_b16", 2)])
-def test_data_parallelism_all_reduces_only_gradients(plan, name, accumulate):
+@pytest.mark.parametrize(
+    ("name", "accumulate", "calls"),
+    [("croco_b16", 1, 4), ("catblock_b16", 2, 6), ("mae_b16", 1, 2)],
+)
+def test_data_parallelism_all_reduces_only_gradients(plan, name, accumulate, calls):
+    """MAE keeps 49 patches, an odd number, for which attention is padded."""
     changes = BOTH | {"optimizer.accumulate": accumulate}
     result, program = plan(f"pretrain/{name}", "h100-8", changes)
-    assert attentions(program) == {1: (4, 4), 2: (6, 6)}[accumulate]
+    assert attentions(program) == (calls, calls)
     assert list(result["collectives"]) == ["all-reduce"]
     reduced = sum(array.size for _, arrays in hlo.collectives(program) for array in arrays)
     assert result["parameters"] <= reduced < 1.1 * accumulate * result["parameters"]

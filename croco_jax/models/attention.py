@@ -9,13 +9,26 @@ from jaxtyping import Array, Float
 _MOST_SCORES, _QUERIES_AT_ONCE = 4096**2, 512
 
 
-def cudnn_supports(query: Array, key: Array) -> bool:
-    """Whether cuDNN's attention takes arrays of these shapes and types."""
-    # Its limits (types, head widths, cuDNN versions) move with each release of JAX, so a trial
-    # trace asks JAX's own checks.
+def _fused(query: Array, key: Array, value: Array) -> Array:
     fused = functools.partial(jax.nn.dot_product_attention, implementation="cudnn")
+    queries, keys = query.shape[1], key.shape[1]
+    if queries % 2 == keys % 2 == 0:
+        return fused(query, key, value)
+    # JAX has no gradient for an odd number of tokens, as a class token or a mask may leave.
+    padded = (
+        jnp.pad(x, ((0, 0), (0, x.shape[1] % 2), (0, 0), (0, 0))) for x in (query, key, value)
+    )
+    lengths = [jnp.full(len(query), count, jnp.int32) for count in (queries, keys)]
+    mixed = fused(*padded, query_seq_lengths=lengths[0], key_value_seq_lengths=lengths[1])
+    return mixed[:, :queries]
+
+
+def cudnn_supports(query: Array, key: Array) -> bool:
+    """Whether cuDNN's attention and its gradient take arrays of these shapes and types."""
+    # Its limits (types, head widths, cuDNN versions) move with each release of JAX, so a trial
+    # trace asks JAX's own checks. Some are made only when a gradient is taken.
     try:
-        jax.eval_shape(fused, query, key, key)
+        jax.eval_shape(lambda *arrays: jax.vjp(_fused, *arrays)[0], query, key, key)
     except RuntimeError:  # NotImplementedError is one.
         return False
     return True
@@ -40,7 +53,7 @@ def attend(
 ) -> Float[Array, "b n heads d"]:
     """Computes attention. `allow_cudnn` says that the target is an NVIDIA card, Ampere or later."""
     if allow_cudnn and cudnn_supports(query, key):
-        return jax.nn.dot_product_attention(query, key, value, implementation="cudnn")
+        return _fused(query, key, value)
     plain = functools.partial(_unfused, key=key, value=value)
     count = query.shape[1]
     if count * key.shape[1] <= _MOST_SCORES:
