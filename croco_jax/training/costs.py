@@ -20,7 +20,8 @@ def product_flops(jaxpr: Any) -> int:
     total = 0
     for equation in jaxpr.eqns:
         name, options = equation.primitive.name, equation.params
-        if name == "dot_general":
+        # A product with a vector is the sum that gives a bias its gradient.
+        if name == "dot_general" and min(each.aval.ndim for each in equation.invars) > 1:
             summed = np.take(equation.invars[0].aval.shape, options["dimension_numbers"][0][0])
             total += 2 * equation.outvars[0].aval.size * math.prod(summed.tolist())
         elif name == "conv_general_dilated":
