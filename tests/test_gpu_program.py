@@ -47,9 +47,11 @@ def plan(tmp_path):
 
 def attentions(program):
     """Counts cuDNN's forward and backward calls."""
-    targets = [op.find(r'custom_call_target="__cudnn.(fmha\w+)') for op in hlo.executed(program)]
-    backward = sum("Backward" in target for target in targets)
-    return sum(map(bool, targets)) - backward, backward
+    calls = collections.Counter()
+    for op, times in hlo.executed(program):
+        if target := op.find(r'custom_call_target="__cudnn.(fmha\w+)'):
+            calls["Backward" in target] += times
+    return calls[False], calls[True]
 
 
 def shares_of_arithmetic(program):
@@ -119,8 +121,8 @@ def test_fsdp_moves_only_kernels_and_gradients(plan, cards, remat):
     assert shares_of_arithmetic(program)["bf16"] > 0.9
 
     moved = collections.Counter()
-    for kind, arrays in hlo.collectives(program):
-        moved[kind] += sum(array.size for array in arrays)
+    for kind, arrays, times in hlo.collectives(program):
+        moved[kind] += times * sum(array.size for array in arrays)
         assert kind != "all-gather" or {array.dtype for array in arrays} == {"bf16"}
     # The amounts are those of the parameters, so no activation is among them.
     assert set(moved) == {"all-gather", "reduce-scatter", "all-reduce"}
@@ -144,7 +146,7 @@ def test_data_parallelism_all_reduces_only_gradients(plan, name, accumulate, cal
     result, program = plan(f"pretrain/{name}", "h100-8", changes)
     assert attentions(program) == (calls, calls)
     assert list(result["collectives"]) == ["all-reduce"]
-    reduced = sum(array.size for _, arrays in hlo.collectives(program) for array in arrays)
+    reduced = sum(n * array.size for _, arrays, n in hlo.collectives(program) for array in arrays)
     assert result["parameters"] <= reduced < 1.1 * accumulate * result["parameters"]
 
 

@@ -55,6 +55,6 @@ def memory(compiled: Any) -> Mapping[str, int]:
 def collectives(compiled: Any) -> dict[str, dict[str, int]]:
     """For each kind, how many one step runs and the bytes that they leave on one device."""
     found: dict[str, collections.Counter] = collections.defaultdict(collections.Counter)
-    for kind, arrays in hlo.collectives(hlo.parse(compiled.as_text())):
-        found[kind].update(count=1, bytes=sum(array.bytes for array in arrays))
+    for kind, arrays, times in hlo.collectives(hlo.parse(compiled.as_text())):
+        found[kind].update(count=times, bytes=times * sum(array.bytes for array in arrays))
     return {kind: dict(found[kind]) for kind in sorted(found)}

@@ -76,16 +76,18 @@ def parse(text: str) -> Program:
     return program
 
 
-def executed(program: Program, computation: str = ENTRY) -> Iterator[Instruction]:
-    """Yields each instruction as often as one run of the program executes it."""
+def executed(
+    program: Program, computation: str = ENTRY, times: int = 1
+) -> Iterator[tuple[Instruction, int]]:
+    """Yields each instruction, and how often one run of the program executes it."""
     for instruction in program[computation]:
-        yield instruction
+        yield instruction, times
         if instruction.callee:
-            yield from list(executed(program, instruction.callee)) * instruction.repeats
+            yield from executed(program, instruction.callee, times * instruction.repeats)
 
 
-def collectives(program: Program) -> Iterator[tuple[str, list[Shape]]]:
-    """Yields the kind of each collective that runs, and the arrays that it leaves on a device."""
-    for instruction in executed(program):
+def collectives(program: Program) -> Iterator[tuple[str, list[Shape], int]]:
+    """Yields each collective's kind, the arrays it leaves on a device, and how often it runs."""
+    for instruction, times in executed(program):
         if (kind := instruction.opcode.removesuffix("-done")) in COLLECTIVES:
-            yield kind, instruction.outputs
+            yield kind, instruction.outputs, times

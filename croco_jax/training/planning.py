@@ -24,11 +24,29 @@ def usable_bytes(chip: Chip) -> int:
     return int(float(share) * chip.memory)
 
 
+def _needed(step: CompiledStep) -> int:
+    return sum(costs.memory(step.program).values())
+
+
 def _divisors(number: int) -> list[int]:
     return [n for n in range(1, number + 1) if number % n == 0]
 
 
-def with_less_memory(step: CompiledStep, usable: int) -> TrainSettings | None:
+def _accumulation_cannot_help(before: CompiledStep, after: CompiledStep, usable: int) -> bool:
+    """Whether even the smallest micro-batches would not fit, judging by two sizes of them.
+
+    Memory is a part that is fixed and a part that is proportional to the micro-batch.
+    """
+    old, new = (step.recipe.settings.optimizer.accumulate for step in (before, after))
+    if not 1 < old < new:  # The first accumulation also adds a copy of the gradients.
+        return False
+    proportional = (_needed(before) - _needed(after)) * old / (new - old)
+    return _needed(after) - proportional > usable
+
+
+def with_less_memory(
+    step: CompiledStep, usable: int, may_accumulate: bool = True
+) -> TrainSettings | None:
     """Returns the settings to try after a step that does not fit, or None if there are none.
 
     The cheapest remedy comes first. FSDP costs little while it stays within a host. Gradient
@@ -49,7 +67,7 @@ def with_less_memory(step: CompiledStep, usable: int) -> TrainSettings | None:
         enough = next((n for n in groups if state / n <= usable / 4), chips)
         return settings.model_copy(update={"fsdp": enough})
 
-    counts = [n for n in _divisors(local_batch) if n > accumulate]
+    counts = [n for n in _divisors(local_batch) if n > accumulate and may_accumulate]
     spare = usable - memory["inputs"]
     count = next((n for n in counts if memory["working"] * accumulate / n <= spare), local_batch)
     if recipe.task.additive and counts and local_batch // count >= _LEAST_MICRO_BATCH:
@@ -133,12 +151,14 @@ def plan(
         return result
 
     usable, given = result["usable_bytes_per_chip"], _memory_flags(settings)
-    while (needed := sum(costs.memory(step.program).values())) > usable:
-        if (smaller := with_less_memory(step, usable)) is None:
+    may_accumulate = True
+    while (needed := _needed(step)) > usable:
+        if (smaller := with_less_memory(step, usable, may_accumulate)) is None:
             return result | {"suggestion": None}
         flags = [flag for flag in _memory_flags(smaller) if flag not in given]
         _log.info(f"That needs {needed / 1e9:.1f} GB a chip. Trying {' '.join(flags)}")
-        step = simulator.compile(smaller, total_steps)
+        before, step = step, simulator.compile(smaller, total_steps)
+        may_accumulate &= not _accumulation_cannot_help(before, step, usable)
     found = _figures(step, simulator, examples, utilization)
     accumulates_more = step.recipe.settings.optimizer.accumulate != settings.optimizer.accumulate
     suggestion = {
@@ -154,7 +174,7 @@ def describe_suggestion(suggestion: dict[str, Any] | None) -> str:
     if suggestion is None:
         return (
             "No setting of remat, fsdp and gradient accumulation makes it fit: it needs more "
-            "chips, or a smaller model or image."
+            "chips, or a smaller batch, model or image."
         )
     text = (
         f"It fits, in {suggestion['bytes_per_chip'] / 1e9:.2f} GB a chip and "
