@@ -74,7 +74,7 @@ def with_less_memory(
         return with_accumulation(count)
     if not settings.remat:
         return settings.model_copy(update={"remat": True})
-    if groups and sum(memory.values()) - state / group + state / chips <= usable:
+    if groups and _needed(step) - state / group + state / chips <= usable:
         return settings.model_copy(update={"fsdp": chips})
     if counts:
         return with_accumulation(count)
@@ -103,10 +103,10 @@ def _figures(
         "estimates": True,
         "dtype": str(step.compute.dtype),
         "parameters": step.recipe.parameters,
-        "bytes_per_chip": sum(memory.values()),
+        "bytes_per_chip": _needed(step),
         "state_bytes_per_chip": memory["inputs"],
         "usable_bytes_per_chip": usable,
-        "fits": sum(memory.values()) <= usable,
+        "fits": _needed(step) <= usable,
         "collectives": costs.collectives(step.program),
         "flops_per_example": flops,
         "recomputed_flops_per_example": computed - flops,
