@@ -25,11 +25,11 @@ from croco_jax.data.footage import hinting, hints, selection, truth
 from croco_jax.metrics import eigen
 
 
-def quality(out, shots):
+def quality(out, frames):
     ratios = []
-    for shot in shots:
-        true, rig = eigen.cropped(truth.reader(shot, "")(), 80), shot.clip.rig
-        disparity = hints.read_shares(out / hints.name_of(shot.name)) * rig.size[1]
+    for frame in frames:
+        true, rig = eigen.cropped(truth.reader(frame, "")(), 80), frame.rig
+        disparity = hints.read_shares(out / hints.name_of(frame.name)) * rig.size[1]
         ratios.append((disparity * true / rig.camera.fx / rig.baseline)[np.isfinite(true)])
     ratios = np.concatenate(ratios)
     return {
@@ -44,10 +44,10 @@ def main():
     import precompute_depth_hints as script
 
     script.DataLoader = lambda dataset, **_: torch.utils.data.DataLoader(dataset)
-    shots = [s for s in selection.select(root, drive, "test")[2] if truth.reader(s, "")]
+    frames = [s for s in selection.select(root, drive, "test")[2] if truth.reader(s, "")]
     rows = [
-        f"{s.clip.folder.relative_to(s.clip.root)} {Path(s.name).stem} {side}"
-        for s in shots
+        f"{s.scene.path.relative_to(s.scene.root)} {Path(s.name).stem} {side}"
+        for s in frames
         for side in "lr"
     ]
     seconds = {"ours": [], "official": [], "official, without its fusion": []}
@@ -78,7 +78,7 @@ def main():
                 np.mean([f.stat().st_size for f in found])
                 for found in (ours.rglob("0*.png"), theirs.rglob("*.npy"))
             ]
-            scores = quality(ours, shots)
+            scores = quality(ours, frames)
     print(json.dumps({"seconds_an_image": seconds, "bytes": sizes, **scores}))
 
 

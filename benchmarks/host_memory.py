@@ -24,7 +24,7 @@ SETTINGS = {
 
 def main(pairs, *overrides):
     with tempfile.TemporaryDirectory() as run:
-        settings = SETTINGS | {"data.path": pairs, "data.validation_path": pairs}
+        settings = SETTINGS | {"data.path": pairs}
         flags = [f"--config.{key}={value}" for key, value in settings.items()]
         command = ["train", "--config=pretrain/tiny", f"--workdir={run}", *flags, *overrides]
         trainer = psutil.Popen(

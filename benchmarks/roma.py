@@ -23,7 +23,7 @@ import torch
 from croco_jax import config
 from croco_jax.data.stage import Stage
 from croco_jax.formats import images
-from croco_jax.geometry.lenses import Lens
+from croco_jax.geometry.cameras import Lens
 from croco_jax.localization import matchers
 from croco_jax.localization.settings import LocalizeSettings
 from croco_jax.matching.effort import CROPS, Linker

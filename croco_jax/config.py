@@ -1,6 +1,7 @@
 """Config files: finding, overriding and checking them."""
 
 import ast
+import contextvars
 import difflib
 import runpy
 from collections.abc import Iterable, Mapping
@@ -15,6 +16,10 @@ from croco_jax.errors import InputError
 _PACKAGE = Path(__file__).parent
 # Inside the package once it is installed, beside it in a checkout.
 _FOLDER = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent / "configs"
+
+
+# While `explicit_keys` runs a user's file: the values of the installed configs that it loads.
+_BASES = contextvars.ContextVar[list[dict[str, Any]] | None]("bases", default=None)
 
 
 class Settings(pydantic.BaseModel):
@@ -59,10 +64,30 @@ def load(name: str) -> ml_collections.ConfigDict:
         path = _FOLDER / f"{installed}.py"
     if path is None:
         raise InputError(f"--config={name}: no such file or config; there are {', '.join(names())}")
+    bases, is_ours = _BASES.get(), _FOLDER.resolve() in path.resolve().parents
+    token = _BASES.set(None if is_ours else bases)
     try:
-        return ml_collections.ConfigDict(runpy.run_path(str(path))["get_config"]())
+        config = ml_collections.ConfigDict(runpy.run_path(str(path))["get_config"]())
     except Exception as error:  # It is the user's program, and may raise anything.
         raise InputError(f"{path}: get_config() failed with {error!r}") from error
+    finally:
+        _BASES.reset(token)
+    if is_ours and bases is not None:
+        bases.append(flatten(config.to_dict()))
+    return config
+
+
+def explicit_keys(name: str, overrides: Iterable[str]) -> set[str]:
+    """Returns the keys that the user has set: by a flag, or in a file, against its recipes."""
+    bases: list[dict[str, Any]] = []
+    token = _BASES.set(bases)
+    try:
+        values = flatten(load(name).to_dict())
+    finally:
+        _BASES.reset(token)
+    changed = (k for k, v in values.items() if all(base.get(k, ...) != v for base in bases))
+    flagged = (word.removeprefix("--config.").partition("=")[0] for word in overrides)
+    return {*(changed if bases else ()), *flagged}
 
 
 def flatten(values: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:

@@ -98,6 +98,13 @@ def real_data():
     return folder
 
 
+@pytest.fixture(scope="session")
+def cases(real_data):
+    if not (folder := real_data.with_name("cases")).is_dir():
+        pytest.skip("needs the inputs that 0.4.0 got wrong, in cases/ beside CROCO_JAX_TEST_DATA")
+    return folder
+
+
 @pytest.fixture
 def cli(capfd):
     """Runs a command and returns its result; `cli.refuses` expects exit 2 and returns stderr."""
@@ -130,26 +137,42 @@ def pairs(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
+def unseen_pairs(tmp_path_factory):
+    """21 pairs of another stretch of the wall."""
+    folder = tmp_path_factory.mktemp("unseen")
+    write_seven_scenes(folder / "wall", [1 + 0.05 * n for n in range(7)])
+    main(["pairs", str(folder / "wall"), f"--out={folder / 'out'}"])
+    return folder / "out"
+
+
+@pytest.fixture(scope="session")
 def gs_pairs(pairs):
     """A copy of `pairs` in the bucket."""
     return copy_folder(pairs, f"gs://{bucket.NAME}/pairs")
 
 
 @pytest.fixture(scope="session")
-def finished_run(tmp_path_factory, pairs):
+def gs_unseen(unseen_pairs):
+    return copy_folder(unseen_pairs, f"gs://{bucket.NAME}/unseen")
+
+
+@pytest.fixture(scope="session")
+def finished_run(tmp_path_factory, pairs, unseen_pairs):
     """Six steps of the small model. Do not change it."""
     folder = tmp_path_factory.mktemp("run")
-    settings = SMALL | {"data.path": pairs, "data.validation_path": pairs}
+    settings = SMALL | {"data.path": pairs, "data.validation_path": unseen_pairs}
     main(["train", "--config=pretrain/tiny", f"--workdir={folder}", *flags(settings)])
     return folder
 
 
 @pytest.fixture
-def train(pairs):
+def train(pairs, unseen_pairs):
     """The arguments of the command that made `finished_run`, with changes."""
 
     def arguments(workdir, changes=None, config="pretrain/tiny"):
-        settings = SMALL | {"data.path": pairs, "data.validation_path": pairs} | (changes or {})
+        settings = (
+            SMALL | {"data.path": pairs, "data.validation_path": unseen_pairs} | (changes or {})
+        )
         return ["train", f"--config={config}", f"--workdir={workdir}", *flags(settings)]
 
     return arguments

@@ -7,8 +7,8 @@ from croco_jax.data.labelled.dataset import Labelled
 from tests.helpers import save
 
 
-def opened(path, kind, split="all", short_side=None, poses=False):
-    return Labelled.open(str(path), [kind], split, "test", short_side, 32, poses)
+def opened(path, kind, split="all", short_side=None):
+    return Labelled.open(str(path), [kind], split, "test", short_side, 32)
 
 
 def samples(path, kind, split="all"):

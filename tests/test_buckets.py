@@ -34,9 +34,11 @@ def test_pairs_are_built_in_a_bucket_as_on_disk(pairs, gs, cli):
     assert len(PairDataset.open(gs)) == 2
 
 
-def test_a_run_in_a_bucket_equals_one_on_disk(finished_run, gs, gs_pairs, train, cli, tmp_path):
+def test_a_run_in_a_bucket_equals_one_on_disk(
+    finished_run, gs, gs_pairs, gs_unseen, train, cli, tmp_path
+):
     run = files.any_path(gs)
-    result = cli(*train(run, {"data.path": gs_pairs, "data.validation_path": gs_pairs}))
+    result = cli(*train(run, {"data.path": gs_pairs, "data.validation_path": gs_unseen}))
     assert losses(run) == losses(finished_run)
     assert_trees_equal(*(checkpoints.read_run(r).variables for r in (run, finished_run)))
     assert files.any_path(result["picture"]).read_bytes().startswith(b"\x89PNG")
@@ -44,11 +46,11 @@ def test_a_run_in_a_bucket_equals_one_on_disk(finished_run, gs, gs_pairs, train,
     assert b"validation/loss" in events.read_bytes()
     assert not (run / folders.LOCK).exists()
 
-    scores = cli("evaluate", f"{gs}/checkpoints/6", f"--data={gs_pairs}", "--batch_size=8")
+    scores = cli("evaluate", f"{gs}/checkpoints/6", f"--data={gs_unseen}", "--batch_size=8")
     assert scores["loss"] == pytest.approx(result["validation/loss"], rel=1e-5)
     cli("export", gs, f"--out={tmp_path / 'a.safetensors'}")
     (run / "a.safetensors").write_bytes((tmp_path / "a.safetensors").read_bytes())
-    again = cli("evaluate", f"{gs}/a.safetensors", f"--data={gs_pairs}", "--batch_size=8")
+    again = cli("evaluate", f"{gs}/a.safetensors", f"--data={gs_unseen}", "--batch_size=8")
     assert again["loss"] == scores["loss"]
 
 

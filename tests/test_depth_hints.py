@@ -55,11 +55,10 @@ def test_two_rigs_learn_one_wall_in_metres(footage, cli, tmp_path):
     np.testing.assert_allclose(cloud.vertices[:, 2], depth.ravel(), rtol=1e-6)
     np.testing.assert_array_equal(cloud.colors[:, :3], rigs.view(7, camera).reshape(-1, 3))
 
-    # Through a lens twice as long, the same picture shows a wall twice as far.
-    longer = croco_jax.load(tmp_path / "run").predict(
-        photo, intrinsics=(2 * camera[0, 0], 2 * camera[1, 1], 128, 96)
+    narrower = croco_jax.load(tmp_path / "run").predict(
+        rigs.view(7, camera)[:, 48:208], intrinsics=(camera[0, 0], camera[1, 1], 80, 96)
     )
-    np.testing.assert_allclose(longer["depth"], 2 * depth, rtol=0.02)
+    assert np.median(narrower["depth"]) == pytest.approx(2, rel=0.1)
     assert cli("evaluate", tmp_path / "run", f"--data={footage['data.path']}")["loss"] < 0.2
     assert "no true depth" in cli.stderr
 
@@ -79,7 +78,7 @@ def test_every_examples_hint_is_the_wall_and_explains_its_other_view(footage, hi
     batch = {name: np.stack([example[name] for example in examples]) for name in examples[0]}
     assert len({(float(e["shift"]), float(e["camera"][2])) for e in examples}) == 4
     hint = batch["hint"][..., 0]
-    assert np.median(hint[hint > 0]) * task.metres_for(dataset.shots[0].clip.rig) == pytest.approx(
+    assert np.median(hint[hint > 0]) * task.metres_for(dataset.frames[0].rig) == pytest.approx(
         2, rel=0.03
     )
 

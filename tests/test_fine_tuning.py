@@ -44,9 +44,20 @@ TASKS = {
 @pytest.fixture(scope="module")
 def data(tmp_path_factory):
     folder = tmp_path_factory.mktemp("labelled")
-    wall = write_seven_scenes(folder / "wall", np.arange(15) * 0.03)
+    wall = write_seven_scenes(folder / "wall", 2 + np.arange(15) * 0.03)
     paths = {"flow": write_chairs(folder / "chairs"), "pose": wall, "depth": wall}
     return dict.fromkeys(TASKS, "rooms:1") | paths | {"probe": write_classes(folder / "photos")}
+
+
+@pytest.fixture(scope="module")
+def unseen(data, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("unseen")
+    chairs = write_chairs(folder / "chairs", count=4)
+    for path in chairs.glob("data/0000[123]_*"):
+        path.unlink()
+    save(folder / "photos/dog/0.jpg", texture(99))
+    rooms = {name: "rooms:1-1" for name, path in data.items() if path == "rooms:1"}
+    return data | rooms | {"flow": chairs, "probe": folder / "photos"}
 
 
 @pytest.fixture
@@ -73,9 +84,9 @@ def numbers(result):
 @pytest.mark.parametrize(
     "name", [pytest.param(n, marks=[pytest.mark.release] * (n == "depth")) for n in TASKS]
 )
-def test_a_task_from_end_to_end(name, fine_tune, data, cli, tmp_path, finished_run):
+def test_a_task_from_end_to_end(name, fine_tune, data, unseen, cli, tmp_path, finished_run):
     (score, field, shape), run = TASKS[name], tmp_path / "run"
-    result = cli(*fine_tune(name, run, {"data.validation_path": data[name]}))
+    result = cli(*fine_tune(name, run, {"data.validation_path": unseen[name]}))
     assert "loaded:   " in cli.stderr and "left new: head" in cli.stderr
     assert np.isfinite(result[f"validation/{score}"])
     assert PIL.Image.open(result["picture"]).width > 150
@@ -86,7 +97,9 @@ def test_a_task_from_end_to_end(name, fine_tune, data, cli, tmp_path, finished_r
     )
     assert numbers(some) == pytest.approx(numbers(others), rel=1e-4, abs=1e-6)
     assert score in some and {"size", "crop", "scaling"} <= some["protocol"].keys()
-    assert some["protocol"]["data"][0]["split"] == ("test" if name in ("pose", "depth") else "all")
+    held_out = name in ("pose", "depth")
+    assert (some["split"], some["trained_on"]) == ("test" if held_out else "all", not held_out)
+    assert ("best_step" in result) != held_out  # A test split chooses nothing.
 
     photos = [tmp_path / "a.png", tmp_path / "b.png"][: 1 + (name in ("flow", "stereo", "pose"))]
     for seed, photo in enumerate(photos):

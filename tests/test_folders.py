@@ -10,7 +10,7 @@ import pytest
 
 from croco_jax import folders, tasks
 from croco_jax.data import pipeline
-from croco_jax.data.footage import selection, sequences
+from croco_jax.data.footage import selection
 from croco_jax.data.pairs.dataset import PairDataset
 from croco_jax.errors import InputError
 from croco_jax.inference import results
@@ -133,8 +133,8 @@ def test_footage_with_equal_names_times_for_names_and_a_truncated_image(cli, tmp
 
     rig("timed", ["1.05", "1.1"])
     (tmp_path / "timed/left/1.05.png").write_bytes(b"")
-    [clip] = sequences.find(str(tmp_path / "timed"))
-    assert [left for left, _ in clip.pairs] == ["left/1.05.png", "left/1.1.png"]
+    [scene] = selection.open_footage(str(tmp_path / "timed"))
+    assert [view.name for view in scene.views] == ["left/1.05.png", "left/1.1.png"]
     assert "1.05.png" in cli.refuses("hints", tmp_path / "timed", f"--out={tmp_path / 'out'}")
     assert (tmp_path / "out/right/1.1.png").exists()
 

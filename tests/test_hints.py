@@ -7,17 +7,17 @@ import numpy as np
 import PIL.Image
 import pytest
 
-from croco_jax.data.footage import selection, sequences, sgm, truth
+from croco_jax.data.footage import selection, sgm, truth
 from croco_jax.metrics import eigen
 from tests import rigs
 from tests.helpers import save
 from tests.rigs import write_opencv, write_rig
 
 
-def stored_depth(hints, shot):
+def stored_depth(hints, frame):
     shares, rig = (
-        cv2.imread(str((hints / shot.name).with_suffix(".png")), -1) / 65535,
-        shot.clip.rig,
+        cv2.imread(str((hints / frame.name).with_suffix(".png")), -1) / 65535,
+        frame.rig,
     )
     assert shares.shape == rig.size
     return rig.camera.fx * rig.baseline / np.where(shares > 0, shares * rig.size[1], np.nan)
@@ -30,8 +30,8 @@ def test_a_63_mm_rig_finds_the_wall_2_m_away(cli, tmp_path, form, raw):
     footage = write_rig(tmp_path / "my rig", form, raw=raw, count=1)
     result = cli("hints", footage, f"--out={tmp_path / 'hints'}")
     assert result["images"] == 2 and PIL.Image.open(result["preview"]).width > 700
-    for shot in selection.select(str(footage), None, "train")[2]:
-        depth = stored_depth(tmp_path / "hints", shot)
+    for frame in selection.select(str(footage), None, "train")[2]:
+        depth = stored_depth(tmp_path / "hints", frame)
         assert np.isfinite(depth).mean() > 0.8
         assert np.nanmedian(depth) == pytest.approx(2, rel=0.02)
 
@@ -95,7 +95,7 @@ def test_only_missing_and_stale_hints_are_made_and_none_is_used_stale(cli, tmp_p
     footage, out = write_rig(tmp_path / "rig"), tmp_path / "out"
     hints = "hints", footage, f"--out={out}"
     assert [cli(*hints)["made"] for _ in range(2)] == [6, 0]
-    assert [left for left, _ in sequences.find(str(footage))[0].pairs] == [
+    assert [view.name for view in selection.open_footage(str(footage))[0].views] == [
         f"left/left_{n}.png" for n in (9, 10, 11)
     ]
     (out / "right/right_10.png").unlink()
@@ -144,29 +144,29 @@ def test_hints_on_a_real_drive_agree_with_its_lidar(kitti, cli, tmp_path):
     assert cli("hints", source, f"--out={tmp_path / 'out'}")["images"] == 6
     assert "1 of 4 listed frames are missing" in cli.stderr
     ratios = []
-    for shot in selection.select(source, None, "test")[2]:
-        true = eigen.cropped(truth.reader(shot, "")(), 80)
-        ratios += (stored_depth(tmp_path / "out", shot) / true)[np.isfinite(true)].tolist()
+    for frame in selection.select(source, None, "test")[2]:
+        true = eigen.cropped(truth.reader(frame, "")(), 80)
+        ratios += (stored_depth(tmp_path / "out", frame) / true)[np.isfinite(true)].tolist()
     covered = np.array(ratios)[np.isfinite(ratios)]
     assert len(covered) > 0.93 * len(ratios)
     assert (np.abs(np.log(covered)) < np.log(1.25)).mean() > 0.88
 
 
 def test_lidar_agrees_with_the_improved_truth(kitti, real_data):
-    shot = selection.select(f"{kitti}@2011_09_26_drive_0001_sync", None, "test")[2][1]
+    frame = selection.select(f"{kitti}@2011_09_26_drive_0001_sync", None, "test")[2][1]
     lidar, improved = (
-        truth.reader(shot, folder)() for folder in ("", str(real_data / "kitti_depth"))
+        truth.reader(frame, folder)() for folder in ("", str(real_data / "kitti_depth"))
     )
     # The scanner is 27 cm behind the camera, and the protocol is a pixel up and to the left.
     assert np.nanmedian(lidar[:-1, :-1] - improved[1:, 1:]) == pytest.approx(0.27, abs=0.05)
     assert np.nanmedian(np.abs(lidar[:-1, :-1] - improved[1:, 1:] - 0.27)) < 0.1
-    assert shot.clip.rig.baseline * shot.clip.rig.camera.fx == pytest.approx(384.38, abs=0.01)
+    assert frame.rig.baseline * frame.rig.camera.fx == pytest.approx(384.38, abs=0.01)
 
 
 def test_flying_things_has_its_own_camera_and_truth(real_data, cli, tmp_path):
     cli("hints", real_data / "FlyingThings3D", f"--out={tmp_path}", "--width=512")
-    [shot] = selection.select(str(real_data / "FlyingThings3D"), None, "test")[2]
-    assert np.nanmedian(stored_depth(tmp_path, shot) / truth.reader(shot, "")()) == pytest.approx(
+    [frame] = selection.select(str(real_data / "FlyingThings3D"), None, "test")[2]
+    assert np.nanmedian(stored_depth(tmp_path, frame) / truth.reader(frame, "")()) == pytest.approx(
         1, abs=0.02
     )
 
@@ -188,8 +188,8 @@ def test_where_rows_cannot_tell_whether_images_are_rectified_the_user_says(cli, 
     (tmp_path / "rig/rectified.txt").touch()
     cli(*hints)
     assert "baseline 0.063 m" in cli.stderr
-    [shot] = selection.select(str(tmp_path / "rig"), None, "test")[2]
-    assert np.nanmedian(stored_depth(tmp_path / "out", shot)) == pytest.approx(2, rel=0.02)
+    [frame] = selection.select(str(tmp_path / "rig"), None, "test")[2]
+    assert np.nanmedian(stored_depth(tmp_path / "out", frame)) == pytest.approx(2, rel=0.02)
 
 
 def test_bad_files_and_other_footage_of_the_same_names_cost_no_hints(cli, tmp_path):
@@ -206,7 +206,7 @@ def test_bad_files_and_other_footage_of_the_same_names_cost_no_hints(cli, tmp_pa
     other = write_rig(tmp_path / "other", baseline=0.1)
     assert "same names" in cli.refuses("hints", other, f"--out={out}")
     validation = Footage(str(other), None, "validation", (64, 64), False, str(out))
-    assert not validation.hint(validation.shots[0]).any()
+    assert not validation.hint(validation.frames[0]).any()
     assert cli("hints", footage.rename(tmp_path / "moved"), f"--out={out}")["made"] == 0
 
 

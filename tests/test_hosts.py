@@ -23,9 +23,9 @@ SPLIT = {"fsdp": 4, "remat": True}
 
 
 @pytest.fixture(scope="module")
-def twenty(pairs):
+def twenty(pairs, unseen_pairs):
     def arguments(workdir, changes=None):
-        settings = SMALL | TWENTY | {"data.path": pairs, "data.validation_path": pairs}
+        settings = SMALL | TWENTY | {"data.path": pairs, "data.validation_path": unseen_pairs}
         settings |= changes or {}
         return ["train", "--config=pretrain/tiny", f"--workdir={workdir}", *flags(settings)]
 
@@ -87,8 +87,10 @@ def terminate_with_loaders():
 
 
 @pytest.mark.long
-def test_sigterm_to_one_host_saves_a_step_that_other_hosts_resume(twenty, alone, gs, gs_pairs):
-    run, data = files.any_path(gs), {"data.path": gs_pairs, "data.validation_path": gs_pairs}
+def test_sigterm_to_one_host_saves_a_step_that_other_hosts_resume(
+    twenty, alone, gs, gs_pairs, gs_unseen
+):
+    run, data = files.any_path(gs), {"data.path": gs_pairs, "data.validation_path": gs_unseen}
     arguments = twenty(run, data | {"fsdp": 2, "data.workers": 1, "hang_timeout": 45})
     before = functools.partial(at_step, 4, terminate_with_loaders)
     with hosts.started(arguments, hosts=2, before=before) as job:

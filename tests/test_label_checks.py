@@ -40,7 +40,7 @@ def kitchen(real_data, tmp_path):
     ],
 )
 def test_a_spoilt_capture_is_refused(kitchen, cli, tmp_path, kind, change, shown):
-    assert len(opened(kitchen, "depth", poses=True)) == 20
+    assert len(opened(kitchen, "depth")) == 20
     for file in kitchen.glob(f"*.{kind}.*"):
         save(file, change(np.loadtxt(file) if kind == "pose" else np.asarray(PIL.Image.open(file))))
     run = tmp_path / "run"

@@ -51,13 +51,11 @@ def test_real_labels_align_their_images(real_data, folder, kind, errors):
 
 def test_the_real_capture_gives_flow_and_holds_out_its_last_fifth(real_data):
     numbers = {
-        split: [e.frame.number for e in opened(real_data / "7scenes", "depth", split).entries]
+        split: [e.view.index for e in opened(real_data / "7scenes", "depth", split).entries]
         for split in ("train", "test")
     }
     assert numbers == {"train": list(range(0, 800, 5)), "test": list(range(800, 1000, 5))}
-    pairs = frame_pairs.in_time(
-        opened(real_data / "7scenes", "depth", "800-995", poses=True), 10, False
-    )
+    pairs = frame_pairs.in_time(opened(real_data / "7scenes", "depth", "800-995"), 10, False)
     assert len(pairs) == 38
     warped, plain = np.mean(
         [warp_errors(frame_pairs.with_flow(r.load())) for r in pairs[::6]], axis=0
@@ -234,9 +232,7 @@ def test_published_splits(tmp_path):
 
 @pytest.mark.parametrize("write", [write_seven_scenes, write_scannet, write_tum])
 def test_every_capture_gives_the_flow_of_its_wall(tmp_path, write):
-    pairs = frame_pairs.in_time(
-        opened(write(tmp_path, [0, 0.1, 0.2]), "depth", poses=True), 2, False
-    )
+    pairs = frame_pairs.in_time(opened(write(tmp_path, [0, 0.1, 0.2]), "depth"), 2, False)
     [sample] = [frame_pairs.with_flow(record.load()) for record in pairs[:]]
     pixels = 0.2 * 100 / 2 * sample["first"].shape[1] / 128
     np.testing.assert_allclose(np.nanmean(sample["flow"], axis=(0, 1)), [-pixels, 0], atol=0.02)
@@ -258,7 +254,7 @@ def test_nyu_as_mat_and_as_prepared_folders(tmp_path):
         sample["depth"][..., 0], np.where(depths[1] > 2, depths[1], np.nan)
     )
 
-    prepared = tmp_path / "prepared"
+    prepared = tmp_path / "NYUv2"
     save(prepared / "test/rgb/data/0001.png", texture(1))
     save(prepared / "test/depth/data/0001.png", (depths[1] * 6553.6).astype(np.uint16))
     assert np.isfinite(samples(prepared, "depth", "test")[0]["depth"]).all()
@@ -338,7 +334,7 @@ def test_rendered_labels_agree_with_each_other():
     warped, plain = warp_errors(rendered("stereo")[1])
     assert warped < 0.4 * plain
     (entry, sample), normals = rendered("depth"), rendered("normal")[1]["target"] / 127.5 - 1
-    points = entry.frame.camera.unproject(sample["depth"][..., 0])
+    points = entry.view.camera.unproject(sample["depth"][..., 0])
     towards = np.cross(points[1:, :-1] - points[:-1, :-1], points[:-1, 1:] - points[:-1, :-1])
     cosines = (towards * normals[:-1, :-1]).sum(axis=-1) / np.linalg.norm(towards, axis=-1)
     assert np.median(cosines) > 0.99

@@ -11,7 +11,7 @@ import pytest
 from scipy.spatial.transform import Rotation
 
 from croco_jax.geometry import rigid
-from croco_jax.geometry.lenses import Lens
+from croco_jax.geometry.cameras import Lens
 from croco_jax.localization import matchers
 from croco_jax.matching import dense, flow
 from croco_jax.matching.pictures import Picture

@@ -6,13 +6,12 @@ import pytest
 import scipy.spatial
 from scipy.spatial.transform import Rotation
 
-from croco_jax.data.readers import recordings
+from croco_jax.data.readers import photos
 from croco_jax.errors import InputError
 from croco_jax.formats import challenge, images, times
 from croco_jax.formats.frame_names import FrameNames
 from croco_jax.geometry import rigid
-from croco_jax.geometry.cameras import Camera
-from croco_jax.geometry.lenses import Lens
+from croco_jax.geometry.cameras import Camera, Lens
 from croco_jax.localization import extra_pairs, scaling
 from croco_jax.localization.motions import Motion
 from croco_jax.matching import matcher, revisits, sift, two_view
@@ -129,7 +128,7 @@ def test_the_boxes_of_extra_pairs_follow_the_picture_s_turn(tmp_path):
 def test_frames_sort_naturally_and_depth_maps_are_none(tmp_path):
     for name in ("f10.color.PNG", "f2.color.jpg", "f2.depth.png", ".DS_Store", "notes.txt"):
         (tmp_path / name).touch()
-    views = recordings.read(tmp_path, recordings.Selection(), tmp_path).views
+    views = photos.views(tmp_path, tmp_path)
     assert [(view.name, view.index) for view in views] == [
         ("f2.color.jpg", 2),
         ("f10.color.PNG", 10),
@@ -140,8 +139,8 @@ def test_photos_named_by_their_time_are_in_its_order(tmp_path):
     names = ["t1.05.png", "t1.1.png", "t1.15.png", "t10.0.png"]
     for name in (*names, "mask.png"):
         (tmp_path / name).touch()
-    found = recordings.read(tmp_path, recordings.Selection(), tmp_path, tmp_path / "mask.png")
-    assert [view.name for view in found.views] == names
+    found = photos.views(tmp_path, tmp_path, tmp_path / "mask.png")
+    assert [view.name for view in found] == names
 
 
 @pytest.mark.parametrize("kind", ["bits", "jpeg", "painted", "erased", "layer", "palette"])

@@ -9,7 +9,7 @@ import transformers
 
 from croco_jax import config
 from croco_jax.errors import InputError
-from croco_jax.geometry.lenses import Lens
+from croco_jax.geometry.cameras import Lens
 from croco_jax.localization import matchers
 from croco_jax.localization.settings import RomaSettings
 from croco_jax.matching import dense, networks

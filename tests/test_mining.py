@@ -10,7 +10,7 @@ import PIL.Image
 import pytest
 import scipy.spatial
 
-from croco_jax.data.pairs import mining
+from croco_jax.data import view_pairs
 from croco_jax.data.pairs.dataset import PairDataset
 from croco_jax.data.readers import scannet
 from croco_jax.formats import images
@@ -114,7 +114,7 @@ def test_work_grows_with_the_length_of_a_capture_not_its_square():
     for views in (1000, 10_000):
         rng = np.random.default_rng(0)
         points = rng.random((views, 16, 3)) + np.arange(views)[:, None, None] % 100 * [0.1, 0, 0]
-        pairs = mining._candidates(points, 200 * views, rng)
+        pairs = view_pairs._candidates(points, 200 * views, rng)
         assert len(np.unique(np.sort(pairs), axis=0)) == len(pairs)
         assert np.abs(np.diff(pairs % 100)).max() <= 13  # Views that share a place,
         assert np.median(np.abs(np.diff(pairs))) > views / 5  # also far apart in time.
@@ -131,7 +131,7 @@ def test_a_capture_that_was_stopped_does_not_read_its_depth_again(tmp_path, cli,
     with monkeypatch.context() as patch:
         patch.setattr(covisibility, "overlap", stop)
         cli.refuses("pairs", source, f"--out={out}", code=130)
-    monkeypatch.setattr(images, "read_depth", stop)
+    monkeypatch.setattr(view_pairs, "_thin", stop)
     cli("pairs", source, f"--out={out}")
     assert mined(out) == expected(XS)
 

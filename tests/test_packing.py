@@ -8,14 +8,18 @@ from tests.helpers import assert_trees_equal, write_seven_scenes
 from tests.labelled import opened, samples, write_chairs, write_classes, write_map
 
 
+def described(entry):
+    view = entry.view
+    place = view and (view.sequence, view.index, view.camera, view.cam_from_world)
+    return entry.name, entry.splits, entry.group, place
+
+
 def assert_same(source, packed, kind):
     theirs, ours = opened(source, kind), opened(packed, kind)
     assert ours.fingerprint == theirs.fingerprint
     assert list(ours.collection.classes) == list(theirs.collection.classes)
     for a, b in zip(ours.entries, theirs.entries, strict=True):
-        assert_trees_equal(
-            (a.name, a.splits, a.group, a.frame), (b.name, b.splits, b.group, b.frame)
-        )
+        assert_trees_equal(described(a), described(b))
     assert_trees_equal(samples(packed, kind), samples(source, kind))
 
 

@@ -53,7 +53,7 @@ def test_a_shard_trusts_no_receipt_from_before_another_command_and_drops_nothing
         (*plain, "--hold_out_frames=0.3", f"--shard_index={n}", "--shard_count=2") for n in (0, 1)
     ]
     assert [cli(*shard)["complete"] for shard in shards] == [False, True]
-    pairs = cli(*plain)["pairs"]
+    pairs = cli(*plain, "--hold_out_frames=0")["pairs"]
     assert not cli(*shards[1])["complete"]
     assert "0 frames" in cli.refuses(*shards[0], "--frames=500-600")
     assert [sum(part.shards) for part in read_parts(tmp_path / "out") if part.split == "train"] == [
@@ -89,13 +89,17 @@ def test_impossible_shards(cli, tmp_path, flags):
 
 def test_a_scene_s_split_does_not_depend_on_the_others():
     def held_out(rooms):
-        orders = splitting.orders(list(map(Room, rooms)), PairSettings(hold_out_scenes=0.2))
-        return {source.number for source, own in orders if own.split == "validation"}
+        orders = splitting.orders(
+            {str(n): Room(n) for n in rooms}, PairSettings(hold_out_scenes=0.2)
+        )
+        return {source.number for source, _, own in orders if own.split == "validation"}
 
     assert 170 < len(held_out(range(1000))) < 230
     meshes = [Scan("mesh.ply", Path(f"/replica/room_{n}/mesh.ply")) for n in range(100)]
-    orders = splitting.orders(meshes, PairSettings(hold_out_scenes=0.5))
-    assert 35 < sum(own.split == "validation" for _, own in orders) < 65
+    orders = splitting.orders(
+        {mesh.place: mesh for mesh in meshes}, PairSettings(hold_out_scenes=0.5)
+    )
+    assert 35 < sum(own.split == "validation" for *_, own in orders) < 65
     assert held_out(range(500, 600)) == held_out(range(1000)) & set(range(500, 600))
 
 
@@ -107,13 +111,14 @@ def test_held_out_frames_are_a_stretch_apart_and_leave_when_no_longer_held_out(
     result = cli(*arguments, "--hold_out_frames=0.25")
 
     def frames(split):
-        found = PairDataset.open(tmp_path / "out", [split])[:]
+        found = PairDataset.open(tmp_path / "out", split)[:]
         return {index for record in found for index in (record.first_index, record.second_index)}
 
     assert (frames("train"), frames("validation")) == (set(range(8)), {9, 10, 11})
     assert (result["validation_pairs"], result["scenes"]) == (3, 1)
     assert cli("evaluate", finished_run, f"--data={tmp_path / 'out'}")["examples"] == 3
-    assert "validation_pairs" not in cli(*arguments)
+    assert cli(*arguments) == result
+    assert "validation_pairs" not in cli(*arguments, "--hold_out_frames=0")
     assert frames("train") == set(range(12))
     assert "no frames" in cli.refuses(
         "pairs", *ROOMS, f"--out={tmp_path / 'b'}", "--hold_out_frames=0.1"

@@ -131,10 +131,10 @@ def test_a_mistake_is_refused_before_anything_is_created(launch, own, changes, s
     assert shown in launch(*own, changes=changes, refused=True)
 
 
-def test_the_runs_folder_is_checked_on_the_laptop(launch, cloud, gs, finished_run, gs_pairs):
+def test_the_runs_folder_is_checked_on_the_laptop(launch, cloud, gs, finished_run, gs_unseen):
     assert "would be lost with the slice" in launch(workdir="runs/a", refused=True)
     copy_folder(finished_run, gs)
-    same = {"data.validation_path": gs_pairs}
+    same = {"data.validation_path": gs_unseen}
     assert "seed: was 0, now 1" in launch(changes=same | {"seed": 1}, refused=True)
     assert not launch(changes=same)  # It has finished.
 

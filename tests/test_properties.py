@@ -18,8 +18,7 @@ from croco_jax.data import pipeline
 from croco_jax.errors import InputError
 from croco_jax.formats import challenge, displacements, trajectories
 from croco_jax.geometry import procrustes, reprojection, rigid, sampling, warping
-from croco_jax.geometry.cameras import Camera
-from croco_jax.geometry.lenses import Lens
+from croco_jax.geometry.cameras import Camera, Distortion, Lens
 from croco_jax.weights import croco_kwargs
 from tests import absurd
 from tests.labelled import write_map
@@ -74,7 +73,7 @@ def test_undistorting_undoes_opencvs_distortion(camera, terms, rng):
     points, still = np.pad(rays, ((0, 0), (0, 1)), constant_values=1), np.zeros(3)
     pixels = cv2.projectPoints(points, still, still, camera.matrix, np.array(distortion))[0][:, 0]
     np.testing.assert_allclose(
-        Lens(camera, (32, 32), distortion).undistort(pixels), rays, atol=1e-4
+        Lens(camera, (32, 32), Distortion(distortion)).undistort(pixels), rays, atol=1e-4
     )
 
 

@@ -1,4 +1,4 @@
-"""What release 0.3.0 stored, and what it got from it. Every later release must pass these.
+"""What releases 0.3.0 and 0.4.0 stored, and got from it. Every later release must pass these.
 
 Never make an archive in `specimens/` again: add one for a new format.
 """
@@ -15,7 +15,7 @@ from croco_jax.data.footage.dataset import Footage
 from croco_jax.data.pairs.dataset import PairDataset
 from croco_jax.formats import images
 from tests import labelled
-from tests.helpers import assert_trees_equal, wall_image, wall_overlap
+from tests.helpers import assert_trees_equal, losses, wall_image, wall_overlap
 
 
 @pytest.fixture(autouse=True)
@@ -61,8 +61,8 @@ def test_a_run_resumes_with_its_optimiser(cli):
 
 def test_hints(cli):
     footage = Footage("footage", None, "train", (32, 64), False, "hints")
-    for shot in footage.shots:
-        hint = footage.hint(shot)
+    for frame in footage.frames:
+        hint = footage.hint(frame)
         assert np.mean(hint > 0) > 0.7 and np.median(hint[hint > 0]) == pytest.approx(4, abs=0.01)
     assert cli("hints", "footage", "--out=hints")["made"] == 0
 
@@ -71,3 +71,35 @@ def test_a_packed_dataset():
     [sample] = labelled.samples("packed", "flow")
     np.testing.assert_array_equal(sample["flow"], np.full((40, 48, 2), (1, 0)))
     np.testing.assert_array_equal(sample["second"], np.roll(sample["first"], 1, axis=1))
+
+
+@pytest.fixture
+def commands_of_0_4_0(tmp_path, monkeypatch):
+    """Two runs that were stopped at step 2 of 4, with their flags and the losses they led to."""
+    with tarfile.open(Path(__file__).with_name("specimens") / "runs_of_0_4_0.tar.xz") as archive:
+        archive.extractall(tmp_path / "0.4.0", filter="data")
+    monkeypatch.chdir(tmp_path / "0.4.0")
+    return files.read_json(Path("commands.json"))
+
+
+@pytest.mark.parametrize("run", ["pretrain", "flow"])
+def test_a_run_of_0_4_0_resumes_with_the_same_command(commands_of_0_4_0, cli, run):
+    """One validated on its training pairs. The other paired frames by their numbers, and had the
+    decoder's depth that it asked for replaced."""
+    stored = commands_of_0_4_0[run]
+    result = cli("train", f"--workdir={run}", *stored["flags"])
+    assert "Resuming at step 2" in cli.stderr
+    assert list(losses(Path(run)).values()) == pytest.approx(
+        list(stored["losses"].values()), rel=1e-4
+    )
+    assert not {"validation/loss", "best_step"} & result.keys()
+    assert cli("train", f"--workdir={run}", *stored["flags"])["step"] == 4
+    assert "seed" in cli.refuses("train", f"--workdir={run}", *stored["flags"], "--config.seed=1")
+
+
+def test_a_dataset_of_0_4_0_stays_the_same_and_is_known_to_be_trained_on(commands_of_0_4_0, cli):
+    before = PairDataset.open("pairs").fingerprint
+    assert cli("evaluate", "pretrain", "--data=pairs")["trained_on"] is True
+    Path("wall").rename("renamed")
+    assert cli("pairs", "renamed", "--out=pairs", "--size=16", "--max_pairs=8")["pairs"] == 8
+    assert PairDataset.open("pairs").fingerprint == before

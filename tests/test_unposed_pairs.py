@@ -21,7 +21,7 @@ from tests import walks
 
 
 def records(out, split="train"):
-    return PairDataset.open(out, [split])[:]
+    return PairDataset.open(out, split)[:]
 
 
 def true_overlap(first, second, room=0):

@@ -7,11 +7,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from croco_jax.data.footage import selection
-from croco_jax.data.footage.sequences import Clip
 from croco_jax.data.readers import ade, captures, flow, nyu, official_pairs, taskonomy, tum
+from croco_jax.data.scene import Scene, View
 from croco_jax.formats import calibration, challenge, kitti, stereo_calibration, times, trajectories
 from croco_jax.formats.frame_names import FrameNames
-from croco_jax.geometry.lenses import Lens
+from croco_jax.geometry.cameras import Lens
 from croco_jax.localization import extra_pairs
 from croco_jax.matching.pictures import Picture
 
@@ -33,8 +33,8 @@ class Text(NamedTuple):
 
 
 def _eigen(path):
-    pairs = [(f"{n:010d}.png", "") for n in range(20)]
-    shots = selection._listed(path, [Clip("", Path(), Path(DRIVE), None, pairs)])
+    views = [View(f"{n:010d}.png", n, None) for n in range(20)]
+    shots = selection._listed(path, [Scene("", Path(DRIVE), Path(), views)])
     return [[shot.position, shot.side] for shot in shots]
 
 
@@ -85,7 +85,7 @@ TEXTS = [
         '{\n  "fx": 935.5,\n  "fy": 936.5,\n  "Cx": 501.25,\n  "Cy": 1001.75\n}\n',
         None,
         calibration.read_json_camera,
-        [[935.5, 936.5, 501.25, 1001.75], []],
+        [[935.5, 936.5, 501.25, 1001.75], [[], 0]],
     ),
     Text(
         "groundtruth.txt",
@@ -196,7 +196,7 @@ TEXTS = [
         "TrainSplit.txt",
         "sequence1\nsequence3\n",
         " ",
-        lambda path: [captures._listed_split(path.parent / f"seq-0{n}") for n in (1, 2, 3)],
+        lambda path: [captures.listed_split(path.parent / f"seq-0{n}") for n in (1, 2, 3)],
         ["train", "unused", "train"],
     ),
     Text(

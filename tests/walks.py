@@ -2,6 +2,7 @@
 
 import csv
 import functools
+import itertools
 
 import cv2
 import numpy as np
@@ -10,6 +11,7 @@ from scipy.spatial.transform import Rotation
 
 from croco_jax.data.rooms import furnishing, rendering
 from croco_jax.geometry import rigid
+from tests import helpers
 
 SIZE = 320
 CAMERA = rendering.camera(SIZE)
@@ -37,6 +39,39 @@ def image(cam_from_world, number=0):
     return room(number)[0].image(cam_from_world, SIZE)
 
 
+@functools.cache
+def views(count):
+    """Images of the walk's first steps. Do not change them."""
+    return [image(pose(step)) for step in range(count)]
+
+
+def through_lens(cam_from_world, rays):
+    """Renders what is seen along `rays` [h, w, 3], from six pinhole views around the camera."""
+    result = np.zeros((*rays.shape[:2], 3), np.uint8)
+    best = np.zeros(rays.shape[:2])
+    for x, y in itertools.product((-40, 0, 40), (-20, 20)):
+        turn = Rotation.from_euler("yx", (x, y), degrees=True).as_matrix()
+        turned = rays @ turn.T
+        at = np.nan_to_num(CAMERA.project(turned)).astype(np.float32)
+        seen = cv2.remap(image(rigid.pose(turn, np.zeros(3)) @ cam_from_world), at, None, 1)
+        nearest = (turned[..., 2] > best) & ((at > 0) & (at < SIZE - 1)).all(axis=-1)
+        result[nearest], best[nearest] = seen[nearest], turned[nearest][:, 2]
+    return result
+
+
+def save_capture(folder, steps, number=0, size=64, change=lambda pose: pose, units=1000):
+    """A posed RGB-D capture in the 7-Scenes layout. `change` spoils each camera-to-world pose."""
+    renderer = room(number)[0]
+    helpers.save(folder / "camera-intrinsics.txt", rendering.camera(size).matrix)
+    for n, step in enumerate(steps):
+        stem, own = folder / "seq-01" / f"frame-{n:06d}", pose(step, number)
+        depth = (renderer.depth(own, size) * units).round().astype(np.uint16)
+        helpers.save(stem.with_suffix(".color.png"), renderer.image(own, size))
+        helpers.save(stem.with_suffix(".depth.png"), depth)
+        helpers.save(stem.with_suffix(".pose.txt"), change(np.linalg.inv(own)))
+    return folder
+
+
 def save(folder, pictures, poses=None, name="{}.png", **options):
     """Gives the arguments that name the frames and their truth."""
     folder.mkdir(parents=True, exist_ok=True)
@@ -52,7 +87,8 @@ def save_video(path, pictures):
     """At 10 frames a second."""
     path.parent.mkdir(exist_ok=True)
     plain = path.with_name("plain.avi")
-    writer = cv2.VideoWriter(str(plain), cv2.VideoWriter.fourcc(*"MJPG"), 10, (SIZE, SIZE))
+    size = pictures[0].shape[1::-1]
+    writer = cv2.VideoWriter(str(plain), cv2.VideoWriter.fourcc(*"MJPG"), 10, size)
     for pixels in pictures:
         writer.write(pixels[..., ::-1].copy())
     writer.release()

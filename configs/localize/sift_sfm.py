@@ -13,6 +13,7 @@ def get_config() -> ConfigDict:
     config.step = placeholder(float)  # Metres, of the median step.
     config.travel = placeholder(str)
     config.max_seconds = placeholder(float)
+    config.check_camera = True
     config.picture = dict(quarter_turns=placeholder(int), crop=(0, 0, 1, 1), longest_side=1600)
     config.matcher = dict(name="sift", keypoints=8000, ratio=0.85)
     config.effort = dict(crops="never", turn_above=12.0, enough=500)

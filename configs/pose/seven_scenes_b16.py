@@ -25,6 +25,7 @@ def get_config() -> ConfigDict:
         translation_weight=100.0,
         loss="squared",
         frame_gap=10,
+        min_overlap=0.5,
         neighbours=20,
         turn=5.0,
         shared_turn=0.0,

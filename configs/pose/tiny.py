@@ -20,6 +20,8 @@ def get_config() -> ConfigDict:
         field_of_view=58.0,
         translation_weight=0.5,
         loss="root",
+        frame_gap=None,
+        min_overlap=0.6,
         neighbours=None,
         turn=4.0,
         shared_turn=4.0,

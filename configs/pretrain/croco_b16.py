@@ -26,7 +26,7 @@ def get_config() -> ConfigDict:
     config.profile_steps = ""
     config.data = dict(
         path="",
-        validation_path="",
+        validation_path="auto",  # The validation split of `path`, if it has one.
         batch_size=256,  # Global, whatever the number of devices.
         validation_examples=4096,
         workers=placeholder(int),

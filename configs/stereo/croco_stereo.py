@@ -16,7 +16,7 @@ def get_config() -> ConfigDict:
     config.steps, config.epochs = None, 32
     config.eval_every = config.checkpoint_every = 10_000
     config.data.batch_size = 6
-    del config.task.frame_gap
+    del config.task.frame_gap, config.task.min_overlap
     config.task.update(
         name="stereo",
         image_size=(352, 704),

@@ -11,7 +11,7 @@ from croco_jax.data.spatial import Spatial
 
 def get_config() -> ConfigDict:
     config = load("flow/tiny")
-    del config.task.frame_gap
+    del config.task.frame_gap, config.task.min_overlap
     config.task.update(
         name="stereo",
         large_stretch_x=None,

@@ -24,15 +24,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(flags: argparse.Namespace) -> dict[str, Any]:
-    from croco_jax import config, files
+    from croco_jax import files
     from croco_jax.training import benchmarking, inheriting
     from croco_jax.training.settings import TrainSettings
 
     if flags.steps < 1:
         raise InputError(f"--steps={flags.steps}: must be positive")
-    settings = inheriting.as_trained(
-        TrainSettings.of(config.resolve(flags.config, flags.overrides))
-    )
+    settings = inheriting.as_trained(TrainSettings.resolve(flags.config, flags.overrides))
     trace = None if flags.trace is None else str(files.local_path(flags.trace))
     result = benchmarking.benchmark(settings, flags.steps, flags.with_input, trace)
     _log.info(benchmarking.describe(result))

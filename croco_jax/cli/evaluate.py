@@ -3,7 +3,8 @@
   croco-jax evaluate runs/tiny --data=pairs/unseen
   croco-jax evaluate runs/flow --data=MPI-Sintel --split=validation
 
-It follows the task's published protocol. --config.task.KEY=VALUE overrides a setting of the task.
+It follows the task's published protocol, and says which split it scored and whether the model has
+trained on that. --config.task.KEY=VALUE overrides a setting of the task.
 """
 
 import argparse
@@ -31,7 +32,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(flags: argparse.Namespace) -> dict[str, Any]:
     from croco_jax.data.pipeline import Mixture
     from croco_jax.inference.opening import open_model
-    from croco_jax.training import devices, sharding
+    from croco_jax.training import devices, held_out, sharding
     from croco_jax.training.evaluation import Evaluator, predictor
 
     if flags.batch_size < 1:
@@ -39,7 +40,9 @@ def run(flags: argparse.Namespace) -> dict[str, Any]:
     if not flags.data.strip(", "):
         raise InputError("--data: is empty")
     compute = devices.configure(flags.dtype)
-    saved, _, task = open_model(flags.model, model_flags.settings(flags), compute, flags.overrides)
+    saved, _, task = open_model(
+        flags.model, model_flags.settings(flags), compute, flags.overrides, scoring=True
+    )
     if task is None:
         raise InputError(f"{flags.model}: is an encoder alone, which has no task to be scored on")
     data = Mixture.open(flags.data, lambda path: task.open(path, flags.split, "test"), "--data")
@@ -47,4 +50,5 @@ def run(flags: argparse.Namespace) -> dict[str, Any]:
     variables = sharding.place(saved.variables, sharding.replicated(mesh))
     score = functools.partial(Evaluator(task, mesh, min(batch_size, data.size)), variables)
     predict = predictor(task, variables, mesh, batch_size)
-    return task.evaluate(data.datasets, score, predict) | {"step": saved.step}
+    result = task.evaluate(data.datasets, score, predict)
+    return result | held_out.describe(saved, data.datasets) | {"step": saved.step}

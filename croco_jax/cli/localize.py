@@ -32,6 +32,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--config", default="localize/sift_sfm", metavar="C", help="the method (%(default)s)")
     add("--intrinsics", type=values.intrinsics, metavar="fx,fy,cx,cy", help="else they are found")
     add("--distortion", type=values.distortion, metavar="k1,k2,p1,p2", help="as OpenCV has it")
+    add("--fisheye", action="store_true", help="the lens is one, with --distortion=k1,k2,k3,k4")
     add("--times", metavar="FILE", help="seconds, one a line, or a CSV with the frames' names")
     add("--truth", metavar="FILE", help="true poses in KITTI's or TUM's format, to score against")
     add("--mask", metavar="IMAGE", help="black where the vehicle is")
@@ -44,7 +45,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(flags: argparse.Namespace) -> dict[str, Any]:
     from croco_jax import config, files
-    from croco_jax.data.recording import Selection
+    from croco_jax.data.scene import Selection
     from croco_jax.localization import pipeline
     from croco_jax.localization.request import Request
     from croco_jax.localization.settings import LocalizeSettings
@@ -58,9 +59,10 @@ def run(flags: argparse.Namespace) -> dict[str, Any]:
         selection=Selection(flags.frames, flags.every),
         intrinsics=flags.intrinsics,
         distortion=flags.distortion,
+        fisheye=flags.fisheye,
         show=flags.show,
         **{name: files.local_path(path) for name, path in given.items() if path is not None},
     )
-    return pipeline.localize(
-        request, files.local_path(flags.out), LocalizeSettings.checked(chosen, "")
-    )
+    settings = LocalizeSettings.checked(chosen, "")
+    explicit = config.explicit_keys(flags.config, flags.overrides)
+    return pipeline.localize(request, files.local_path(flags.out), settings, explicit)

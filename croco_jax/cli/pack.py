@@ -23,7 +23,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(flags: argparse.Namespace) -> dict[str, Any]:
     from croco_jax import files
-    from croco_jax.data.labelled import checks, packing
+    from croco_jax.data.labelled import packing
+    from croco_jax.data.labelled.dataset import check_examples
     from croco_jax.data.labelled.discovery import Source
 
     if not 16 <= flags.size <= 2048:
@@ -35,7 +36,7 @@ def run(flags: argparse.Namespace) -> dict[str, Any]:
         raise InputError(f"--out={flags.out}: is the source, whose files it would hide")
     found = Source(flags.source, flags.size).all_of((flags.kinds or "").replace(",", " ").split())
     for collection in found:
-        checks.check(flags.source, collection.kind, collection.entries, poses=True)
+        check_examples(flags.source, collection, collection.entries)
     packing.pack(found, out)
     counts = {collection.kind: len(collection.entries) for collection in found}
     return {"examples": sum(counts.values()), "kinds": counts}

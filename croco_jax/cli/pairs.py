@@ -20,9 +20,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "sources",
         nargs="+",
         metavar="SOURCE",
-        help="a video, a mesh, or a folder with those or with photos, COLMAP models, 7-Scenes, "
-        "ScanNet or TUM captures, or Habitat or crop pairs; or built-in rooms, as rooms:COUNT or "
-        "rooms:FIRST-LAST",
+        help="a video, a mesh, or a folder with those or with photos, COLMAP or nerfstudio "
+        "projects, 7-Scenes, ScanNet or TUM captures, or Habitat or crop pairs; or "
+        "built-in rooms, as rooms:COUNT or rooms:FIRST-LAST",
     )
     add("--out", required=True, metavar="DIR", help="the dataset's folder, local or on gs://")
     add("--min_overlap", type=float, metavar="X", help="least co-visibility (default 0.5)")
@@ -35,7 +35,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--seed", type=int, metavar="N", help="of the choice of pairs (0)")
     add("--method", metavar="M", help="mined (the default), consecutive or transformed")
     add("--up", metavar="AXIS", help="of a mesh, such as y or -z (found from its faces)")
-    add("--hold_out_scenes", type=float, metavar="X", help="this share of them is for validation")
+    add(
+        "--hold_out_scenes",
+        type=float,
+        metavar="X",
+        help="this share of them is for validation; 0 undoes it",
+    )
     add("--hold_out_frames", type=float, metavar="X", help="or this share, at each capture's end")
     values.add_shard_arguments(parser)
 
@@ -56,8 +61,12 @@ def run(flags: argparse.Namespace) -> dict[str, Any]:
         "up": (scanned.Scan, "a mesh"),
     }
     for flag, (kinds, words) in uses.items():
-        if given[flag] is not None and not any(isinstance(source, kinds) for source in found):
+        if given[flag] is not None and not any(
+            isinstance(source, kinds) for source in found.values()
+        ):
             raise InputError(f"--{flag}: applies to {words}, and no source is one")
-    if settings.method == "consecutive" and not all(isinstance(s, unposed.Footage) for s in found):
+    if settings.method == "consecutive" and not all(
+        isinstance(s, unposed.Footage) for s in found.values()
+    ):
         raise InputError("--method=consecutive: applies only to videos and folders of photos")
     return building.build(found, out, settings, share)

@@ -30,7 +30,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(flags: argparse.Namespace) -> dict[str, Any]:
-    from croco_jax import config
     from croco_jax.training import inheriting, planning
     from croco_jax.training.accelerators import Accelerator
     from croco_jax.training.settings import TrainSettings
@@ -42,9 +41,7 @@ def run(flags: argparse.Namespace) -> dict[str, Any]:
     if not 0 < given.get("utilization", 1) <= 1:
         raise InputError(f"--utilization={flags.utilization}: must be above 0 and at most 1")
     accelerator = Accelerator.named(flags.accelerator)
-    settings = inheriting.as_trained(
-        TrainSettings.of(config.resolve(flags.config, flags.overrides))
-    )
+    settings = inheriting.as_trained(TrainSettings.resolve(flags.config, flags.overrides))
     settings.check_batch(accelerator.chips)
     result = planning.plan(settings, Simulator(accelerator), **given)
     _log.info(planning.describe(result))

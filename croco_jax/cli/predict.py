@@ -26,7 +26,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--intrinsics",
         type=values.intrinsics,
         metavar="fx,fy,cx,cy",
-        help="for pose and Depth Hints",
+        help="for pose, depth and Depth Hints (EXIF's, or the training camera's)",
     )
     add("--seed", type=int, metavar="N", help="completion: of the choice of hidden patches (0)")
 
@@ -50,7 +50,10 @@ def run(flags: argparse.Namespace) -> dict[str, Any]:
         for name in ("intrinsics", "seed")
         if (value := getattr(flags, name)) is not None
     }
-    outputs = loaded.predict(*views, **{k: v for k, v in given.items() if k in loaded.options})
+    options = {name: value for name, value in given.items() if name in loaded.options}
+    if "intrinsics" in loaded.options:
+        options["intrinsics"] = loaded.intrinsics_of(paths[0], flags.intrinsics)
+    outputs = loaded.predict(*views, **options)
     assert loaded.task is not None
     for name in given.keys() - set(loaded.options):
         _log.info(f"--{name} is not used by {loaded.config['task']['name']}")

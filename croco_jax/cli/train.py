@@ -27,7 +27,8 @@ def run(flags: argparse.Namespace) -> dict[str, Any]:
     from croco_jax.weights import reading
 
     values = config.resolve(flags.config, flags.overrides)
-    rooms, settings = values.get("rooms"), TrainSettings.of(values)
+    explicit = config.explicit_keys(flags.config, flags.overrides)
+    rooms, settings = values.get("rooms"), TrainSettings.of(values, explicit)
     default = Path(
         "runs", flags.config if flags.config in config.names() else Path(flags.config).stem
     )
@@ -38,8 +39,8 @@ def run(flags: argparse.Namespace) -> dict[str, Any]:
         rendered = render_rooms(rooms, workdir / "pairs", write=cluster.leads())
         cluster.wait_for_all("rooms")
         values["data"]["path"] = str(rendered.training)
-        values["data"]["validation_path"] = settings.data.validation_path or str(rendered.unseen)
-        settings = TrainSettings.of(values)
+        values["data"]["validation_path"] = settings.data.named_validation or str(rendered.unseen)
+        settings = TrainSettings.of(values, explicit)
     result = loop.train(settings, workdir)
     _log.info(f"Open {result['picture']} to see what the model predicts")
     return result

@@ -29,9 +29,9 @@ def resized(sample: Sample, size: Size) -> Sample:
 
 
 def warp_image(
-    image: images.Image, homography: Homography, size: Size, mirrored_border: bool = False
+    image: images.Image, homography: Homography, size: Size, border: sampling.Border = 128
 ) -> images.Image:
-    """What lies outside the image is grey, or its mirror image."""
+    """By default, what lies outside the image is grey."""
     old = image.shape[:2]
     centre = np.array(old[::-1]) / 2 + np.array([[0, 0], [1, 0], [0, 1]])
     origin, right, down = warping.moved(homography, centre)
@@ -42,7 +42,7 @@ def warp_image(
             sampling.resize(image, tuple(small)),
             homography @ warping.scaling(small, old),
         )
-    return sampling.warp(image, homography, size, border="mirror" if mirrored_border else 128)
+    return sampling.warp(image, homography, size, border=border)
 
 
 def _sampled(values: np.ndarray, at: np.ndarray, smooth: bool) -> np.ndarray:
@@ -62,7 +62,8 @@ def warped(
     for name, array in sample.items():
         if name in VIEWS:
             two_views = "second" in sample  # Grey edges would give the second one's motion away.
-            result[name] = warp_image(array, first if name == "first" else second, size, two_views)
+            own = first if name == "first" else second
+            result[name] = warp_image(array, own, size, "mirror" if two_views else 128)
         elif name == "flow":
             flow = _sampled(array, at, smooth=bool(np.isfinite(array).all()))
             result[name] = warping.moved(second, at + flow) - grid

@@ -1,14 +1,19 @@
 """Intrinsics and poses stored as matrices in text."""
 
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from croco_jax import files
 from croco_jax.errors import InputError
 from croco_jax.formats.tables import read_matrix
-from croco_jax.geometry.cameras import Camera
+from croco_jax.geometry.cameras import Camera, Distortion
 from croco_jax.geometry.rigid import Pose, is_rigid
+
+
+def names_fisheye(model: str) -> bool:
+    return any(word in model.lower() for word in ("fisheye", "equidistant", "kannala"))
 
 
 def read_camera(path: Path) -> Camera:
@@ -19,13 +24,17 @@ def read_camera(path: Path) -> Camera:
     return camera
 
 
-def read_json_camera(path: Path) -> tuple[Camera, tuple[float, ...]]:
-    """From `fx`, `fy`, `cx` and `cy`, in any case, and OpenCV's distortion terms if it has any."""
-    stored = files.read_json(path)
+def read_json_camera(path: Path) -> tuple[Camera, Distortion]:
+    return camera_of(path, files.read_json(path))
+
+
+def camera_of(path: Path, stored: Any) -> tuple[Camera, Distortion]:
+    """Reads `fx`, `fy`, `cx` and `cy`, in any case, and OpenCV's distortion terms if it has any."""
     values = {k.lower(): v for k, v in stored.items()} if isinstance(stored, dict) else {}
-    terms = ("k1", "k2", "p1", "p2", "k3", "k4", "k5", "k6")
-    if ("k4" in values and "p1" not in values) or "fisheye" in str(values).lower():
-        raise InputError(f"{path}: describes a fisheye lens, which is not supported")
+    terms: tuple[str, ...] = ("k1", "k2", "p1", "p2", "k3", "k4", "k5", "k6")
+    named = any(isinstance(text, str) and names_fisheye(text) for text in values.values())
+    fisheye = named or bool(values.get("fisheye")) or ("k4" in values and "p1" not in values)
+    terms = ("k1", "k2", "k3", "k4") if fisheye else terms
     try:
         listed = next(
             (v for k, v in values.items() if k.startswith("dist") and isinstance(v, list)), []
@@ -37,7 +46,7 @@ def read_json_camera(path: Path) -> tuple[Camera, tuple[float, ...]]:
         raise InputError(f"{path}: needs the numbers fx, fy, cx and cy ({error!r})") from error
     if not (np.isfinite([*camera, *distortion]).all() and min(camera) > 0):
         raise InputError(f"{path}: fx, fy, cx and cy must be positive, and all values finite")
-    return camera, distortion if values.keys() & terms else ()
+    return camera, Distortion(distortion if values.keys() & terms else (), fisheye)
 
 
 def read_cam_from_world(path: Path) -> Pose | None:

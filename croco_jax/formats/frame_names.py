@@ -26,6 +26,13 @@ def order_in_time(stems: Sequence[str]) -> list[int] | None:
     return sorted(range(len(keys)), key=keys.__getitem__)
 
 
+def ends_in_date(name: str) -> bool:
+    """Tells whether the last number in a file's name is a date or a time of day, not a count."""
+    day = r"(19|20)\d\d(0[1-9]|1[0-2])(0[1-9]|[12]\d|3[01])"
+    time = r"[_T -]?([01]\d|2[0-3])[0-5]\d[0-5]\d(\d{3})?"
+    return bool(re.search(rf"(?<!\d){day}({time})?\D*$", Path(name).stem))
+
+
 class FrameNames:
     """`listed` are the numbers of all frames, before any was left out; None for a video."""
 

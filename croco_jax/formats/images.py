@@ -111,6 +111,18 @@ def read_size(path: Path) -> tuple[int, int]:
         return image.height, image.width
 
 
+def has_photo_pixels(path: Path) -> bool:
+    """Tells from the header whether it is 8-bit colour, which depth maps and masks seldom are."""
+    with _opened(path) as image:
+        return image.mode in ("RGB", "RGBA", "CMYK", "YCbCr")
+
+
+def is_8_bit(path: Path) -> bool:
+    """Tells from the header whether it is 8-bit grey or colour, without a palette."""
+    with _opened(path) as image:
+        return image.mode not in ("1", "P", "F") and not image.mode.startswith("I")
+
+
 def read_exif(path: Path) -> tuple[float | None, int]:
     """The focal length in pixels, if it is stated, and the quarter turns (clockwise) to upright."""
     with _opened(path) as image:

@@ -53,13 +53,23 @@ def _of_dates(cells: Cells) -> np.ndarray:
     return day_first if most[0] > 12 else month_first
 
 
+def _may_count_days(values: np.ndarray) -> bool:
+    """A spreadsheet stores a date as the days since 1900, which could also be seconds of a day."""
+    steps = np.abs(np.diff(values))
+    if not len(steps) or not 30_000 < values[0] < 80_000 or not 0 < np.median(steps) < 1:
+        return False
+    # As seconds, these would be over 100 frames a second, or oddly exact multiples of 1 / 86400.
+    whole_seconds = np.abs(steps * _DAY - np.round(steps * _DAY)).max() < 0.1
+    many_decimals = np.abs(values - np.round(values, 3)).max() > 1e-6
+    return bool(np.median(steps) < 0.01 or (whole_seconds and many_decimals))
+
+
 def _of_numbers(cells: Cells, unit: float | None) -> np.ndarray:
     values = np.array([Row(place, [text]).numbers(1)[0] for place, text in cells])
-    steps = np.abs(np.diff(values))
-    if not unit and len(steps) and 30_000 < values[0] < 80_000 and 0 < np.median(steps) < 1e-3:
+    if not unit and _may_count_days(values):
         raise InputError(
             f"{cells[0][0]}: '{cells[0][1]}' seems to be a spreadsheet's count of days; format "
-            "those cells as date and time"
+            "those cells as date and time, or give them the heading 'time (days)' or 'time (s)'"
         )
     return values * (unit or 1)
 

@@ -10,6 +10,7 @@ import numpy as np
 import yaml
 
 from croco_jax.errors import InputError
+from croco_jax.formats.calibration import names_fisheye
 
 SUFFIXES = (".yml", ".yaml", ".xml", ".json")
 _MOST_BYTES = 16_000_000
@@ -38,12 +39,25 @@ class Calibration(NamedTuple):
     projections: 3x4 each, of the rectified images.
     stated: Whether those are the file's, and not computed here.
     sized: Whether it says the size of its images.
+    model_known: False for four distortion terms, which both of OpenCV's lens models have.
     """
 
     lenses: tuple[Rectification, Rectification] | None
     projections: tuple[np.ndarray, np.ndarray]
     stated: bool
     sized: bool = True
+    model_known: bool = True
+
+    def as_fisheye(self) -> "Calibration":
+        """Reads the distortion terms as those of `cv2.fisheye`."""
+        assert self.lenses
+        left, right = (lens._replace(fisheye=True) for lens in self.lenses)
+        first, second = self.projections
+        if not self.stated:  # The rotations hold for any lens, but the focal length does not.
+            matrix = (left.matrix + right.matrix) / 2
+            matrix[0, :2] = matrix[1, 1], 0
+            first, second = (matrix @ np.linalg.inv(first[:, :3]) @ p for p in self.projections)
+        return self._replace(lenses=(left, right), projections=(first, second), model_known=True)
 
 
 def _text(path: Path) -> str:
@@ -90,7 +104,7 @@ def _read_ros(path: Path, size: tuple[int, int]) -> tuple[Rectification, np.ndar
     except (yaml.YAMLError, ArithmeticError, KeyError, TypeError, ValueError) as error:
         raise InputError(f"{path}: is no ROS camera_info file ({error!r})") from error
     _require_size(path, sides[0], sides[1], size)
-    fisheye = stored.get("distortion_model") in ("equidistant", "fisheye")
+    fisheye = names_fisheye(str(stored.get("distortion_model")))
     return Rectification(matrix, distortion, rotation, fisheye), projection
 
 
@@ -179,9 +193,14 @@ def _from_opencv(paths: Sequence[Path], size: tuple[int, int]) -> Calibration:
         raise
     except (cv2.error, ValueError) as error:
         raise InputError(f"{paths[0]}: its matrices have impossible shapes or values") from error
-    return Calibration(
+    four_terms = bool(pair) and all(len(lens.distortion) == 4 for lens in pair)
+    found = Calibration(
         (pair[0], pair[1]) if pair else None, (first, second), stated, "size" in values
     )
+    model = re.search(r"(?i)model\W+(\w+)", "".join(map(_text, paths)))
+    if four_terms and model and names_fisheye(model[1]):
+        return found.as_fisheye()
+    return found._replace(model_known=not four_terms)
 
 
 def read(paths: Sequence[Path], size: tuple[int, int]) -> Calibration:

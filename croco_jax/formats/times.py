@@ -21,6 +21,8 @@ _UNITS = {
     r"[uµμ]s|usecs?|micros|microseconds?": 1e-6,
     r"ns|nsecs?|nanos|nanoseconds?": 1e-9,
     r"mins?|minutes?": 60.0,
+    r"hours": 3600.0,
+    r"days": 86400.0,
 }
 _DATE = re.compile(r"\d{1,4}[-./]\d\d?[-./]\d{1,4}")
 # One time with a comma or a space in it, which is therefore no row of two cells.
@@ -139,8 +141,16 @@ def read_times(path: Path, frames: FrameNames) -> np.ndarray:
         texts = [f"{date} {text}" for date, text in zip(dates, texts, strict=True)]
     cells = [(row.place, text) for row, text in zip(rows, texts, strict=True)]
     times = moments.seconds(cells, _unit(heading[timed[0]]))
+    if "date" in _words(heading[timed[0]]) and 30_000 < times[0] < 80_000 and ":" not in texts[0]:
+        times = moments.seconds(cells, _unit(heading[timed[0]]) or _unit("days"))
     times = frames.rows_of(times, path) if order is None else times[order]
     steps = np.sign(np.diff(times))
     if len(against := np.flatnonzero(steps * np.sign(steps.sum() + 0.5) < 0)):
-        _log.warning(f"{path}: time turns round at {frames.names[against[0] + 1]}; is that meant?")
+        turn = f"{path}: time turns round at {frames.names[against[0] + 1]}"
+        if order is None:
+            raise InputError(
+                f"{turn}, so its rows may not be in the frames' order. Sort them, or add a column "
+                "with the frames' names"
+            )
+        _log.info(turn)
     return times

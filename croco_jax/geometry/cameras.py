@@ -1,10 +1,17 @@
-"""The pinhole camera. The centre of the top-left pixel is (0, 0), and depth is z."""
+"""Cameras: pinhole intrinsics, and the distortion models of OpenCV and COLMAP.
+
+The centre of the top-left pixel is (0, 0), and depth is z. COLMAP has that centre at (0.5, 0.5).
+"""
 
 import math
-from typing import NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 from jaxtyping import Float
+
+from croco_jax.errors import InputError
+
+_FOCAL_LENGTHS = (0.08, 200)  # In image widths: from 160 degrees across to a third of a degree.
 
 
 class Camera(NamedTuple):
@@ -42,6 +49,22 @@ class Camera(NamedTuple):
         """The camera of an image whose pixels were scaled and shifted so."""
         return Camera.of_matrix(homography @ self.matrix)
 
+    def rotated(self, quarter_turns: int, size: tuple[int, ...]) -> "Camera":
+        """Returns the camera of an image of `size` after it has been rotated clockwise."""
+        camera = self
+        for _ in range(quarter_turns % 4):
+            camera = Camera(camera.fy, camera.fx, size[0] - 1 - camera.cy, camera.cx)
+            size = size[::-1]
+        return camera
+
+    def off_centre(self, size: tuple[int, ...]) -> float:
+        """Returns how far the principal point is from the middle, as a share of the sides."""
+        return float(np.abs(np.divide(self[2:], size[::-1]) - 0.5).max())
+
+    def fits_rotated(self, size: tuple[int, ...]) -> bool:
+        """Tells whether it is clearly for an image with the height and width exchanged."""
+        return self.off_centre(size) > max(0.06, 2 * self.off_centre(size[::-1]))
+
     def project(self, points: Float[np.ndarray, "*b 3"]) -> Float[np.ndarray, "*b 2"]:
         """(x, y) of points in the camera's frame; NaN for those that are not in front of it."""
         z = np.where(points[..., 2] > 1e-3, points[..., 2], np.nan)
@@ -57,3 +80,117 @@ class Camera(NamedTuple):
         x = (np.arange(depth.shape[1], dtype=np.float32) - self.cx) / self.fx
         y = (np.arange(depth.shape[0], dtype=np.float32) - self.cy) / self.fy
         return np.stack([x * depth, y[:, None] * depth, depth], axis=-1)
+
+
+def checked_camera(intrinsics: Any, size: tuple[int, ...]) -> Camera:
+    """Returns the fx, fy, cx, cy that a user gave for an image of (height, width) `size`."""
+    values, image = np.asarray(intrinsics), f"an image of {size[1]}x{size[0]}"
+    if (
+        values.shape != (4,)
+        or values.dtype.kind not in "fiu"
+        or not np.isfinite(values).all()
+        or values.min() <= 0
+    ):
+        raise InputError(f"intrinsics={intrinsics}: must be fx, fy, cx, cy in pixels")
+    camera = Camera(*values.tolist())
+    if camera.fits_rotated(size) and camera.off_centre(size[::-1]) < 0.02:
+        raise InputError(
+            f"intrinsics={intrinsics}: its centre is that of an image of {size[0]}x{size[1]}, not "
+            f"of {image}; was that rotated?"
+        )
+    if camera.off_centre(size) > 0.25:
+        raise InputError(
+            f"intrinsics={intrinsics}: its centre does not fit {image}; was that resized?"
+        )
+    if not all(_FOCAL_LENGTHS[0] < focal / size[1] < _FOCAL_LENGTHS[1] for focal in camera[:2]):
+        raise InputError(
+            f"intrinsics={intrinsics}: {image} would span {camera.field_of_view(size[1]):.3g} "
+            "degrees. The focal length must be in pixels: millimetres times the image's width, "
+            "over the sensor's"
+        )
+    return camera
+
+
+class Distortion(NamedTuple):
+    """A lens's distortion, as OpenCV and COLMAP model it.
+
+    Attributes:
+        terms: k1, k2, p1, p2 and any of k3 to k6; for a fisheye, k1 to k4. Empty if unknown.
+        fisheye: Whether the projection is equidistant, and not perspective.
+    """
+
+    terms: tuple[float, ...] = ()
+    fisheye: bool = False
+
+    def rotated(self, quarter_turns: int) -> "Distortion":
+        """Returns the distortion of the image after it has been rotated clockwise."""
+        if self.fisheye or len(self.terms) < 3:
+            return self
+        k1, k2, p1, p2, *rest = (*self.terms, 0.0)[: max(4, len(self.terms))]
+        for _ in range(quarter_turns % 4):
+            p1, p2 = p2, -p1
+        return Distortion((k1, k2, p1, p2, *rest))
+
+
+class Lens(NamedTuple):
+    """The whole camera model of an image: intrinsics, distortion, and how well they are known.
+
+    Attributes:
+        size: (height, width) of its images.
+        origin: Where the focal length comes from. One that could not be refined is "kept".
+    """
+
+    camera: Camera
+    size: tuple[int, int]
+    distortion: Distortion = Distortion()
+    origin: Literal["given", "exif", "guessed", "refined", "kept"] = "given"
+
+    @classmethod
+    def centred(cls, size: tuple[int, int], focal: float | None, pixel_aspect: float = 1) -> "Lens":
+        """Starts from the focal length that a photo states, or else from a guess.
+
+        `pixel_aspect` is a pixel's width over its height.
+        """
+        camera = Camera.centred(focal or 0.8 * max(size), size)
+        camera = camera._replace(fy=camera.fx * pixel_aspect)
+        return cls(camera, size, Distortion(), "exif" if focal else "guessed")
+
+    @classmethod
+    def from_colmap(cls, camera: Any) -> "Lens":
+        """Converts a `pycolmap.Camera` of a radial or OpenCV model."""
+        centre = camera.principal_point_x - 0.5, camera.principal_point_y - 0.5
+        terms = tuple(float(camera.params[n]) for n in camera.extra_params_idxs())
+        return cls(
+            Camera(camera.focal_length_x, camera.focal_length_y, *centre),
+            (camera.height, camera.width),
+            Distortion(terms, camera.is_perspective_fisheye()),
+        )
+
+    def to_colmap(self) -> Any:
+        """Returns a `pycolmap.Camera` of the simplest model that can hold this lens."""
+        import pycolmap
+
+        (fx, fy, cx, cy), terms = self.camera, [*self.distortion.terms, *[0.0] * 8]
+        fisheye = self.distortion.fisheye
+        if fx == fy and not any(terms[1:]):
+            model = "SIMPLE_RADIAL_FISHEYE" if fisheye else "SIMPLE_RADIAL"
+            values = [fx, cx + 0.5, cy + 0.5, terms[0]]
+        elif any(terms[4:]):
+            model, values = "FULL_OPENCV", [fx, fy, cx + 0.5, cy + 0.5, *terms[:8]]
+        else:
+            model = "OPENCV_FISHEYE" if fisheye else "OPENCV"
+            values = [fx, fy, cx + 0.5, cy + 0.5, *terms[:4]]
+        return pycolmap.Camera(model=model, width=self.size[1], height=self.size[0], params=values)
+
+    @property
+    def calibrated(self) -> bool:
+        return self.origin not in ("exif", "guessed")
+
+    def undistort(self, pixels: Float[np.ndarray, "n 2"]) -> Float[np.ndarray, "n 2"]:
+        """Returns (x / z, y / z) of what is seen at `pixels`, or NaN if it is not in front."""
+        if not (any(self.distortion.terms) or self.distortion.fisheye) or not len(pixels):
+            return (pixels.astype(float) - self.camera[2:]) / self.camera[:2]
+        points = self.to_colmap().cam_from_img(pixels.astype(float) + 0.5)
+        # Past 90 degrees, the tangent of a fisheye's angle changes its sign.
+        same_side = np.sum(points * (pixels - self.camera[2:]), axis=-1) > -0.01
+        return np.where(same_side[:, None], points, np.nan)

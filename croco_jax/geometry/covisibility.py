@@ -29,18 +29,18 @@ class Surface:
     def _tree(self) -> scipy.spatial.KDTree:
         return scipy.spatial.KDTree(self.points, 32, compact_nodes=False, balanced_tree=False)
 
-    def share_seen_by(self, other: "Surface") -> float:
-        """The share of these points that have a neighbour in `other`."""
+    def share_seen_by(self, other: "Surface", distance: float = NEIGHBOUR_DISTANCE) -> float:
+        """The share of these points that have a neighbour in `other`, within `distance` metres."""
         if not len(self.points) or not len(other.points):
             return 0.0
         probes = self.points if len(self.points) <= _PROBES else self.sample(_PROBES)
-        distances, _ = other._tree.query(probes, distance_upper_bound=NEIGHBOUR_DISTANCE)
+        distances, _ = other._tree.query(probes, distance_upper_bound=distance)
         return float(np.isfinite(distances).mean())
 
 
-def overlap(first: Surface, second: Surface) -> float:
+def overlap(first: Surface, second: Surface, distance: float = NEIGHBOUR_DISTANCE) -> float:
     """The paper's co-visibility, but as a share of the pixels with depth, not of all pixels."""
-    return min(first.share_seen_by(second), second.share_seen_by(first))
+    return min(first.share_seen_by(second, distance), second.share_seen_by(first, distance))
 
 
 def share_maybe_seen(

@@ -17,6 +17,7 @@ from jax.typing import DTypeLike
 
 from croco_jax.errors import InputError
 from croco_jax.formats import images
+from croco_jax.geometry.cameras import Camera
 from croco_jax.inference.opening import Opened, open_model
 from croco_jax.metrics import pooling
 from croco_jax.models import patches
@@ -92,6 +93,27 @@ class Model:
         """The keywords that `predict` takes."""
         return list(inspect.signature(self.task.infer).parameters)[2:] if self.task else []
 
+    def intrinsics_of(self, photo: Path, given: Any) -> Any:
+        """Returns the intrinsics of a photo as it is read, upright, or None if they are unknown.
+
+        They may be given for its pixels as stored. Without any, its EXIF focal length is taken.
+        """
+        size, (focal, turns) = images.read_size(photo), images.read_exif(photo)
+        upright = size[::-1] if turns % 2 else size
+        if given is None:
+            redraws = self.config["task"].get("name") != "depth" or self.config["task"].get(
+                "cameras"
+            )
+            # A longer one is more often left over from before a resize than true.
+            return (
+                list(Camera.centred(focal, upright))
+                if redraws and focal and focal < 2 * max(size)
+                else None
+            )
+        if not turns or np.shape(given) != (4,) or Camera(*given).fits_rotated(size):
+            return given
+        return list(Camera(*given).rotated(turns, size))
+
     def predict(self, first: Any, second: Any = None, **options: Any) -> dict[str, np.ndarray]:
         """Results at the size of `first`. `docs/python.md` lists them, and the `options`."""
         if self.task is None or self._predict is None:
@@ -102,6 +124,10 @@ class Model:
             takes = ", ".join(self.options) or "none"
             raise InputError(f"{min(unknown)}: is no option of this model, which takes {takes}")
         views, batched = read_views(first, second)
+        if "intrinsics" in self.options and isinstance(first, str | os.PathLike):
+            options["intrinsics"] = self.intrinsics_of(
+                Path(first).expanduser(), options.get("intrinsics")
+            )
         outputs = self.task.infer(functools.partial(self._run, self._predict), views, **options)
         return (
             outputs if batched else {name: np.asarray(array[0]) for name, array in outputs.items()}

@@ -14,6 +14,7 @@ from croco_jax.errors import InputError
 from croco_jax.models.encoder import Encoder
 from croco_jax.tasks.architecture import Architecture
 from croco_jax.tasks.compute import Compute
+from croco_jax.tasks.depth_hints import DepthHints
 from croco_jax.tasks.task import Task
 from croco_jax.weights import monodepth, official, reading, transfer
 from croco_jax.weights.saved import Saved
@@ -42,6 +43,8 @@ def _build(saved: Saved, compute: Compute) -> tuple[Opened, Any]:
     key = jax.random.key(0)
     if "name" in saved.config["task"]:
         task = tasks.build(saved.config, compute)
+        if isinstance(task, DepthHints):
+            task.training_footage = saved.config.get("data", {}).get("path", "")
         return Opened(saved, task.module, task), jax.eval_shape(task.init, key)
     if monodepth.is_used_by(saved.config):
         raise InputError("is a ResNet alone, which serves only as init_from for depth_hints")
@@ -51,18 +54,28 @@ def _build(saved: Saved, compute: Compute) -> tuple[Opened, Any]:
     return Opened(saved, module, None), jax.eval_shape(module.init, key, patch)
 
 
-def _overridden(saved: Saved, overrides: Sequence[str]) -> Saved:
+def _overridden(saved: Saved, overrides: Sequence[str], scoring: bool) -> Saved:
     if "name" not in saved.config["task"]:
+        if not overrides:
+            return saved
         raise InputError("is an encoder alone, which has no task to override")
-    settings = tasks.build(saved.config, Compute()).settings.model_dump()
+    built = tasks.build(saved.config, Compute())
+    settings = built.settings.model_dump() | (getattr(built, "published", {}) if scoring else {})
     task = config.overridden({"task": settings}, overrides)["task"]
     return saved._replace(config=saved.config | {"task": saved.config["task"] | task})
 
 
 def open_model(
-    model: str | Path, given: Mapping[str, Any], compute: Compute, overrides: Sequence[str] = ()
+    model: str | Path,
+    given: Mapping[str, Any],
+    compute: Compute,
+    overrides: Sequence[str] = (),
+    scoring: bool = False,
 ) -> Opened:
-    """`overrides` are words like `--config.task.KEY=VALUE`."""
+    """`overrides` are words like `--config.task.KEY=VALUE`.
+
+    For `scoring`, they start from the settings of the task's published protocol.
+    """
     saved = reading.read_model(model, given)
     if saved.unplaced:
         raise InputError(
@@ -70,7 +83,8 @@ def open_model(
             "--config.init_from can still train from the parts that fit"
         )
     try:
-        opened, shapes = _build(_overridden(saved, overrides) if overrides else saved, compute)
+        saved = _overridden(saved, overrides, scoring) if overrides or scoring else saved
+        opened, shapes = _build(saved, compute)
     except InputError as error:
         raise InputError(f"{model}: {error}") from error
     if wrong := transfer.misfits(saved.variables, shapes):

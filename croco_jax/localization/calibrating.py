@@ -9,18 +9,19 @@ import scipy.optimize
 
 from croco_jax import files, pools
 from croco_jax.data.stage import Stage
+from croco_jax.errors import InputError
 from croco_jax.geometry import rigid
-from croco_jax.geometry.cameras import Camera
-from croco_jax.geometry.lenses import Lens
-from croco_jax.localization import colmap, windows
+from croco_jax.geometry.cameras import Camera, Distortion, Lens
+from croco_jax.localization import camera_checks, colmap, windows
 from croco_jax.localization.graph import Graph
-from croco_jax.matching import epipolar
+from croco_jax.matching import epipolar, lens_fit
 
 _log = logging.getLogger(__name__)
 
 _FRAMES, _POINTS = 30, 100
 _STARTS = {"exif": (1.0,), "guessed": (0.6, 1.0, 1.7)}  # Times the first focal length.
 _AGREEMENT = 0.1
+_HARMLESS = 0.6  # Degrees, that a doubtful focal length may add to a step's rotation.
 
 
 def _most_turning(graph: Graph, frames: list[int]) -> list[int]:
@@ -43,17 +44,26 @@ def _misfit(a: np.ndarray, b: np.ndarray) -> float:
     return float(np.median(apart))
 
 
-def _of_a_pan(graph: Graph, lens: Lens, noise: float) -> list[float] | None:
-    """As `_attempt`, if turning alone explains the matches. COLMAP would then invent a baseline."""
+def _zoomed(lens: Lens, factor: float) -> Lens:
+    fx, fy, *centre = lens.camera
+    return lens._replace(camera=Camera(fx * factor, fy * factor, *centre))
+
+
+def _of_a_pan(graph: Graph, lens: Lens, noise: float) -> Lens | None:
+    """Returns the lens if turning alone explains the matches, where COLMAP invents a baseline."""
     pairs = [edge.points()[:_POINTS] for edge in graph.values() if not edge.still]
 
+    def lens_of(guess: np.ndarray) -> Lens:
+        distortion = lens.distortion._replace(terms=(float(guess[1]) / 4,))
+        return _zoomed(lens, float(np.exp(guess[0])))._replace(distortion=distortion)
+
     def errors(guess: np.ndarray) -> list[float]:
-        focal = lens.camera.fx * np.exp(guess[0])
-        tried = Lens(Camera(focal, focal, *lens.camera[2:]), lens.size, (guess[1] / 4,))
+        tried = lens_of(guess)
         both = (
-            [epipolar.rays(tried.undistort(xy)) for xy in np.split(p, 2, axis=1)] for p in pairs
+            [epipolar.rays(np.nan_to_num(tried.undistort(xy))) for xy in np.split(p, 2, axis=1)]
+            for p in pairs
         )
-        return [focal * _misfit(a, b) for a, b in both]
+        return [tried.camera.fx * _misfit(a, b) for a, b in both]
 
     if not pairs:
         return None
@@ -67,16 +77,23 @@ def _of_a_pan(graph: Graph, lens: Lens, noise: float) -> list[float] | None:
     ).x
     if np.percentile(errors(best), 90) > 0.6 * noise:
         return None
-    return [1, lens.camera.fx * np.exp(best[0]), best[1] / 4]
+    return lens_of(best)
 
 
-def _attempt(
-    graph: Graph, names: Sequence[str], lens: Lens, how: colmap.Mapping, factor: float
-) -> list[float]:
-    """How well it went, the focal length and the distortion."""
-    focal = lens.camera.fx * factor
-    lenses = [lens._replace(camera=lens.camera._replace(fx=focal, fy=focal))] * len(names)
-    models = colmap.reconstruct(graph, names, lenses, how)
+def _row(score: float, lens: Lens) -> list[float]:
+    """Returns a result as the numbers that a stage keeps."""
+    terms = [*lens.distortion.terms, 0, 0, 0, 0][:4]
+    return [score, *lens.camera, lens.distortion.fisheye, *terms]
+
+
+def _lens_of(row: Sequence[float], size: tuple[int, int]) -> Lens:
+    terms = tuple(row[6:] if any(row[7:]) else row[6:7])
+    return Lens(Camera(*row[1:5]), size, Distortion(terms, row[5] > 0.5), "refined")
+
+
+def _attempt(graph: Graph, names: Sequence[str], how: colmap.Mapping, start: Lens) -> list[float]:
+    """Reconstructs from one starting lens. The score is 0 if that fails."""
+    models = colmap.reconstruct(graph, names, [start] * len(names), how)
     models = [
         model
         for model in models
@@ -84,10 +101,32 @@ def _attempt(
         and not model.camera(1).has_bogus_params(0.15, 10, 1)
     ]
     if not models:
-        return [0, lens.camera.fx, 0]
+        return _row(0, start)
     fits = [colmap.fit(model, how) for model in models]
-    found = [(model.camera(1).focal_length, model.camera(1).params[-1]) for model in models]
+    square, oblong = (colmap.refit(models[0], how, free) for free in ("focal", "aspect"))
+    if square and oblong and camera_checks.CLEARLY_BETTER * oblong.error < square.error:
+        camera = oblong.lenses[0].camera
+        if abs(camera.fy / camera.fx * start.camera.fx / start.camera.fy - 1) > 0.03:
+            return _row(sum(fits) * square.error / oblong.error, oblong.lenses[0])
+    found = [_row(0, Lens.from_colmap(model.camera(1)))[1:] for model in models]
     return [sum(fits), *np.average(found, axis=0, weights=fits)]
+
+
+def _starts(lens: Lens, pairs: Sequence[np.ndarray], noise: float) -> list[Lens]:
+    """The usual starts, unless the pairs show a fisheye or an outdated EXIF tag."""
+    usual = [_zoomed(lens, factor) for factor in _STARTS[lens.origin]]
+    if not pairs:
+        return usual
+    better = camera_checks.CLEARLY_BETTER
+    found = lens_fit.search(pairs, lens, lens_fit.PARAMETERS, noise)
+    if found.lens.distortion.fisheye:
+        if lens.distortion.fisheye:
+            return [found.lens]
+        if better * found.error < lens_fit.search(pairs, lens, ["focal"], noise).error:
+            return [found.lens, found.lens._replace(distortion=Distortion())]
+    if lens.origin == "exif" and abs(np.log(found.lens.camera.fx / lens.camera.fx)) > 0.3:
+        return [lens, _zoomed(lens, 0.8 * max(lens.size) / lens.camera.fx)]
+    return usual
 
 
 def _refined(
@@ -95,26 +134,41 @@ def _refined(
 ) -> Lens:
     def attempts() -> np.ndarray:
         if pan := _of_a_pan(graph, lens, how.noise):
-            return np.array([pan])
+            return np.array([_row(1, pan)])
+        pairs = camera_checks.telling_pairs(graph, [], lambda p: graph[p].sample(), lens, how.noise)
         with pools.thread_pool() as pool:
-            attempt = functools.partial(_attempt, graph, names, lens, how)
-            return np.array(list(pool.map(attempt, _STARTS[lens.origin])))
+            attempt = functools.partial(_attempt, graph, names, how)
+            return np.array(list(pool.map(attempt, _starts(lens, pairs, how.noise))))
 
     results = stage.array(files.digest([lens, [edge.key for edge in graph.values()]]), attempts)
-    fit, focal, distortion = results[results[:, 0].argmax()].tolist()
+    scores, focals = results[:, 0], results[:, 1]
+    rivals = focals[scores >= 0.98 * scores.max()]
+    # Where the images cannot tell, EXIF's focal length stands.
+    trusted = lens.origin == "exif" and scores[0] >= 0.98 * scores.max()
+    best = _lens_of(results[0 if trusted else scores.argmax()].tolist(), lens.size)
     about = f"The focal length of the {lens.size[1]}x{lens.size[0]} images"
-    if not fit:
-        if lens.origin == "guessed":
-            _log.warning(f"{about} could not be found, so turns may be far off. Give --intrinsics")
-        return lens._replace(origin="kept")
-    rivals = results[results[:, 0] > 0.98 * fit, 1]
-    if np.ptp(rivals) > _AGREEMENT * focal:
-        _log.warning(
-            f"{about} is poorly determined, as on a straight drive: {rivals.min():.0f} fits as "
-            f"well as {rivals.max():.0f}. Give --intrinsics"
+    doubt = 0 if trusted else np.ptp(rivals) / np.mean(rivals) / 2
+    steps = [edge.second_from_first for (a, b), edge in graph.items() if b == a + 1]
+    turn = rigid.separation(np.eye(4), np.array(steps))[1].max() if steps else 0
+    if 2 * doubt > _AGREEMENT and doubt * turn > _HARMLESS:
+        cause = f"is poorly determined: {rivals.min():.0f} fits as well as {rivals.max():.0f}"
+        raise InputError(
+            f"{about} {cause if scores.any() else 'could not be found'}, so rotations of up to "
+            f"{turn:.0f} degrees would be wrong. Give --intrinsics"
         )
-    _log.info(f"{about} is taken as {focal:.1f} pixels, with k1 = {distortion:.3f}")
-    return Lens(Camera(focal, focal, *lens.camera[2:]), lens.size, (distortion,), "refined")
+    if not scores.any():
+        return lens._replace(origin="kept")
+    model = "a fisheye with" if best.distortion.fisheye else "with"
+    aspect = best.camera.fy / best.camera.fx
+    _log.info(
+        f"{about} is taken as {best.camera.fx:.1f} pixels, {model} k1 = "
+        f"{best.distortion.terms[0]:.3f}" + (f" and fy / fx = {aspect:.3f}" if aspect != 1 else "")
+    )
+    if 2 * doubt > _AGREEMENT:
+        _log.info(
+            "Others fit as well, but the camera turns so little that its motions hardly differ"
+        )
+    return best
 
 
 def calibrated(

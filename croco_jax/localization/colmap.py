@@ -6,17 +6,20 @@ An image's id is its position in the sequence plus one.
 import tempfile
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 import pycolmap
 
-from croco_jax.geometry.lenses import Lens
+from croco_jax.data.scene import spread
+from croco_jax.geometry.cameras import Lens
 from croco_jax.localization import tracks
 from croco_jax.localization.graph import Graph
 
 _SMALLEST_MODEL = 3
+_POINTS_A_FRAME = 40  # That `refit` takes.
 _EXPLAINED, _CLEARLY = 0.95, 1.1
+Free = Literal["nothing", "focal", "aspect", "all", "each"]
 
 pycolmap.logging.minloglevel = int(pycolmap.logging.FATAL)
 
@@ -38,13 +41,7 @@ class Mapping(NamedTuple):
 
 
 def _camera(lens: Lens, camera_id: int) -> pycolmap.Camera:
-    (fx, fy, cx, cy), terms = lens.camera, [*lens.distortion, *[0.0] * 8]
-    if fx == fy and not any(terms[1:]):
-        model, values = "SIMPLE_RADIAL", [fx, cx + 0.5, cy + 0.5, terms[0]]
-    else:
-        model, count = ("FULL_OPENCV", 8) if any(terms[4:]) else ("OPENCV", 4)
-        values = [fx, fy, cx + 0.5, cy + 0.5, *terms[:count]]
-    camera = pycolmap.Camera(model=model, width=lens.size[1], height=lens.size[0], params=values)
+    camera = lens.to_colmap()
     camera.camera_id, camera.has_prior_focal_length = camera_id, True
     return camera
 
@@ -114,13 +111,14 @@ def _global(how: Mapping) -> pycolmap.GlobalPipelineOptions:
     return options
 
 
-def _polish(model: pycolmap.Reconstruction, how: Mapping) -> None:
+def _polish(model: pycolmap.Reconstruction, how: Mapping, refine_centre: bool = False) -> None:
     """COLMAP's own last adjustment gives wrong matches their full weight."""
     options = pycolmap.BundleAdjustmentOptions(print_summary=False)
     options.refine_focal_length, options.refine_extra_params = (
         how.refine_focal,
         how.refine_distortion,
     )
+    options.refine_principal_point = refine_centre
     options.ceres.loss_function_type = pycolmap.LossFunctionType.CAUCHY
     options.ceres.loss_function_scale = how.noise
     solver = options.ceres.solver_options
@@ -131,6 +129,63 @@ def _polish(model: pycolmap.Reconstruction, how: Mapping) -> None:
     config.fix_gauge(pycolmap.BundleAdjustmentGauge.TWO_CAMS_FROM_WORLD)
     pycolmap.create_default_bundle_adjuster(options, config, model).solve()
     model.update_point_3d_errors()
+
+
+class Refit(NamedTuple):
+    """A model's frames after another bundle adjustment, in the order of the sequence.
+
+    Attributes:
+        errors: The mean reprojection error of the points that each frame sees, in pixels.
+    """
+
+    frames: list[int]
+    lenses: list[Lens]
+    rotations: np.ndarray
+    errors: np.ndarray
+
+    @property
+    def error(self) -> float:
+        return float(self.errors.mean())
+
+
+def refit(model: pycolmap.Reconstruction, how: Mapping, free: Free) -> Refit | None:
+    """Adjusts a thinned copy of a model, whose points are each seen three times or more.
+
+    Args:
+        model: It is left as it is.
+        how: Its distortion is refined as in the model.
+        free: What else is refined: "nothing"; the shared "focal" length; that and the pixels'
+            "aspect"; "all" of the shared intrinsics; or "each" frame's own focal length.
+    """
+    ids, copy = sorted(model.reg_image_ids()), pycolmap.Reconstruction()
+    for n in ids:
+        image = model.image(n)
+        lens, number = Lens.from_colmap(image.camera), n if free == "each" else image.camera_id
+        if free in ("aspect", "all"):  # A model with two focal lengths.
+            lens = lens._replace(camera=lens.camera._replace(fy=lens.camera.fy + 1e-6))
+        if not copy.exists_camera(number):
+            copy.add_camera_with_trivial_rig(_camera(lens, number))
+        points = np.reshape([point.xy for point in image.points2D], (-1, 2))
+        own = pycolmap.Image(name=image.name, keypoints=points, camera_id=number, image_id=n)
+        copy.add_image_with_trivial_frame(own, image.cam_from_world())
+    long = [n for n in sorted(model.point3D_ids()) if model.point3D(n).track.length() > 2]
+    for n in spread(long, _POINTS_A_FRAME * max(len(ids), 20)):
+        copy.add_point3D(model.point3D(n).xyz, model.point3D(n).track)
+    if not long:
+        return None
+    distortion = how.refine_distortion if free == "nothing" else free != "each"
+    how = how._replace(refine_focal=free != "nothing", refine_distortion=distortion)
+    _polish(copy, how, refine_centre=free == "all")
+    images, errors = [copy.image(n) for n in ids], []
+    for image in images:
+        seen = [copy.point3D(point.point3D_id).error for point in image.get_observation_points2D()]
+        errors.append(np.minimum(seen, 4 * how.noise).mean() if seen else how.noise)
+    return Refit(
+        [n - 1 for n in ids],
+        [Lens.from_colmap(image.camera) for image in images],
+        np.array([image.cam_from_world().rotation.matrix() for image in images]),
+        np.array(errors),
+    )
 
 
 def _mapped(database: Path, mapper: str, how: Mapping) -> list[pycolmap.Reconstruction]:

@@ -7,14 +7,12 @@ from pathlib import Path
 import numpy as np
 
 from croco_jax import files, messages, pools
-from croco_jax.data.recording import Recording
-from croco_jax.data.scene import View
+from croco_jax.data.scene import Scene, View
 from croco_jax.errors import InputError
 from croco_jax.formats import images
-from croco_jax.geometry.lenses import Lens
+from croco_jax.geometry.cameras import Lens, checked_camera
 from croco_jax.localization.settings import PictureSettings
 from croco_jax.matching.pictures import Picture
-from croco_jax.tasks import intrinsics
 
 _log = logging.getLogger(__name__)
 
@@ -48,24 +46,23 @@ def _read_mask(path: Path) -> np.ndarray:
     return mask
 
 
-def pictures(
-    recording: Recording, settings: PictureSettings, mask_file: Path | None
-) -> list[Picture]:
+def pictures(scene: Scene, settings: PictureSettings, mask_file: Path | None) -> list[Picture]:
     mask = _read_mask(mask_file) if mask_file else None
     of_mask = "" if mask is None else hashlib.sha256(mask.tobytes()).hexdigest()
-    fingerprints, made = _fingerprints(recording.views), []
-    first_size = images.read_size(recording.views[0].files[0])
-    for view, fingerprint in zip(recording.views, fingerprints, strict=True):
+    fingerprints, made = _fingerprints(scene.views), []
+    first_size = images.read_size(scene.views[0].files[0])
+    for view, fingerprint in zip(scene.views, fingerprints, strict=True):
         path = view.files[0]
         size, (focal, turns) = images.read_size(path), images.read_exif(path)
-        lens = Lens.centred(size, focal)
+        lens = Lens.centred(size, focal, scene.video.pixel_aspect if scene.video else 1)
+        lens = lens._replace(distortion=view.distortion)
         if view.camera:
-            if size != first_size:
+            if size != first_size and view.camera == scene.views[0].camera:
                 raise InputError(
-                    f"{path}: is {size[1]}x{size[0]} and {recording.views[0].name} is "
+                    f"{path}: is {size[1]}x{size[0]} and {scene.views[0].name} is "
                     f"{first_size[1]}x{first_size[0]}, so one set of intrinsics cannot fit both"
                 )
-            lens = Lens(intrinsics.checked(list(view.camera), size), size, recording.distortion)
+            lens = Lens(checked_camera(list(view.camera), size), size, view.distortion)
         if mask is not None and mask.shape != size:
             raise InputError(
                 f"{mask_file}: is {mask.shape[1]}x{mask.shape[0]}, and {view.name} is stored as "

@@ -10,7 +10,7 @@ from scipy.spatial.transform import Rotation
 
 from croco_jax import files, folders
 from croco_jax.data.readers import colmap_models
-from croco_jax.data.recording import Recording
+from croco_jax.data.scene import Scene
 from croco_jax.formats import challenge, tables, trajectories
 from croco_jax.geometry import rigid
 from croco_jax.localization import plots
@@ -72,12 +72,12 @@ def chained(motions: Sequence[Motion], count: int) -> rigid.Pose:
     return poses
 
 
-def _true_positions(recording: Recording, poses: rigid.Pose, scale: float) -> np.ndarray:
+def _true_positions(scene: Scene, poses: rigid.Pose, scale: float) -> np.ndarray:
     """In our frame and unit: each trajectory is laid on ours at its first known pose."""
     positions, ours_from_theirs = np.full((len(poses), 3), np.nan), {}
-    for n, (view, name) in enumerate(zip(recording.views, recording.trajectories, strict=True)):
+    for n, view in enumerate(scene.views):
         if view.cam_from_world is not None:
-            if name not in ours_from_theirs:
+            if (name := view.sequence) not in ours_from_theirs:
                 ours_from_theirs[name] = poses[n], view.cam_from_world
                 positions[max(0, n - 1)] = np.nan  # No line from the end of the one before.
             ours, theirs = ours_from_theirs[name]
@@ -89,13 +89,13 @@ def _true_positions(recording: Recording, poses: rigid.Pose, scale: float) -> np
 
 
 def of_motions(
-    recording: Recording,
+    scene: Scene,
     motions: Sequence[Motion],
     first: Picture,
     metric: bool,
     errors: Errors | None,
 ) -> dict[str, bytes]:
-    views, rows = recording.views, []
+    views, rows = scene.views, []
     for motion in motions:
         matrix = motion.second_from_first
         quaternion = Rotation.from_matrix(matrix[:3, :3]).as_quat(canonical=True, scalar_first=True)
@@ -105,14 +105,14 @@ def of_motions(
     poses = chained(motions, len(views))
     unit = "metres" if metric else "median steps (no scale)"
     times = [view.index if view.time is None else view.time for view in views]
-    truth = _true_positions(recording, poses, errors.scale) if errors else None
+    truth = _true_positions(scene, poses, errors.scale) if errors else None
     down = np.linalg.inv(first.from_stored)[:, 1]
     made = {
         MOTIONS: tables.encode_csv([_COLUMNS.split(","), *rows]),
         TUM: trajectories.encode_tum(times, poses, f"Lengths are in {unit}").encode(),
         PLOT: plots.trajectory(poses, motions, truth, down, unit),
     }
-    if recording.table:
-        entries, positions = zip(*recording.table, strict=True)
+    if scene.table:
+        entries, positions = zip(*scene.table, strict=True)
         made[SUBMISSION] = challenge.encode(entries, poses[list(positions)])
     return made | ({ERRORS: plots.errors(motions, errors)} if errors else {})

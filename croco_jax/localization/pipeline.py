@@ -5,19 +5,20 @@ import dataclasses
 import functools
 import logging
 import os
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 import croco_jax
-from croco_jax import files, folders
-from croco_jax.data.recording import Recording
+from croco_jax import files, folders, pools
+from croco_jax.data.scene import Scene
 from croco_jax.data.stage import Stage
 from croco_jax.errors import InputError
 from croco_jax.localization import (
     calibrating,
+    camera_checks,
     colmap,
     extra_pairs,
     frames,
@@ -45,7 +46,7 @@ _log = logging.getLogger(__name__)
 @dataclasses.dataclass
 class _Run:
     out: Path
-    recording: Recording
+    scene: Scene
     pictures: list[Picture]
     settings: LocalizeSettings
 
@@ -56,9 +57,7 @@ class _Run:
     @functools.cached_property
     def names(self) -> list[str]:
         """COLMAP's names: paths from the images' folder."""
-        paths = (
-            os.path.relpath(view.files[0], self.recording.root) for view in self.recording.views
-        )
+        paths = (os.path.relpath(view.files[0], self.scene.root) for view in self.scene.views)
         return list(map(files.printable, paths))
 
     @functools.cached_property
@@ -72,8 +71,8 @@ class _Run:
             refine_focal=False,
             refine_distortion=settings.sfm.refine_distortion
             and first.lens.origin == "given"
-            and not first.lens.distortion,
-            images=self.recording.root,
+            and not self.scene.views[0].distortion.terms,
+            images=self.scene.root,
         )
 
     def sweep(self, linker: Linker, extra: linking.Crops) -> linking.Sweep:
@@ -84,20 +83,38 @@ class _Run:
             "links", matchers.identity(settings), settings.seed, dict(settings.effort), rules
         )
         return linking.Sweep(
-            self.pictures, self.recording.trajectories, linker, stage, settings, extra
+            self.pictures,
+            [view.sequence for view in self.scene.views],
+            linker,
+            stage,
+            settings,
+            extra,
         )
 
-    def calibrate(self, graph: Graph, linker: Linker) -> Graph:
-        lenses, how = [picture.lens for picture in self.pictures], self.how
-        if all(lens.calibrated for lens in lenses):
+    def _telling_pairs(self, graph: Graph, sweep: linking.Sweep) -> list[np.ndarray]:
+        def matches_of(pair: Pair) -> np.ndarray:
+            return (graph.get(pair) or sweep.matched(pair)).sample()
+
+        steps, lens = self.scene.consecutive(), self.pictures[0].lens
+        return camera_checks.telling_pairs(graph, steps, matches_of, lens, self.how.noise)
+
+    def match(self, linker: Linker, extra: linking.Crops, revisits: Sequence[Pair]) -> Graph:
+        """Matches the frames, and leaves each picture with its final lens."""
+        sweep, how = self.sweep(linker, extra), self.how
+        graph = sweep.run(revisits)
+        lenses = before = [picture.lens for picture in self.pictures]
+        if not all(lens.calibrated for lens in before):
+            stage = self.stage("lenses", how.noise, how.enough)
+            lenses = calibrating.calibrated(before, graph, self.names, how, stage)
+        elif len(set(before)) == 1 and self.settings.check_camera:
+            pairs = self._telling_pairs(graph, sweep)
+            lenses = [camera_checks.with_lens_model(before[0], pairs, how.noise)] * len(before)
+        if lenses == before:
             return graph
-        stage = self.stage("lenses", how.noise, how.enough)
-        both = zip(
-            self.pictures,
-            calibrating.calibrated(lenses, graph, self.names, how, stage),
-            strict=True,
-        )
+        both = zip(self.pictures, lenses, strict=True)
         self.pictures = [dataclasses.replace(picture, lens=lens) for picture, lens in both]
+        if any(lens.distortion.fisheye for lens in lenses):  # Its rim has passed for outliers.
+            return self.sweep(linker, extra).run(revisits)
         return linking.verified_again(graph, self.pictures, linker)
 
     def reconstruct(self, graph: Graph, sweep: linking.Sweep, far: set[Pair]) -> list[Path]:
@@ -110,6 +127,17 @@ class _Run:
         stage, size = self.stage("models", how[:-1]), self.settings.sfm.window
         return windows.reconstruct(graph, far, self.names, lenses, size, how, stage)
 
+    def check_camera(self, models: Sequence[Path], graph: Graph, sweep: linking.Sweep) -> None:
+        lenses, names = [p.lens for p in self.pictures], [view.name for view in self.scene.views]
+        check = functools.partial(
+            camera_checks.check_model, lenses=lenses, names=names, how=self.how
+        )
+        with pools.thread_pool() as pool:
+            list(pool.map(check, models))
+        if not models and len(set(lenses)) == 1 and lenses[0].origin == "given":
+            pairs = self._telling_pairs(graph, sweep)
+            camera_checks.check_against_pairs(lenses[0], pairs, self.how.noise)
+
     def summary(
         self, found: Sequence[motions.Motion], errors: scoring.Errors | None
     ) -> dict[str, Any]:
@@ -119,14 +147,15 @@ class _Run:
             **{source: counts[source] for source in ("sfm", "essential", "none")},
             "scale": "metres" if self.settings.step else "unknown",
             "intrinsics": list(lens.camera),
-            "distortion": list(lens.distortion),
+            "distortion": list(lens.distortion.terms),
+            "camera_model": lens.to_colmap().model_name,
         }
         if errors:
             result["mean_rotation_rad"] = float(np.nanmean(errors.rotation))
             result["mean_translation_m"] = float(np.nanmean(errors.translation))
         if counts["none"]:
             pair = next(motion.pair for motion in found if motion.source == "none")
-            names = " to ".join(self.recording.views[n].name for n in pair)
+            names = " to ".join(self.scene.views[n].name for n in pair)
             _log.warning(
                 f"Nothing was measured for {counts['none']} of {len(found)} pairs, such as {names}"
             )
@@ -138,52 +167,54 @@ class _Run:
         return result
 
 
-def _localize(request: Request, out: Path, settings: LocalizeSettings) -> dict[str, Any]:
-    recording = request.recording(out / outputs.FRAMES)
-    if out.resolve() == recording.root.resolve():
+def _localize(
+    request: Request, out: Path, settings: LocalizeSettings, explicit: Collection[str]
+) -> dict[str, Any]:
+    scene = request.open(out / outputs.FRAMES)
+    if out.resolve() == scene.root.resolve():
         raise InputError(f"{out}: holds the frames; choose another folder for the output")
-    if settings.max_seconds and recording.times is None:
-        _log.warning("max_seconds has no effect, since the frames have no times; give --times")
-    shown = [recording.names.require(name, "--show") for name in request.show or ()]
-    run = _Run(out, recording, frames.pictures(recording, settings.picture, request.mask), settings)
+    if settings.max_seconds and scene.times is None:
+        if "max_seconds" in explicit:
+            raise InputError("max_seconds: would have no effect, since the frames have no --times")
+        _log.info("The frames have no times, so no pair is dropped for max_seconds")
+    shown = [scene.names.require(name, "--show") for name in request.show or ()]
+    run = _Run(out, scene, frames.pictures(scene, settings.picture, request.mask), settings)
     extra: linking.Crops = {}
     if settings.pairs.extra:
-        extra = extra_pairs.read(
-            files.local_path(settings.pairs.extra), recording.names, run.pictures
-        )
+        extra = extra_pairs.read(files.local_path(settings.pairs.extra), scene.names, run.pictures)
     outputs.written(out)
 
     matcher = matchers.build(settings, run.stage("keypoints", matchers.identity(settings)))
     linker = Linker(matcher, settings.effort, settings.verification, settings.seed)
     revisits = retrieving.revisits(run.pictures, settings.revisits, run.stage)
-    graph = run.calibrate(run.sweep(linker, extra).run(revisits), linker)
+    graph = run.match(linker, extra, revisits)
     models = run.reconstruct(graph, run.sweep(linker, extra), {*revisits, *extra})
-    steps, times = recording.consecutive(), recording.times
+    if settings.check_camera:
+        run.check_camera(models, graph, run.sweep(linker, extra))
+    steps, times = scene.consecutive(), scene.times
     found = motions.choose(
         steps, pieces.read(models, settings.sfm.join), graph, run.pictures, times, settings
     )
-    found = scaling.scaled(
-        found, settings.step or 1.0, recording.clock if settings.sfm.join else None
-    )
-    errors = scoring.errors(
-        found, [view.cam_from_world for view in recording.views], not settings.step
-    )
+    found = scaling.scaled(found, settings.step or 1.0, scene.clock if settings.sfm.join else None)
+    errors = scoring.errors(found, [view.cam_from_world for view in scene.views], not settings.step)
 
     result = run.summary(found, errors) | {"models": len(models)}
     made: dict[str, bytes | Path] = {
         **outputs.of_models(models),
-        **showing.pictures_of_a_pair(recording, run.pictures, graph, linker, shown),
-        **outputs.of_motions(recording, found, run.pictures[0], bool(settings.step), errors),
+        **showing.pictures_of_a_pair(scene, run.pictures, graph, linker, shown),
+        **outputs.of_motions(scene, found, run.pictures[0], bool(settings.step), errors),
     }
-    images = os.path.relpath(recording.root.resolve(), out.resolve())
+    images = os.path.relpath(scene.root.resolve(), out.resolve())
     outputs.publish(
         out, made, {"images": images, "config": settings.model_dump(), "result": result}
     )
     return result | {"file": str(out / outputs.MOTIONS)}
 
 
-def localize(request: Request, out: Path, settings: LocalizeSettings) -> dict[str, Any]:
-    """Writes all results into `out`."""
+def localize(
+    request: Request, out: Path, settings: LocalizeSettings, explicit: Collection[str] = ()
+) -> dict[str, Any]:
+    """Writes all results into `out`. `explicit` are the config keys that the user has set."""
     matchers.require_extras(settings)
     with folders.held(out, outputs.RECEIPT, (outputs.MOTIONS, outputs.STAGES)):
-        return _localize(request, out, settings)
+        return _localize(request, out, settings, explicit)

@@ -97,6 +97,7 @@ class LocalizeSettings(Settings):
     step: PositiveFloat | None
     travel: Literal["forwards", "backwards"] | None
     max_seconds: PositiveFloat | None
+    check_camera: bool = True
     picture: PictureSettings
     matcher: Annotated[
         SiftSettings | RomaSettings | FlowSettings, pydantic.Field(discriminator="name")

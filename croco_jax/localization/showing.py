@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from croco_jax import files
-from croco_jax.data.recording import Recording
+from croco_jax.data.scene import Scene
 from croco_jax.formats import images, sheets
 from croco_jax.localization import outputs, plots
 from croco_jax.localization.graph import Graph
@@ -12,18 +12,18 @@ from croco_jax.matching.pictures import Picture
 
 
 def pictures_of_a_pair(
-    recording: Recording,
+    scene: Scene,
     pictures: Sequence[Picture],
     graph: Graph,
     linker: Linker,
     chosen: Sequence[int],
 ) -> dict[str, bytes]:
-    measured = [pair for pair in recording.consecutive() if pair in graph]
+    measured = [pair for pair in scene.consecutive() if pair in graph]
     weakest = min(measured, key=lambda pair: graph[pair].inliers, default=(0, 1))
     pair = (min(chosen), max(chosen)) if chosen else weakest
     (first, second), names = (
         (pictures[n] for n in pair),
-        [files.printable(recording.views[n].name) for n in pair],
+        [files.printable(scene.views[n].name) for n in pair],
     )
     if pair in graph:
         points, remark = graph[pair].points(), ""

@@ -10,7 +10,7 @@ import numpy as np
 
 from croco_jax import files, messages, pools
 from croco_jax.data.stage import Stage
-from croco_jax.geometry.lenses import Lens
+from croco_jax.geometry.cameras import Lens
 from croco_jax.localization import colmap
 from croco_jax.localization.graph import Graph, Pair
 

@@ -10,7 +10,7 @@ from jaxtyping import Bool, Float
 from croco_jax import files
 from croco_jax.formats import images
 from croco_jax.geometry import sampling, warping
-from croco_jax.geometry.lenses import Lens
+from croco_jax.geometry.cameras import Lens
 from croco_jax.geometry.warping import Homography
 
 Points = Float[np.ndarray, "n 2"]

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from croco_jax.metrics.pooling import Tally, tally
+from croco_jax.metrics.pooling import RootOfMean, Tally, tally
 
 _SPEEDS = (0, 10, 40, math.inf)
 
@@ -19,7 +19,7 @@ def displacement(predicted: Any, truth: Any, thresholds: Sequence[float]) -> dic
     error, speed = (xp.sqrt(xp.square(x).sum(axis=-1)) for x in (predicted - truth, truth))
     scores = {"epe": tally(error, known), "epe_of_zero": tally(speed, known)}
     scores |= {
-        "rmse": tally(error**2, known),
+        "rmse": RootOfMean(*tally(error**2, known)),
         "l1": tally(xp.abs(predicted - truth).sum(axis=-1), known),
     }
     scores |= {f"bad_{limit:g}": tally(100.0 * (error > limit), known) for limit in thresholds}
@@ -40,7 +40,8 @@ def depth(predicted: Any, truth: Any) -> dict[str, Tally]:
         "rmse": error**2,
         "rmse_log": xp.log(ratio) ** 2,
     } | {f"delta{n}": 1.0 * (ratio < 1.25**n) for n in (1, 2, 3)}
-    return {name: tally(value, xp.isfinite(truth)) for name, value in values.items()}
+    scores = {name: tally(value, xp.isfinite(truth)) for name, value in values.items()}
+    return scores | {name: RootOfMean(*scores[name]) for name in ("rmse", "rmse_log")}
 
 
 def overlaps(predicted: Any, truth: Any, classes: int) -> Tally:

@@ -1,12 +1,19 @@
 """From pixels to sums and counts, and from those to a mean."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
 Tally = tuple[Any, Any]  # A sum and a count for each example.
+
+
+class RootOfMean(NamedTuple):
+    """A tally of squares, whose pooled value is the root of their mean."""
+
+    total: Any
+    counted: Any
 
 
 def tally(values: Any, counted: Any) -> Tally:
@@ -34,7 +41,7 @@ def mean(total: Tally) -> Any:
 
 
 def pooled(tallies: Mapping[str, Tally]) -> dict[str, float]:
-    """Each one's mean over all examples or, if its name starts with "rms", that mean's root.
+    """Each one's mean over all examples or, for a `RootOfMean`, that mean's root.
 
     One that counted nothing is left out.
     """
@@ -42,7 +49,7 @@ def pooled(tallies: Mapping[str, Tally]) -> dict[str, float]:
         name: np.sum(both, axis=1, dtype=np.float64) for name, both in tallies.items()
     }
     return {
-        name: float(total / count) ** (0.5 if name.startswith("rms") else 1)
+        name: float(total / count) ** (0.5 if isinstance(tallies[name], RootOfMean) else 1)
         for name, (total, count) in totals.items()
         if count
     }

@@ -81,6 +81,10 @@ def write(folder: JobFolder, job: Job, config_name: str, values: dict[str, Any])
     if config_name not in config.names():
         extras["config.py"] = f"def get_config():\n    return {_literal(values)}\n"
         arguments.append("--config=config.py")
+        # Plain values no longer show which sizes `inherit_sizes` must leave as the user set them.
+        flat, own = config.flatten(values), config.explicit_keys(config_name, [])
+        if values.get("inherit_sizes") and values["init_from"]:
+            arguments += [f"--config.{k}={flat[k]}" for k in sorted(own) if k.startswith("model.")]
     extras["job.sh"] = _shared(job) + _assignments(
         reports=job.reports,
         guarded="yes" * job.creates,

@@ -20,7 +20,10 @@ _log = logging.getLogger(__name__)
 
 
 def _datasets(settings: TrainSettings) -> list[tuple[str, str]]:
-    given = {"data.path": settings.data.path, "data.validation_path": settings.data.validation_path}
+    given = {
+        "data.path": settings.data.path,
+        "data.validation_path": settings.data.named_validation,
+    }
     return [
         (key, path) for key, paths in given.items() for path, _ in pipeline.split_paths(paths, key)
     ]

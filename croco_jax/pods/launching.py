@@ -36,7 +36,7 @@ class Draft(NamedTuple):
             Accelerator.named(request.accelerator),
             config.resolve(name, overrides),
         )
-        settings = TrainSettings.of(values)
+        settings = TrainSettings.of(values, config.explicit_keys(name, overrides))
         simulator = Simulator(accelerator)
         workdir = checks.check_config(settings, workdir, accelerator)
         job = Job(request=request, workdir=workdir, token=secrets.token_hex(8))

@@ -71,6 +71,13 @@ class Architecture(Settings):
                 raise ValueError(f"{name}.width must be a multiple of 4")
         return self
 
+    def unused_settings(self) -> dict[str, str]:
+        """Returns the keys that this architecture has no use for, each with the reason."""
+        unused = self.head.unused_settings() if self.head else {}
+        if not self.decoder or self.decoder.kind != "cross":
+            unused["model.start_matching"] = "this model has no cross-attention"
+        return unused
+
     def _shared(self, grid: Grid, compute: Compute) -> dict[str, Any]:
         shared = self.model_dump(include={"positions", "rope_base", "mlp_ratio", "drop_path"})
         return shared | {"grid": grid, **compute._asdict()}

@@ -10,13 +10,13 @@ import pydantic
 from jaxtyping import Array, Float
 
 from croco_jax.config import Settings
-from croco_jax.data import augmentation, color_jitter
-from croco_jax.data.labelled import splits
-from croco_jax.data.labelled.collection import TRAIN, VALIDATION, VIEWS
+from croco_jax.data import augmentation, color_jitter, splits
+from croco_jax.data.labelled.collection import VIEWS
 from croco_jax.data.pairs.dataset import PairDataset
 from croco_jax.data.pairs.records import Record
 from croco_jax.data.pairs.strides import Curriculum, Strided
 from croco_jax.data.pipeline import Dataset, Example
+from croco_jax.data.splits import TRAIN
 from croco_jax.errors import InputError
 from croco_jax.formats import images, sheets
 from croco_jax.geometry import sampling
@@ -24,6 +24,7 @@ from croco_jax.losses.completion import completion_loss, patch_statistics
 from croco_jax.metrics import pooling
 from croco_jax.models import patches
 from croco_jax.models.croco import CroCo
+from croco_jax.models.decoder import start_matching
 from croco_jax.tasks.architecture import Architecture, Side, grid_of
 from croco_jax.tasks.compute import Compute
 from croco_jax.tasks.task import Batch, Predict, Score, Variables
@@ -74,11 +75,10 @@ class Completion:
     A training example may also hold "first_jitter" and "second_jitter", which `loss` applies.
     """
 
-    additive = True
-
     def __init__(self, task: Mapping[str, Any], model: Mapping[str, Any], compute: Compute):
         self.settings = CompletionSettings.checked(task, "task.")
-        architecture = Architecture.checked(model, "model.")
+        self._architecture = architecture = Architecture.checked(model, "model.")
+        self.additive = not architecture.drop_path  # Each micro-batch draws its own branches.
         self._patch_size, size = architecture.patch_size, self.settings.image_size
         grid = grid_of(size, self._patch_size)
         self._patches = grid[0] * grid[1]
@@ -92,8 +92,7 @@ class Completion:
 
     def open(self, path: str, split: str | None = None, use: str = "train") -> Dataset:
         folder, named = splits.of_path(path)
-        wanted = [chosen] if (chosen := split or named) else [VALIDATION] * (use != TRAIN) + [TRAIN]
-        dataset, own = PairDataset.open(folder, wanted), self.settings
+        dataset, own = PairDataset.open(folder, named or split, use), self.settings
         if use == TRAIN and own.stride_every:
             curriculum = Curriculum(own.stride_every, own.stride_growth or 1, own.stride_most)
             return Strided(dataset, curriculum, folder)
@@ -101,6 +100,14 @@ class Completion:
 
     def settings_from(self, datasets: Sequence[Dataset]) -> dict[str, Any]:
         return {}
+
+    def unused_settings(self) -> dict[str, str]:
+        unused = self._architecture.unused_settings()
+        unused["model.head"] = "pre-training always predicts patches by a linear layer"
+        if not self.settings.stride_every:
+            reason = "task.stride_every is not set"
+            unused |= {"task.stride_growth": reason, "task.stride_most": reason}
+        return unused
 
     def head_meaning(self) -> Any:
         return Completion
@@ -152,12 +159,19 @@ class Completion:
 
     def init(self, key: Array) -> Variables:
         image = jnp.zeros((1, *self.settings.image_size, 3))
-        return dict(self.module.init(key, image, image))
+        variables = dict(self.module.init(key, image, image))
+        if self._architecture.start_matching:
+            variables["params"]["decoder"] = start_matching(variables["params"]["decoder"])
+        return variables
 
-    def _complete(self, variables: Variables, batch: Batch, reference: str) -> dict[str, Array]:
+    def _complete(
+        self, variables: Variables, batch: Batch, reference: str, key: Array | None = None
+    ) -> dict[str, Array]:
+        """With a `key`, as in training, `model.drop_path` acts."""
+        rngs = None if key is None else {"dropout": key}
         first, second = patches.normalize(batch["first"]), patches.normalize(batch[reference])
         truth = patches.normalized_patches(batch["first"], self._patch_size)
-        outputs: Any = self.module.apply(variables, first, second, batch["visible"])
+        outputs: Any = self.module.apply(variables, first, second, batch["visible"], rngs=rngs)
         predicted = outputs[..., : truth.shape[-1]]
         hidden = patches.hidden_mask(batch["visible"], truth.shape[1])
         standardize = self.settings.target == "standardized"
@@ -176,7 +190,7 @@ class Completion:
 
     def loss(self, variables: Variables, batch: Batch, key: Array) -> tuple[Array, Variables]:
         jittered = {name: color_jitter.of_view(batch, name) for name in VIEWS}
-        return self._complete(variables, {**batch, **jittered}, "second")["loss"].mean(), {}
+        return self._complete(variables, {**batch, **jittered}, "second", key)["loss"].mean(), {}
 
     def metrics(
         self, variables: Variables, batch: Batch

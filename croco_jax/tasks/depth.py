@@ -11,13 +11,16 @@ from croco_jax.data import spatial
 from croco_jax.data.labelled.collection import Sample
 from croco_jax.data.labelled.dataset import Record
 from croco_jax.data.pipeline import Example
+from croco_jax.errors import InputError
 from croco_jax.formats import images
+from croco_jax.geometry import warping
 from croco_jax.losses import dense as losses
 from croco_jax.metrics import dense as metrics
 from croco_jax.metrics import pooling
-from croco_jax.tasks import pictures
+from croco_jax.tasks import pictures, training_camera
 from croco_jax.tasks.supervised import Supervised, SupervisedSettings
 from croco_jax.tasks.task import Batch, Predict
+from croco_jax.tasks.training_camera import TrainingCamera
 
 _NEAREST = 1e-3  # Metres.
 
@@ -26,6 +29,7 @@ class DepthSettings(SupervisedSettings):
     mean: pydantic.PositiveFloat
     unit: pydantic.PositiveFloat
     augment: spatial.Spatial = spatial.Spatial()
+    cameras: tuple[TrainingCamera, ...] = ()
 
 
 class Depth(Supervised[DepthSettings]):
@@ -34,6 +38,11 @@ class Depth(Supervised[DepthSettings]):
     Settings = DepthSettings
     meaningful = ("mean", "unit")
     kinds, channels = ("depth",), 1
+
+    def settings_from(self, datasets: Sequence[Any]) -> dict[str, Any]:
+        cameras = [dataset.cameras() for dataset in datasets]
+        known = (camera for own in cameras if all(cameras) for camera in own)
+        return {"cameras": training_camera.distinct(known)}
 
     def blank_labels(self) -> Example:
         return {"depth": np.ones((*self.size, 1), np.float32)}
@@ -61,8 +70,32 @@ class Depth(Supervised[DepthSettings]):
             "scaling": "none, and no cap; pixels with truth are pooled",
         }
 
-    def infer(self, predict: Predict, views: Sequence[np.ndarray]) -> Example:
-        return {"depth": self.tiled(predict, views, "depth")[..., 0]}
+    def infer(
+        self, predict: Predict, views: Sequence[np.ndarray], intrinsics: Any = None
+    ) -> Example:
+        """Without `intrinsics` (fx, fy, cx, cy), the camera is taken to be training's."""
+        self.check_views(views)
+        size, known = views[0].shape[1:3], self.settings.cameras
+        if intrinsics is not None and not known:
+            raise InputError(
+                "intrinsics: this model does not know its training camera, so it cannot allow for "
+                "another. Its depth holds for images with the training data's field of view"
+            )
+        camera = training_camera.camera_of(size, intrinsics, known) if known else None
+        if camera is None or any(one.is_like(camera, size) for one in known):
+            return {"depth": self.tiled(predict, views, "depth")[..., 0]}
+        # The network's input is a crop of the training camera's image, at the working size.
+        whole = self.working_size(known[0][4:])
+        margin = np.subtract(whole, self.size)[::-1] / 2
+        target = known[0].at(whole).after(warping.shifting(*-margin))
+
+        def depth_of(tiles: np.ndarray) -> np.ndarray:
+            return predict({"first": tiles})["depth"]
+
+        maps = (
+            training_camera.redrawn_depth(depth_of, v, camera, target, self.size) for v in views[0]
+        )
+        return {"depth": np.stack(list(maps))}
 
     def picture(self, batch: Example, outputs: Example) -> images.Image:
         return pictures.of_values(

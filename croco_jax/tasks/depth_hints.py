@@ -1,5 +1,6 @@
 """Metric depth from one image, learnt from stereo footage (arXiv:1909.09051)."""
 
+import contextlib
 import functools
 import logging
 import math
@@ -11,32 +12,37 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
-from croco_jax.data import color_jitter
+from croco_jax.data import color_jitter, pipeline
 from croco_jax.data.footage.dataset import Footage
-from croco_jax.data.footage.selection import Shot
+from croco_jax.data.footage.selection import StereoFrame
 from croco_jax.data.pipeline import Example
+from croco_jax.data.readers import stereo_footage
 from croco_jax.errors import InputError
 from croco_jax.formats import colors, images, sheets
 from croco_jax.geometry import reprojection, sampling
-from croco_jax.geometry.cameras import Camera
+from croco_jax.geometry.cameras import Camera, checked_camera
 from croco_jax.losses import depth_hints as losses
 from croco_jax.losses import photometric
 from croco_jax.metrics import eigen, pooling
 from croco_jax.models import patches
 from croco_jax.models.monodepth import Monodepth, inverse_depth
 from croco_jax.models.resampling import bilinear
-from croco_jax.tasks import depth_hints_scoring
-from croco_jax.tasks import intrinsics as given_intrinsics
+from croco_jax.tasks import depth_hints_scoring, training_camera
 from croco_jax.tasks.compute import Compute
 from croco_jax.tasks.depth_hints_examples import FootageExamples
 from croco_jax.tasks.depth_hints_settings import DepthHintsSettings, make_module
 from croco_jax.tasks.task import LOGGED, PROGRESS, Batch, Predict, Score, Variables
+from croco_jax.tasks.training_camera import TrainingCamera
 
 _log = logging.getLogger(__name__)
 
 
+_KITTI = TrainingCamera(721.5377, 721.5377, 609.5593, 172.854, 375, 1242)
+
+
 class DepthHints(FootageExamples):
     additive = False
+    training_footage = ""  # `data.path` of the run that a loaded model comes from.
 
     def __init__(self, task: Mapping[str, Any], model: Mapping[str, Any], compute: Compute):
         super().__init__(DepthHintsSettings.checked(task, "task."))
@@ -151,14 +157,83 @@ class DepthHints(FootageExamples):
             return eigen.post_processed(found, mirrored[..., ::-1])
         return found
 
+    @functools.cached_property
+    def _cameras(self) -> Sequence[TrainingCamera]:
+        """The training cameras. Release 0.4.0 stored only `task.focal`, so its footage is asked."""
+        settings = self.settings
+        if settings.cameras or settings.shared_focal_y:
+            return settings.cameras or [_KITTI]
+        with contextlib.suppress(InputError, OSError):
+            paths = pipeline.split_paths(self.training_footage, "data.path")
+            footage = [Footage(path, None, "train", self.size, False) for path, _ in paths]
+            focals = [f.rig.camera.fx / f.rig.size[1] for own in footage for f in own.frames]
+            if focals and np.isclose(np.median(focals), settings.focal or 0):
+                return [TrainingCamera(*one) for one in self.settings_from(footage)["cameras"]]
+        return []
+
+    def _depth(
+        self, predict: Predict, batch: np.ndarray, intrinsics: Any, post_process: bool
+    ) -> tuple[np.ndarray, Camera]:
+        """Returns metres [b, h, w] at the images' own size, and their camera."""
+        size, known, focal = (
+            (batch.shape[1], batch.shape[2]),
+            self._cameras,
+            self.settings.focal or 1,
+        )
+        if not known:
+            known = [TrainingCamera(*Camera.centred(focal * size[1], size), *size)]
+            if (
+                intrinsics is not None
+                and abs(checked_camera(intrinsics, size).fx / known[0].fx - 1) > 0.04
+            ):
+                _log.warning(
+                    "This model does not know the shape of its training frames, and takes it to be "
+                    "that of its input. Give --config.task.cameras=[(fx,fy,cx,cy,height,width)]"
+                )
+                known = [
+                    TrainingCamera(*Camera.centred(focal * self.size[1], self.size), *self.size)
+                ]
+            elif intrinsics is not None:
+                known = [TrainingCamera(*checked_camera(intrinsics, size), *size)]
+        camera = training_camera.camera_of(size, intrinsics, known)
+        if any(one.is_like(camera, size) for one in known):
+            found = self.inverse_depths(
+                predict, sampling.resize_all(batch, self.size), post_process
+            )
+            by_default = intrinsics is None and self.settings.shared_focal_y
+            metres = self.metres(None if by_default else camera.fx / size[1])
+            return np.stack([metres / sampling.resize_map(x, size) for x in found]), camera
+
+        def depth_of(tiles: np.ndarray) -> np.ndarray:
+            metres = self.metres(known[0].fx / known[0].width)
+            return metres / self.inverse_depths(predict, tiles, post_process)
+
+        target = known[0].at(self.size)
+        maps = [
+            training_camera.redrawn_depth(depth_of, v, camera, target, self.size) for v in batch
+        ]
+        return np.stack(maps), camera
+
     def evaluate(
         self, datasets: Sequence[Footage], score: Score, predict: Predict
     ) -> dict[str, Any]:
-        def depths(footage: Footage, shots: Sequence[Shot]) -> list[np.ndarray]:
-            batch = np.stack([footage.image(shot) for shot in shots])
-            found = self.inverse_depths(predict, batch, self.settings.test_post_process)
+        flip = self.settings.test_post_process
+
+        def is_trained(frame: StereoFrame) -> bool:
+            """Eigen's protocol has one camera for all of KITTI."""
+            if self.settings.shared_focal_y and frame.scene.layout == stereo_footage.KITTI:
+                return True
+            return any(one.is_like(frame.rig.camera, frame.rig.size) for one in self._cameras)
+
+        def redrawn(frame: StereoFrame) -> np.ndarray:
+            image = frame.rig.read(frame.files[frame.side], frame.side)
+            return 1 / self._depth(predict, image[None], list(frame.rig.camera), flip)[0][0]
+
+        def depths(footage: Footage, frames: Sequence[StereoFrame]) -> list[np.ndarray]:
+            found = self.inverse_depths(predict, np.stack(list(map(footage.image, frames))), flip)
             return [
-                x / self.metres_for(shot.clip.rig) for x, shot in zip(found, shots, strict=True)
+                x / self.metres_for(frame.rig) if is_trained(frame) else redrawn(frame)
+                for x, frame in zip(found, frames, strict=True)
             ]
 
         return depth_hints_scoring.evaluate(self.settings, datasets, depths, score)
@@ -169,18 +244,9 @@ class DepthHints(FootageExamples):
         """Without `intrinsics` (fx, fy, cx, cy), the camera is taken to be training's."""
         if len(views) != 1:
             raise InputError(f"this model takes one image, not {len(views)}")
-        size = views[0].shape[1], views[0].shape[2]
-        camera = Camera.centred((self.settings.focal or 1) * size[1], size)
-        if intrinsics is not None:
-            camera = given_intrinsics.checked(intrinsics, size)
         if self.settings.median_scaling:
             _log.warning("This model was trained without stereo, so its depth has no scale")
-        found = self.inverse_depths(
-            predict, sampling.resize_all(views[0], self.size), self.settings.post_process
-        )
-        depth = np.stack(
-            [self.metres(camera.fx / size[1]) / sampling.resize_map(x, size) for x in found]
-        )
+        depth, camera = self._depth(predict, views[0], intrinsics, self.settings.post_process)
         return {"depth": depth, "points": np.stack([camera.unproject(each) for each in depth])}
 
     def picture(self, batch: Example, outputs: Example) -> images.Image:

@@ -5,6 +5,7 @@ its image's width. Through another camera the same picture shows things further 
 proportion, so sequences of several rigs train one network.
 """
 
+import collections
 from collections.abc import Sequence
 from typing import Any
 
@@ -12,13 +13,14 @@ import numpy as np
 
 from croco_jax.data.footage import hinting, sgm
 from croco_jax.data.footage.dataset import Footage
-from croco_jax.data.footage.rig import Rig
-from croco_jax.data.footage.selection import Shot
-from croco_jax.data.labelled.collection import TRAIN
+from croco_jax.data.footage.selection import StereoFrame
 from croco_jax.data.pipeline import Example
+from croco_jax.data.splits import TRAIN
+from croco_jax.data.stereo_rig import Rig
 from croco_jax.errors import InputError
 from croco_jax.geometry import warping
 from croco_jax.geometry.cameras import Camera
+from croco_jax.tasks import training_camera
 from croco_jax.tasks.depth_hints_settings import DepthHintsSettings
 
 _BASELINE = 0.1  # In the network's units, of the rig that sets them.
@@ -52,7 +54,7 @@ class FootageExamples:
         return Footage(path, split, use, self.size, self._temporal, hints if stored else "")
 
     def settings_from(self, datasets: Sequence[Footage]) -> dict[str, Any]:
-        rigs = [shot.clip.rig for dataset in datasets for shot in dataset.shots]
+        rigs = [frame.rig for dataset in datasets for frame in dataset.frames]
         unit = self.settings.unit or np.median([rig.baseline for rig in rigs]) / _BASELINE
         focal = self.settings.focal or np.median([rig.camera.fx / rig.size[1] for rig in rigs])
         if self.settings.shared_focal_y:
@@ -63,7 +65,15 @@ class FootageExamples:
                         f"{datasets[0].path}: its rig is not KITTI's, whose constants this config "
                         "has; use depth_hints/own_rig, which takes them from the calibration"
                     )
-        return {"unit": float(unit), "focal": float(focal)}
+        common = collections.Counter(rigs).most_common()
+        cameras = training_camera.distinct((rig.camera, rig.size) for rig, _ in common)
+        return {"unit": float(unit), "focal": float(focal), "cameras": cameras}
+
+    def unused_settings(self) -> dict[str, str]:
+        unused = {"model.start_matching": "this model has no cross-attention"}
+        if self.settings.hints != "random":
+            unused["task.left_right_check"] = "task.hints is not random"
+        return unused
 
     def metres(self, focal: float | None = None) -> float:
         """Of the network's unit, for a focal length in image widths; by default, training's."""
@@ -84,23 +94,23 @@ class FootageExamples:
         ), rig.baseline / self.metres_for(rig)
 
     def _example(
-        self, footage: Footage, shot: Shot, rng: np.random.Generator, mirror: bool
+        self, footage: Footage, frame: StereoFrame, rng: np.random.Generator, mirror: bool
     ) -> Example:
-        settings, (camera, baseline) = self.settings, self._geometry(shot.clip.rig)
-        target, other = footage.image(shot), footage.image(shot._replace(side=1 - shot.side))
-        disparity = footage.hint(shot)
+        settings, (camera, baseline) = self.settings, self._geometry(frame.rig)
+        target, other = footage.image(frame), footage.image(frame._replace(side=1 - frame.side))
+        disparity = footage.hint(frame)
         if settings.hints == "random" and settings.hint_loss != "none":
-            counts = hinting.ranges(shot.clip.rig, self.size[1])
-            disparity = sgm.drawn(target, other, shot.side, counts, rng, settings.left_right_check)
+            counts = hinting.ranges(frame.rig, self.size[1])
+            disparity = sgm.drawn(target, other, frame.side, counts, rng, settings.left_right_check)
         hint = np.divide(
             camera.fx * baseline, disparity, out=np.zeros_like(disparity), where=disparity > 0
         )
         maps = {"target": target, "other": other, "hint": hint[..., None]}
         if self._temporal:
-            last = len(shot.clip.pairs) - 1
-            moments = (min(max(shot.position + n, 0), last) for n in (-1, 1))
+            last = len(frame.scene.views) - 1
+            moments = (min(max(frame.position + n, 0), last) for n in (-1, 1))
             maps["neighbours"] = np.stack(
-                [footage.image(shot._replace(position=n)) for n in moments]
+                [footage.image(frame._replace(position=n)) for n in moments]
             )
         if mirror:
             maps = {name: array[..., ::-1, :] for name, array in maps.items()}
@@ -109,7 +119,7 @@ class FootageExamples:
                 if settings.shared_focal_y
                 else camera._replace(cx=self.size[1] - 1 - camera.cx)
             )
-        shift = baseline if shot.side != mirror else -baseline
+        shift = baseline if frame.side != mirror else -baseline
         return maps | {"camera": np.array(camera, np.float32), "shift": np.array(shift, np.float32)}
 
     def _with_inputs(self, example: Example, rng: np.random.Generator | None) -> Example:
@@ -126,15 +136,17 @@ class FootageExamples:
             | ({"neighbour_inputs": frames[1:]} if self._temporal else {})
         )
 
-    def training_example(self, record: tuple[Footage, Shot], rng: np.random.Generator) -> Example:
+    def training_example(
+        self, record: tuple[Footage, StereoFrame], rng: np.random.Generator
+    ) -> Example:
         return self._with_inputs(
             self._example(*record, rng, rng.random() < self.settings.mirror), rng
         )
 
     def evaluation_example(self, dataset: Any, index: int) -> Example:
-        footage, shot = dataset[index]
+        footage, frame = dataset[index]
         return self._with_inputs(
-            self._example(footage, shot, np.random.default_rng(index), False), None
+            self._example(footage, frame, np.random.default_rng(index), False), None
         )
 
     def blank_example(self) -> Example:

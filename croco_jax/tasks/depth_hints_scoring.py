@@ -7,9 +7,10 @@ from typing import Any
 import numpy as np
 
 from croco_jax import messages, pools
-from croco_jax.data.footage import sequences, truth
+from croco_jax.data.footage import truth
 from croco_jax.data.footage.dataset import Footage
-from croco_jax.data.footage.selection import Shot
+from croco_jax.data.footage.selection import StereoFrame
+from croco_jax.data.readers import stereo_footage
 from croco_jax.errors import InputError
 from croco_jax.geometry import sampling
 from croco_jax.metrics import eigen
@@ -21,10 +22,12 @@ _log = logging.getLogger(__name__)
 _AT_ONCE = 16
 
 
-def _scored(true: np.ndarray, shot: Shot, settings: DepthHintsSettings) -> tuple[np.ndarray, str]:
+def _scored(
+    true: np.ndarray, frame: StereoFrame, settings: DepthHintsSettings
+) -> tuple[np.ndarray, str]:
     """The part of the truth that counts, and that in words."""
     below = f"truth below {settings.max_depth:g} m"
-    if shot.clip.layout != sequences.KITTI:
+    if frame.scene.layout != stereo_footage.KITTI:
         return np.where(true < settings.max_depth, true, np.nan), below
     if settings.improved_truth:
         return true, "none"
@@ -34,15 +37,17 @@ def _scored(true: np.ndarray, shot: Shot, settings: DepthHintsSettings) -> tuple
 def evaluate(
     settings: DepthHintsSettings,
     datasets: Sequence[Footage],
-    inverse_depths: Callable[[Footage, Sequence[Shot]], list[np.ndarray]],
+    inverse_depths: Callable[[Footage, Sequence[StereoFrame]], list[np.ndarray]],
     score: Score,
 ) -> dict[str, Any]:
     """`inverse_depths` gives 1 / metres, at any size. Scores are each image's, then their mean."""
     protocol = {"data": [d.describe() for d in datasets], "input_size": list(settings.image_size)}
     rows, crops = [], set()
     for footage in datasets:
-        readers = ((shot, truth.reader(shot, settings.improved_truth)) for shot in footage.shots)
-        known = [(shot, read) for shot, read in readers if read]
+        readers = (
+            (frame, truth.reader(frame, settings.improved_truth)) for frame in footage.frames
+        )
+        known = [(frame, read) for frame, read in readers if read]
         if 0 < len(known) < len(footage):
             _log.warning(
                 f"{footage.path}: only {len(known)} of {len(footage)} frames have true depth"
@@ -50,12 +55,12 @@ def evaluate(
         for start in messages.progress_bar(
             "evaluate", "batch", iterable=range(0, len(known), _AT_ONCE), delay=3
         ):
-            shots, reads = zip(*known[start : start + _AT_ONCE], strict=True)
+            frames, reads = zip(*known[start : start + _AT_ONCE], strict=True)
             truths = pools.for_each(lambda read: read(), reads)
-            for shot, inverse, true in zip(
-                shots, inverse_depths(footage, shots), truths, strict=True
+            for frame, inverse, true in zip(
+                frames, inverse_depths(footage, frames), truths, strict=True
             ):
-                true, crop = _scored(true, shot, settings)
+                true, crop = _scored(true, frame, settings)
                 crops.add(crop)
                 depth = 1 / sampling.resize_map(inverse, true.shape)
                 rows.append(eigen.scores(depth, true, settings.max_depth, settings.median_scaling))

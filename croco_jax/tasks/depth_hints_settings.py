@@ -16,6 +16,7 @@ from croco_jax.models.resnet import ResNet
 from croco_jax.tasks import heads
 from croco_jax.tasks.architecture import Architecture, Side, grid_of
 from croco_jax.tasks.compute import Compute
+from croco_jax.tasks.training_camera import TrainingCamera
 
 
 class DepthHintsSettings(Settings):
@@ -35,6 +36,7 @@ class DepthHintsSettings(Settings):
     unit: PositiveFloat | None = None
     focal: PositiveFloat | None = None
     shared_focal_y: PositiveFloat | None = None
+    cameras: tuple[TrainingCamera, ...] = ()
     post_process: bool = False
     test_post_process: bool = True
     max_depth: PositiveFloat = 80.0

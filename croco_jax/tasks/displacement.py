@@ -48,6 +48,7 @@ class Displacement(Supervised[_Settings]):
 
     views = VIEWS
     meaningful = ("unit",)
+    published: ClassVar = {"reach": None}  # The same window of both views, at one scale.
     field: ClassVar[str]
     components: ClassVar[int]
     thresholds: ClassVar[tuple[float, ...]]
@@ -55,6 +56,11 @@ class Displacement(Supervised[_Settings]):
     @property
     def channels(self) -> int:
         return self.components + (self.settings.loss == "laplacian")
+
+    def unused_settings(self) -> dict[str, str]:
+        reason = f"task.loss={self.settings.loss} predicts no uncertainty"
+        keys = () if self.settings.loss == "laplacian" else ("scale", "sharpness", "saturation")
+        return super().unused_settings() | {f"task.{key}": reason for key in keys}
 
     def blank_labels(self) -> Example:
         return {self.field: np.zeros((*self.size, self.components), np.float32)}

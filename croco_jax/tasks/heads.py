@@ -11,6 +11,11 @@ from croco_jax.models import dpt, heads
 from croco_jax.tasks.compute import Compute
 
 DENSE = ("dpt", "linear", "convnext")
+_KEYS = {
+    "dpt": ("taps", "widths", "features", "last"),
+    "convnext": ("width", "depth", "cells"),
+    "pose": ("token_width", "hidden", "unit"),
+}
 
 
 class HeadSettings(Settings):
@@ -28,6 +33,13 @@ class HeadSettings(Settings):
     token_width: PositiveInt = 64
     hidden: PositiveInt = 1024
     unit: PositiveFloat = 1.0
+
+    def unused_settings(self) -> dict[str, str]:
+        changed = self.model_dump(exclude_defaults=True)
+        others = (
+            k for kind, keys in _KEYS.items() if kind != self.kind for k in keys if k in changed
+        )
+        return {f"model.head.{key}": f"model.head.kind is {self.kind}" for key in others}
 
     def make(self, channels: int, depths: tuple[int, int], compute: Compute) -> nn.Module:
         """`depths` are those of the encoder and the decoder, which is 0 without one."""

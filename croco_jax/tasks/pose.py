@@ -17,23 +17,26 @@ from scipy.spatial.transform import Rotation
 
 from croco_jax.data import spatial, warps
 from croco_jax.data.labelled import frame_pairs
-from croco_jax.data.labelled.collection import TEST, TRAIN, VIEWS, Sample
+from croco_jax.data.labelled.collection import VIEWS, Sample
 from croco_jax.data.labelled.dataset import Record
 from croco_jax.data.labelled.frame_pairs import FramePairs
 from croco_jax.data.pipeline import Example
+from croco_jax.data.splits import TEST, TRAIN
 from croco_jax.errors import InputError
 from croco_jax.formats import images, sheets
-from croco_jax.geometry import rigid
+from croco_jax.geometry import rigid, warping
 from croco_jax.geometry.cameras import Camera
 from croco_jax.losses.pose import pose_loss
 from croco_jax.metrics import pooling
-from croco_jax.tasks import intrinsics as given_intrinsics
-from croco_jax.tasks import retrieval
+from croco_jax.tasks import retrieval, training_camera
 from croco_jax.tasks.supervised import Supervised, SupervisedSettings
 from croco_jax.tasks.task import Batch, Predict, Score
+from croco_jax.tasks.training_camera import TrainingCamera
 
 _log = logging.getLogger(__name__)
 
+_GAP = 10  # Frames.
+_LEAST_COVERAGE = 0.7
 _Degrees = Annotated[float, pydantic.Field(ge=0, le=45)]
 
 
@@ -41,7 +44,9 @@ class PoseSettings(SupervisedSettings):
     field_of_view: Annotated[float, pydantic.Field(ge=10, le=140)]
     translation_weight: pydantic.NonNegativeFloat
     loss: Literal["squared", "root"] = "squared"
-    frame_gap: pydantic.PositiveInt = 10
+    frame_gap: pydantic.PositiveInt | None = _GAP
+    min_overlap: frame_pairs.Overlap = 0.5
+    cameras: tuple[TrainingCamera, ...] = ()
     neighbours: pydantic.PositiveInt | None = None
     turn: _Degrees = 0.0
     shared_turn: _Degrees = 0.0
@@ -80,22 +85,33 @@ class Pose(Supervised[PoseSettings]):
 
     def open(self, path: str, split: str | None = None, use: str = TRAIN) -> FramePairs:
         settings = self.settings
-        frames = self.labelled(path, split, use, settings.short_side, poses=True)
+        frames = self.labelled(path, split, use, settings.short_side)
         if use == TEST and settings.protocol == "localization":
             return retrieval.pairs(frames, settings.retrieval)
         if use == TRAIN and settings.neighbours:
-            pairs = frame_pairs.nearest(frames.entries, settings.frame_gap, settings.neighbours)
+            pairs = frame_pairs.nearest(
+                frames.entries, settings.frame_gap or _GAP, settings.neighbours
+            )
             return FramePairs(
                 frames, pairs, f"pairs among the {settings.neighbours} nearest frames"
             )
-        return frame_pairs.in_time(frames, settings.frame_gap, use == TRAIN)
+        return frame_pairs.choose(frames, settings.frame_gap, settings.min_overlap, use == TRAIN)
+
+    def settings_from(self, datasets: Sequence[FramePairs]) -> dict[str, Any]:
+        return {"cameras": training_camera.distinct(c for d in datasets for c in d.cameras())}
+
+    def unused_settings(self) -> dict[str, str]:
+        unused = super().unused_settings()
+        if self.settings.frame_gap or self.settings.neighbours:
+            return unused | {"task.min_overlap": "task.frame_gap or neighbours chooses the pairs"}
+        return unused
 
     def blank_labels(self) -> Example:
         return {"second_from_first": np.eye(4, dtype=np.float32)}
 
     def _redrawn(self, image: np.ndarray, camera: Camera, turn: np.ndarray) -> np.ndarray:
         homography = self._camera(self.size).matrix @ turn @ np.linalg.inv(camera.matrix)
-        return warps.warp_image(image, homography, self.size, mirrored_border=True)
+        return warps.warp_image(image, homography, self.size, border="mirror")
 
     def example(self, record: Record, rng: np.random.Generator | None) -> Sample:
         sample, settings, turns = record.load(), self.settings, np.stack([np.eye(3)] * 2)
@@ -144,21 +160,37 @@ class Pose(Supervised[PoseSettings]):
         means = {name: float(np.mean([s[name] for s in scenes.values()])) for name in names}
         return means | {"scenes": scenes} | self.stated(datasets)
 
+    def _coverage(self, camera: Camera, size: tuple[int, ...]) -> float:
+        """Returns the share of the network's input that an image fills. The rest is mirrored."""
+        to_input = self._camera(self.size).matrix @ np.linalg.inv(camera.matrix)
+        corners = warping.moved(to_input, np.array([(0, 0), size[::-1]]) - 0.5) + 0.5
+        return float(np.prod(np.diff((corners / self.size[::-1]).clip(0, 1), axis=0)))
+
+    def _camera_of(self, size: tuple[int, ...], intrinsics: Any) -> Camera:
+        known = self.settings.cameras or [TrainingCamera(*self._camera(size), *size)]
+        if intrinsics is None and not self.settings.cameras:
+            _log.warning(
+                "This model does not know its training camera, and takes the images to span "
+                f"{self.settings.field_of_view:g} degrees. Give --intrinsics"
+            )
+        camera = training_camera.camera_of(size, intrinsics, known)
+        usual = min(self._coverage(Camera(*one[:4]), one[4:]) for one in known)
+        # Mirrored parts move the wrong way, and shrink the motion.
+        if intrinsics is not None and self._coverage(camera, size) < _LEAST_COVERAGE * usual:
+            raise InputError(
+                f"intrinsics={intrinsics}: the image would span {camera.field_of_view(size[1]):.0f}"
+                f" degrees, and fill only {self._coverage(camera, size):.0%} of the "
+                f"{self.settings.field_of_view:g} that this model looks at. Train one with a "
+                "smaller task.field_of_view"
+            )
+        return camera
+
     def infer(
         self, predict: Predict, views: Sequence[np.ndarray], intrinsics: Any = None
     ) -> Example:
-        """`intrinsics` is fx, fy, cx, cy, of both views."""
+        """`intrinsics` is fx, fy, cx, cy, of both views. Without them, the camera is training's."""
         self.check_views(views)
-        if intrinsics is None:
-            _log.warning(
-                f"No intrinsics: taking the images to span {self.settings.field_of_view:g} degrees "
-                "from side to side. The motion is wrong by as much as that is"
-            )
-            cameras = [self._camera(view.shape[1:3]) for view in views]
-        else:
-            cameras = [
-                _checked(intrinsics, view.shape[1:3], self.settings.field_of_view) for view in views
-            ]
+        cameras = [self._camera_of(view.shape[1:3], intrinsics) for view in views]
         return predict(
             {
                 name: np.stack([self._redrawn(image, camera, np.eye(3)) for image in view])
@@ -178,14 +210,3 @@ class Pose(Supervised[PoseSettings]):
             if "second_from_first" in batch:
                 captions[-1][0] = f"first; truth: {said(batch['second_from_first'][n])}"
         return sheets.grid(rows, captions)
-
-
-def _checked(intrinsics: Any, size: tuple[int, ...], field_of_view: float) -> Camera:
-    camera = given_intrinsics.checked(intrinsics, size)
-    degrees = camera.field_of_view(size[1])
-    if not field_of_view / 2 <= degrees <= 160:
-        raise InputError(
-            f"intrinsics={intrinsics}: the image would span {degrees:.0f} degrees, and this model "
-            f"looks at {field_of_view:g}; it takes {field_of_view / 2:g} to 160"
-        )
-    return camera

@@ -11,9 +11,10 @@ import pydantic
 from jaxtyping import Array
 
 from croco_jax.data import spatial
-from croco_jax.data.labelled.collection import TRAIN, Sample
+from croco_jax.data.labelled.collection import Sample
 from croco_jax.data.labelled.dataset import Labelled, Record
 from croco_jax.data.pipeline import Example
+from croco_jax.data.splits import TRAIN
 from croco_jax.errors import InputError
 from croco_jax.formats import images, sheets
 from croco_jax.geometry import sampling

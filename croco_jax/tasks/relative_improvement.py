@@ -49,8 +49,10 @@ class RelativeImprovement(Completion):
             )
         self.module = self.module.clone(maps=1)
 
-    def _improvement(self, variables: Variables, first: Array, second: Array) -> Pixels:
-        outputs: Any = self.module.apply(variables, first, second)
+    def _improvement(
+        self, variables: Variables, first: Array, second: Array, rngs: Any = None
+    ) -> Pixels:
+        outputs: Any = self.module.apply(variables, first, second, rngs=rngs)
         return outputs[..., -(self._patch_size**2) :]
 
     def loss(self, variables: Variables, batch: Batch, key: Array) -> tuple[Array, Variables]:
@@ -59,15 +61,18 @@ class RelativeImprovement(Completion):
         )
         truth = patches.patchify(first, self._patch_size)
         mean, deviation = patch_statistics(truth)
+        rngs = {"dropout": key}  # The same branches are dropped with and without the reference.
 
         def error(reference: Array | None) -> Pixels:
-            outputs: Any = self.module.apply(variables, first, reference, batch["visible"])
+            outputs: Any = self.module.apply(
+                variables, first, reference, batch["visible"], rngs=rngs
+            )
             squared = jnp.square(outputs[..., : truth.shape[-1]] - (truth - mean) / deviation)
             return squared.reshape(*truth.shape[:2], -1, 3).mean(axis=-1)
 
         hidden = patches.hidden_mask(batch["visible"], truth.shape[1])
         terms = objective(
-            error(second), error(None), self._improvement(variables, first, second), hidden
+            error(second), error(None), self._improvement(variables, first, second, rngs), hidden
         )
         means = {f"loss_{name}": term.mean() for name, term in terms.items()}
         return sum(means.values(), jnp.zeros(())), {LOGGED: means}

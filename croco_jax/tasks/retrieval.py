@@ -4,9 +4,10 @@ import numpy as np
 
 from croco_jax import messages
 from croco_jax.data.labelled import frame_pairs
-from croco_jax.data.labelled.collection import TRAIN, decoded
+from croco_jax.data.labelled.collection import decoded
 from croco_jax.data.labelled.dataset import Labelled
 from croco_jax.data.labelled.frame_pairs import FramePairs
+from croco_jax.data.splits import TRAIN
 from croco_jax.errors import InputError
 from croco_jax.tasks.describing import Describer
 
@@ -49,4 +50,4 @@ def pairs(queries: Labelled, model: str) -> FramePairs:
             best = [(stored @ vector).argmax() for vector in wanted]
             found += zip(group[best].tolist(), group[len(stored) :].tolist(), strict=True)
     rule = f"test frames with the training frame that {model} retrieves"
-    return FramePairs(frames.at_size(queries.short_side), found, rule)
+    return FramePairs(frames.at_size(queries.short_side), found, rule, queries)

@@ -11,10 +11,11 @@ from jaxtyping import Array
 
 from croco_jax.config import Settings
 from croco_jax.data import color_jitter, warps
-from croco_jax.data.labelled.collection import TEST, TRAIN, VIEWS, Sample
+from croco_jax.data.labelled.collection import VIEWS, Sample
 from croco_jax.data.labelled.dataset import Labelled, Record
 from croco_jax.data.photometric import Photometric
 from croco_jax.data.pipeline import Example
+from croco_jax.data.splits import TEST, TRAIN
 from croco_jax.errors import InputError
 from croco_jax.geometry import sampling
 from croco_jax.metrics import pooling
@@ -62,6 +63,7 @@ class Supervised(abc.ABC, Generic[_Settings]):
                 raise InputError("model.decoder.kind=single: this task must read its second view")
         elif architecture.decoder:
             raise InputError("model.decoder: must be None, since this task has one view")
+        self._unused = architecture.unused_settings()
         self._start_matching = architecture.start_matching and decoder is not None
         depths = architecture.encoder.depth, decoder.depth if decoder else 0
         encoder = architecture.make_encoder(grid, compute)
@@ -99,18 +101,19 @@ class Supervised(abc.ABC, Generic[_Settings]):
     def protocol(self) -> dict[str, Any]:
         """How `evaluate` sizes, crops and scales."""
 
-    def labelled(
-        self, path: str, split: str | None, use: str, short_side: int | None, poses: bool = False
-    ) -> Labelled:
+    def labelled(self, path: str, split: str | None, use: str, short_side: int | None) -> Labelled:
         split = split or (self.settings.test_split if use == TEST else None)
         room_size = self.settings.short_side or max(self.size)
-        return Labelled.open(path, self.kinds, split, use, short_side, room_size, poses)
+        return Labelled.open(path, self.kinds, split, use, short_side, room_size)
 
     def open(self, path: str, split: str | None = None, use: str = TRAIN) -> Any:
         return self.labelled(path, split, use, self.settings.short_side)
 
     def settings_from(self, datasets: Sequence[Any]) -> dict[str, Any]:
         return {}
+
+    def unused_settings(self) -> dict[str, str]:
+        return self._unused
 
     def head_meaning(self) -> Any:
         return type(self), self.module.head, self.settings.model_dump(include=set(self.meaningful))

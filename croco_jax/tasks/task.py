@@ -27,6 +27,9 @@ class Task(Protocol):
     The methods that make examples run on the host, maybe in another process. Those that take
     variables are pure and run under `jax.jit`.
 
+    A task may also have `unused_settings()`, which maps the config's keys that would have no effect
+    to the reason, and `published`, the settings in which its published protocol differs.
+
     Attributes:
         additive: Whether a batch's loss is the mean of its pieces' losses.
     """

@@ -1,7 +1,10 @@
 """Reading the model of `init_from`, and the sizes that a config takes from it."""
 
 import contextlib
+import functools
 import logging
+import operator
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
@@ -15,8 +18,11 @@ from croco_jax.weights.saved import Saved
 _log = logging.getLogger(__name__)
 
 
-def _inherit(config: dict[str, Any], theirs: dict[str, Any]) -> None:
-    """Takes the sizes of the stacks that both models have, and the patch if it fits the image."""
+def _inherit(config: dict[str, Any], theirs: dict[str, Any], explicit: Collection[str]) -> None:
+    """Takes the sizes of the stacks that both models have, and the patch if it fits the image.
+
+    What the user has set stays.
+    """
     model, before = config["model"], flatten(config["model"])
     model["encoder"], model["mlp_ratio"] = dict(theirs["encoder"]), theirs["mlp_ratio"]
     if model["decoder"] and theirs["decoder"] and theirs["decoder"]["kind"] != "single":
@@ -26,6 +32,9 @@ def _inherit(config: dict[str, Any], theirs: dict[str, Any]) -> None:
     with contextlib.suppress(KeyError, TypeError):  # The task will say what is wrong with its size.
         if not any(side % theirs["patch_size"] for side in config["task"]["image_size"]):
             model["patch_size"] = theirs["patch_size"]
+    for key in (key for key in before if f"model.{key}" in explicit):
+        *sections, leaf = key.split(".")
+        functools.reduce(operator.getitem, sections, model)[leaf] = before[key]
     changed = [
         f"model.{k}={v}" for k, v in flatten(model).items() if before.get(k) not in (v, None)
     ]
@@ -44,7 +53,9 @@ def _read_resnet(config: dict[str, Any]) -> Saved:
     return origin._replace(variables=monodepth.with_pose_encoder(origin.variables))
 
 
-def read_origin(config: dict[str, Any], workdir: Path | None) -> Saved | None:
+def read_origin(
+    config: dict[str, Any], workdir: Path | None, explicit: Collection[str] = ()
+) -> Saved | None:
     """The model of `init_from`, whose encoder family `config` takes if it names none.
 
     With `inherit_sizes`, it takes its sizes too. A run that resumes does not need that model,
@@ -68,7 +79,7 @@ def read_origin(config: dict[str, Any], workdir: Path | None) -> Saved | None:
         if monodepth.is_used_by(known):
             raise InputError(f"init_from={config['init_from']}: is a ResNet, and this model a ViT")
     if config.get("inherit_sizes"):
-        _inherit(config, known["model"])
+        _inherit(config, known["model"], explicit)
     encoder = config["model"]["encoder"]
     encoder["family"] = encoder.get("family") or known["model"]["encoder"].get("family")
     return origin
@@ -78,5 +89,5 @@ def as_trained(settings: TrainSettings) -> TrainSettings:
     """With the sizes that a new run would inherit."""
     config = settings.model_dump()
     if settings.inherit_sizes:
-        read_origin(config, None)
+        read_origin(config, None, settings.explicit)
     return TrainSettings.of(config)

@@ -12,7 +12,16 @@ import numpy as np
 from croco_jax import files, folders, host, messages
 from croco_jax.errors import DivergedError, StoppedError
 from croco_jax.tasks.task import Variables
-from croco_jax.training import cluster, devices, environment, inputs, logs, sharding, starting
+from croco_jax.training import (
+    cluster,
+    devices,
+    environment,
+    held_out,
+    inputs,
+    logs,
+    sharding,
+    starting,
+)
 from croco_jax.training.evaluation import Evaluator, Sampler
 from croco_jax.training.interruptions import STEPS_AHEAD, StopRequest, Watchdog
 from croco_jax.training.performance import Profiler, SpeedMeter
@@ -78,7 +87,12 @@ class _Trainer:
             **self._last,
             "picture": str(logs.sample_path(self.workdir, total)),
         }
-        return result | ({"best_step": self._best["step"]} if self._best else {})
+        if validation := self.inputs.validation:
+            result |= {"split": held_out.split_names(validation.datasets), "trained_on": False}
+        else:  # What an earlier release scored on training data.
+            result = {k: v for k, v in result.items() if not k.startswith("validation/")}
+        has_best = self._best and self.inputs.chooses_best
+        return result | ({"best_step": self._best["step"]} if has_best else {})
 
     def _prepare(self, start: int, stack: contextlib.ExitStack) -> State:
         """Opens the run's checkpoints and logs, and gives the state at `start`."""
@@ -192,7 +206,7 @@ class _Trainer:
             self._logs.picture(step, self.sampler.picture(outputs))
         if self._logs and (logged or evaluated):
             self._logs.scalars(step, values)
-        score = values.get("validation/loss")
+        score = values.get("validation/loss") if self.inputs.chooses_best else None
         if score is not None and (self._best is None or score < self._best["loss"]):
             self._best, saved = {"step": step, "loss": score}, True
         if saved:

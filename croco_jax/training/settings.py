@@ -2,15 +2,17 @@
 
 import functools
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Annotated, Any, Literal, Self
 
 import pydantic
 from pydantic import NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
+from croco_jax import config as configs
 from croco_jax.config import Settings
 from croco_jax.errors import InputError
 
+AUTO = "auto"  # As `data.validation_path`: the validation splits of the training datasets.
 Fraction = Annotated[float, pydantic.Field(ge=0, lt=1)]
 Text = Annotated[str, pydantic.BeforeValidator(lambda text: text or "")]  # None is empty.
 
@@ -29,6 +31,10 @@ class DataSettings(Settings):
     workers: NonNegativeInt | None
     block_size: Annotated[int, pydantic.Field(gt=0, le=256)] = 1
     hints: Text = ""
+
+    @property
+    def named_validation(self) -> str:
+        return "" if self.validation_path == AUTO else self.validation_path
 
     def opener(self, task: Any, use: str = "train") -> Callable[[str], Any]:
         """Opens a dataset for `task`. Only the configs of a task that takes hints have that key."""
@@ -80,6 +86,7 @@ class TrainSettings(Settings):
     optimizer: OptimizerSettings
     task: dict[str, Any]  # These two are the task's to check.
     model: dict[str, Any]
+    _explicit: frozenset[str] = frozenset()
 
     @pydantic.model_validator(mode="after")
     def _has_a_length(self) -> Self:
@@ -95,9 +102,32 @@ class TrainSettings(Settings):
         return text
 
     @classmethod
-    def of(cls, config: Mapping[str, Any]) -> Self:
+    def of(cls, config: Mapping[str, Any], explicit: Collection[str] = ()) -> Self:
         """The section "rooms" is not the trainer's: it says how to make data."""
-        return cls.checked({key: value for key, value in config.items() if key != "rooms"}, "")
+        settings = cls.checked({key: value for key, value in config.items() if key != "rooms"}, "")
+        settings._explicit = frozenset(explicit)
+        return settings
+
+    @classmethod
+    def resolve(cls, name: str, overrides: Sequence[str]) -> Self:
+        return cls.of(configs.resolve(name, overrides), configs.explicit_keys(name, overrides))
+
+    @property
+    def explicit(self) -> frozenset[str]:
+        """The keys that the user has set, each of which must act or be refused."""
+        return self._explicit
+
+    def unused_settings(self) -> dict[str, str]:
+        """Returns the keys that others leave without effect, each with the reason."""
+        unused = {}
+        if self.steps and "steps" not in self.explicit:
+            unused["epochs"] = f"steps={self.steps} replaces it; add --config.steps=None"
+        if self.optimizer.kind == "lars":
+            unused["optimizer.b2"] = "optimizer.kind is lars"
+        if self.optimizer.drop_every:
+            reason = "optimizer.drop_every replaces the cosine"
+            unused |= {f"optimizer.{key}": reason for key in ("cosine_span", "final_learning_rate")}
+        return unused
 
     @property
     def frozen(self) -> list[str]:

@@ -81,7 +81,8 @@ def read_run(path: Path) -> Saved:
         # As NumPy arrays, because the devices that saved them may not be here.
         as_numpy = jax.tree.map(lambda _: ocp.RestoreArgs(restore_type=np.ndarray), shapes)
         variables = reader.restore(folder / "variables", restore_args=as_numpy)
-    return Saved(about["config"], variables, about["step"])
+    data = about.get("trained_on"), about.get("data", {}).get("data.path", "")
+    return Saved(about["config"], variables, about["step"], (), *data)
 
 
 def _validation_loss(metrics: dict[str, float]) -> float:

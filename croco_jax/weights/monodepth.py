@@ -63,9 +63,9 @@ def read_timm(path: Path) -> Saved:
 def read_file(path: Path, content: TensorFile) -> Saved:
     files.check_format(path, content.extras[OURS], EXPORT_FORMAT)
     model, variables, unplaced = _variables(path, content.tensors)
-    return Saved(
-        {"model": model, "task": content.extras[OURS]["task"]}, variables, None, tuple(unplaced)
-    )
+    ours = content.extras[OURS]
+    config = {"model": model, "task": ours["task"]}
+    return Saved(config, variables, None, tuple(unplaced), ours.get("trained_on"))
 
 
 def holds(folder: Path) -> bool:
@@ -97,7 +97,8 @@ def read_folder(folder: Path) -> Saved:
 def contents(saved: Saved) -> TensorFile:
     """Each name starts with that of its official file."""
     tensors = names.to_torch(saved.variables, tables.monodepth())
-    return TensorFile(tensors, {OURS: {"format": EXPORT_FORMAT, "task": saved.config["task"]}})
+    ours = {"format": EXPORT_FORMAT, "task": saved.config["task"], "trained_on": saved.trained_on}
+    return TensorFile(tensors, {OURS: ours})
 
 
 def _official_file(file: str, tensors: Arrays, task: Mapping[str, Any]) -> bytes:

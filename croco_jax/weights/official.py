@@ -126,7 +126,7 @@ def read(
         raise InputError(
             f"{path}: its settings and tensors make no CroCo model ({error})"
         ) from error
-    return Saved(config, variables, unplaced=tuple(unplaced))
+    return Saved(config, variables, None, tuple(unplaced), extras.get(OURS, {}).get("trained_on"))
 
 
 def has_twin(config: Mapping[str, Any]) -> bool:
@@ -152,7 +152,7 @@ def contents(saved: Saved) -> TensorFile:
         "encoder": model["encoder"].get("family") or "croco",
         "decoder": model["decoder"] and model["decoder"]["kind"],
         "task": task,
-    }
+    } | ({"trained_on": saved.trained_on} if saved.trained_on else {})
     tensors, extras = names.to_torch(saved.variables, _table(saved.config)), {}
     if head := model.get("head"):
         ours["head"] = head

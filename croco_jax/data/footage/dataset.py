@@ -6,9 +6,11 @@ from typing import Any
 import numpy as np
 
 from croco_jax import files, pools
+from croco_jax.data import image_ids, splits
 from croco_jax.data.footage import hints, selection
-from croco_jax.data.footage.selection import Shot
-from croco_jax.data.labelled.collection import TEST, TRAIN, spread
+from croco_jax.data.footage.selection import StereoFrame
+from croco_jax.data.scene import spread
+from croco_jax.data.splits import TEST, TRAIN
 from croco_jax.errors import InputError
 from croco_jax.formats import images
 from croco_jax.geometry import sampling
@@ -18,27 +20,27 @@ _log = logging.getLogger(__name__)
 _MOST_CACHED_BYTES = 512e6
 
 
-def _hints_of(shots: list[Shot], path: str, use: str) -> hints.Store | None:
+def _hints_of(frames: list[StereoFrame], path: str, use: str) -> hints.Store | None:
     """Training needs all of them. Validation can do without."""
     store = hints.Store(path)
     try:
         lacking = [
             s
-            for s, has in zip(shots, pools.for_each(store.seems_to_have, shots), strict=True)
+            for s, has in zip(frames, pools.for_each(store.seems_to_have, frames), strict=True)
             if not has
         ]
-        for shot in lacking[:1] + spread(shots, 8):
-            store.read(shot)
+        for frame in lacking[:1] + spread(frames, 8):
+            store.read(frame)
     except InputError:
         if use == TRAIN:
             raise
-        _log.info(f"{path}: lacks hints of {shots[0].clip.root}, which is scored without any")
+        _log.info(f"{path}: lacks hints of {frames[0].scene.root}, which is scored without any")
         return None
     return store
 
 
 class Footage:
-    """A record is the dataset and a shot, from which a task reads the views that it needs."""
+    """A record is the dataset and a frame, from which a task reads the views that it needs."""
 
     def __init__(
         self,
@@ -49,29 +51,42 @@ class Footage:
         neighbours: bool,
         hints_path: str = "",
     ):
-        self.path, self.split, shots = selection.select(path, split, use)
+        self.path, named = splits.of_path(path)
+        scenes = selection.open_footage(self.path)
+        self.split, frames = selection.frames_of(self.path, scenes, named or split, use)
+        self.has_validation = selection.has_split(scenes, splits.VALIDATION)
         if neighbours and use != TEST:
-            shots = [shot for shot in shots if 0 < shot.position < len(shot.clip.pairs) - 1]
-            if not shots:
+            frames = [frame for frame in frames if 0 < frame.position < len(frame.scene.views) - 1]
+            if not frames:
                 raise InputError(f"{path}: has no frame with one before and one after it")
-        self.shots, self.size = shots, size
-        self._store = _hints_of(shots, hints_path, use) if hints_path else None
+        self.frames, self.size = frames, size
+        self._store = _hints_of(frames, hints_path, use) if hints_path else None
         self._cache: dict[Any, np.ndarray] | None = None
-        if len(shots) * size[0] * size[1] * 10 < _MOST_CACHED_BYTES:
+        if len(frames) * size[0] * size[1] * 10 < _MOST_CACHED_BYTES:
             self._cache = {}
-        some = [hints.source_of(shot.clip, shot.position) for shot in spread(shots, 32)]
+        some = [hints.source_of(frame) for frame in spread(frames, 32)]
         settings = self._store and self._store.settings.digest
-        self.fingerprint = files.digest([[shot.name for shot in shots], some, settings])
+        self.fingerprint = files.digest([[frame.name for frame in frames], some, settings])
 
     def __len__(self) -> int:
-        return len(self.shots)
+        return len(self.frames)
 
     def __getitem__(self, index: int | slice) -> Any:
-        chosen = self.shots[index]
-        return (self, chosen) if isinstance(chosen, Shot) else [(self, shot) for shot in chosen]
+        chosen = self.frames[index]
+        return (
+            (self, chosen)
+            if isinstance(chosen, StereoFrame)
+            else [(self, frame) for frame in chosen]
+        )
+
+    def image_ids(self) -> set[int]:
+        """A right view counts as its left one, since training sees both."""
+        pairs = {frame.files[0]: frame.pair()[0].name for frame in self.frames}
+        some = image_ids.sample(pairs, pairs.__getitem__, image_ids.MOST_FILES)
+        return set(pools.for_each(image_ids.of_image, some))
 
     def describe(self) -> dict[str, Any]:
-        layouts = ", ".join(sorted({shot.clip.layout for shot in self.shots}))
+        layouts = ", ".join(sorted({frame.scene.layout for frame in self.frames}))
         return {"path": self.path, "layout": layouts, "split": self.split}
 
     def _kept(self, key: tuple[str, str], read: Any) -> np.ndarray:
@@ -81,18 +96,18 @@ class Footage:
             self._cache[key] = read()
         return self._cache[key]
 
-    def image(self, shot: Shot) -> images.Image:
+    def image(self, frame: StereoFrame) -> images.Image:
         """Rectified, and at the training size."""
-        path, rig = shot.clip.root / shot.name, shot.clip.rig
+        path, rig = frame.scene.root / frame.name, frame.rig
         return self._kept(
-            ("image", shot.name), lambda: sampling.resize(rig.read(path, shot.side), self.size)
+            ("image", frame.name), lambda: sampling.resize(rig.read(path, frame.side), self.size)
         )
 
-    def hint(self, shot: Shot) -> np.ndarray:
+    def hint(self, frame: StereoFrame) -> np.ndarray:
         """Disparities in pixels of the training size, and 0 for none."""
         if (store := self._store) is None:
             return np.zeros(self.size, np.float32)
         return self._kept(
-            ("hint", shot.name),
-            lambda: sampling.resize_map(store.read(shot), self.size, nearest=True) * self.size[1],
+            ("hint", frame.name),
+            lambda: sampling.resize_map(store.read(frame), self.size, nearest=True) * self.size[1],
         )

@@ -9,12 +9,14 @@ import cv2
 import numpy as np
 
 from croco_jax import files, folders, messages, pools
+from croco_jax.data import stereo_rig
 from croco_jax.data.footage import hints, selection, sgm
 from croco_jax.data.footage.hints import HintSettings
-from croco_jax.data.footage.rig import Rig
-from croco_jax.data.footage.selection import Shot
+from croco_jax.data.footage.selection import StereoFrame
 from croco_jax.data.jobs import Share
-from croco_jax.data.labelled.collection import TRAIN, spread
+from croco_jax.data.scene import spread
+from croco_jax.data.splits import TRAIN
+from croco_jax.data.stereo_rig import Rig
 from croco_jax.errors import InputError
 from croco_jax.formats import colors, images, sheets
 from croco_jax.geometry import sampling
@@ -37,19 +39,17 @@ def _matched_size(size: tuple[int, int], width: int) -> sampling.Size:
     )
 
 
-def _make(out: Path, settings: HintSettings, shot: Shot) -> int:
-    """Both views of the shot's pair. Returns how many it had to make."""
-    clip, rig = shot.clip, shot.clip.rig
-    source = hints.source_of(clip, shot.position)
-    paths = [out / hints.name_of(name) for name in clip.pairs[shot.position]]
+def _make(out: Path, settings: HintSettings, frame: StereoFrame) -> int:
+    """Both views of the frame's pair. Returns how many it had to make."""
+    rig, source = frame.rig, hints.source_of(frame)
+    paths = [out / hints.name_of(view.name) for view in frame.pair()]
     missing = [side for side in (0, 1) if hints.stored_source(paths[side], settings) != source]
     if theirs := [paths[side] for side in missing if hints.is_foreign(paths[side])]:
         raise folders.not_ours(out, theirs[0].relative_to(out))
     if missing:
+        stereo_rig.check_sides(rig, frame.files)  # Opening the footage has checked only some.
         size = _matched_size(rig.size, settings.width)
-        views = [
-            sampling.resize(rig.read(p, n), size) for n, p in enumerate(clip.paths(shot.position))
-        ]
+        views = [sampling.resize(rig.read(p, n), size) for n, p in enumerate(frame.files)]
     for side in missing:
         disparity = sgm.fused(
             views[side], views[1 - side], side, ranges(rig, size[1], settings.nearest)
@@ -61,23 +61,23 @@ def _make(out: Path, settings: HintSettings, shot: Shot) -> int:
     return len(missing)
 
 
-def _try(out: Path, settings: HintSettings, shot: Shot) -> int | InputError:
+def _try(out: Path, settings: HintSettings, frame: StereoFrame) -> int | InputError:
     try:
-        return _make(out, settings, shot)
+        return _make(out, settings, frame)
     except InputError as error:
         return error
 
 
-def _sources(out: Path, shots: list[Shot]) -> list[str]:
+def _sources(out: Path, frames: list[StereoFrame]) -> list[str]:
     """The folders that `out` has hints of, with this one, which must not replace another's."""
-    root, known = str(shots[0].clip.root), []
+    root, known = str(frames[0].scene.root), []
     if (out / hints.MARKER).exists():
         stored = files.read_json(out / hints.MARKER)
         files.check_format(out / hints.MARKER, stored, hints.FORMAT)
         known = stored.get("sources", [])
-    for shot in shots if known and root not in known else ():
-        there = hints.stored_source(out / hints.name_of(shot.name))
-        if there and there != hints.source_of(shot.clip, shot.position):
+    for frame in frames if known and root not in known else ():
+        there = hints.stored_source(out / hints.name_of(frame.name))
+        if there and there != hints.source_of(frame):
             raise InputError(
                 f"{out}: has hints of {known[0]} under the same names; choose another --out, or "
                 "give a folder above both as the source"
@@ -85,14 +85,12 @@ def _sources(out: Path, shots: list[Shot]) -> list[str]:
     return list(dict.fromkeys([*known, root]))
 
 
-def _preview(out: Path, shots: list[Shot]) -> float:
+def _preview(out: Path, frames: list[StereoFrame]) -> float:
     """Returns the share of the pictured pixels that have a hint."""
     rows, covered = [], []
-    for shot in spread(shots, 4):
-        image = shot.clip.rig.read(shot.clip.paths(shot.position)[0], 0)
-        both = [
-            hints.read_shares(out / hints.name_of(name)) for name in shot.clip.pairs[shot.position]
-        ]
+    for frame in spread(frames, 4):
+        image = frame.rig.read(frame.files[0], 0)
+        both = [hints.read_shares(out / hints.name_of(view.name)) for view in frame.pair()]
         both = [np.where(shares > 0, shares, np.nan) for shares in both]
         rows.append(
             [image, *(colors.of_values(shares, 0, colors.span(*both)[1]) for shares in both)]
@@ -109,16 +107,16 @@ def build(
     source: str, out: Path, settings: HintSettings, share: Share | None = None
 ) -> dict[str, Any]:
     share = share or Share()
-    _, _, shots = selection.select(source, "all", TRAIN)
-    shots = list({shot.clip.pairs[shot.position]: shot for shot in shots}.values())
-    root = shots[0].clip.root
+    _, _, frames = selection.select(source, "all", TRAIN)
+    frames = list({frame.files: frame for frame in frames}.values())
+    root = frames[0].scene.root
     if out.resolve() == root or root in out.resolve().parents:
         raise InputError(f"--out={out}: lies in {root}, where hints would pass for images")
-    tops = {name.partition("/")[0] for shot in shots for name in shot.clip.pairs[shot.position]}
+    tops = {view.name.partition("/")[0] for frame in frames for view in frame.pair()}
     with share.output_folder(out, hints.MARKER, [PREVIEW, *tops]):
         marker = {"format": hints.FORMAT, "settings": settings.model_dump()}
-        files.write_json(out / hints.MARKER, marker | {"sources": _sources(out, shots)})
-        own = share.of(shots)
+        files.write_json(out / hints.MARKER, marker | {"sources": _sources(out, frames)})
+        own = share.of(frames)
         # OpenCV and NumPy leave Python's lock free, so threads fill the cores.
         threads = cv2.getNumThreads()
         cv2.setNumThreads(1)
@@ -135,10 +133,10 @@ def build(
                 "\n".join([f"{len(errors)} pairs have no hints; the others are done", *errors[:10]])
             )
         made_now = sum(result for result in results if isinstance(result, int))
-        if not share.finish(out, [[shot.name for shot in shots], marker]):
+        if not share.finish(out, [[frame.name for frame in frames], marker]):
             return {"images": 2 * len(own), "made": made_now, "complete": False}
-        covered = _preview(out, shots)
-    result = {"images": 2 * len(shots), "made": made_now, "covered": round(covered, 3)}
+        covered = _preview(out, frames)
+    result = {"images": 2 * len(frames), "made": made_now, "covered": round(covered, 3)}
     return (
         result | {"preview": str(out / PREVIEW)} | ({"complete": True} if share.among > 1 else {})
     )

@@ -15,8 +15,7 @@ import pydantic
 
 from croco_jax import files
 from croco_jax.config import Settings
-from croco_jax.data.footage.selection import Shot
-from croco_jax.data.footage.sequences import Clip
+from croco_jax.data.footage.selection import StereoFrame
 from croco_jax.errors import InputError
 from croco_jax.formats import images
 
@@ -34,14 +33,14 @@ class HintSettings(Settings):
         return files.digest([FORMAT, self.model_dump()])
 
 
-def _outline(clip: Clip, position: int) -> str:
-    return files.digest([clip.rig.digest, [path.stat().st_size for path in clip.paths(position)]])
+def _outline(frame: StereoFrame) -> str:
+    return files.digest([frame.rig.digest, [path.stat().st_size for path in frame.files]])
 
 
-def source_of(clip: Clip, position: int) -> str:
+def source_of(frame: StereoFrame) -> str:
     """It starts with what can be had without reading the images."""
-    sums = [zlib.crc32(path.read_bytes()) for path in clip.paths(position)]
-    return _outline(clip, position) + files.digest(sums)
+    sums = [zlib.crc32(path.read_bytes()) for path in frame.files]
+    return _outline(frame) + files.digest(sums)
 
 
 def name_of(image: str | Path) -> Path:
@@ -100,20 +99,20 @@ class Store:
         files.check_format(self.folder / MARKER, stored, FORMAT)
         self.settings = HintSettings.checked(stored.get("settings"), f"{self.folder / MARKER}: ")
 
-    def _find(self, shot: Shot, source: str) -> Path | None:
+    def _find(self, frame: StereoFrame, source: str) -> Path | None:
         """Under some end of the image's path."""
-        parts = name_of(shot.clip.root / shot.name).parts
+        parts = name_of(frame.scene.root / frame.name).parts
         paths = (self.folder.joinpath(*parts[start:]) for start in range(1, len(parts) - 1))
         found = filter(Path.exists, paths)
         return next((p for p in found if stored_source(p, self.settings).startswith(source)), None)
 
-    def seems_to_have(self, shot: Shot) -> bool:
-        return bool(self._find(shot, _outline(shot.clip, shot.position)))
+    def seems_to_have(self, frame: StereoFrame) -> bool:
+        return bool(self._find(frame, _outline(frame)))
 
-    def read(self, shot: Shot) -> np.ndarray:
-        if not (path := self._find(shot, source_of(shot.clip, shot.position))):
+    def read(self, frame: StereoFrame) -> np.ndarray:
+        if not (path := self._find(frame, source_of(frame))):
             raise InputError(
-                f"{self.folder}: has no hint for {shot.clip.root / shot.name} as it and its "
+                f"{self.folder}: has no hint for {frame.scene.root / frame.name} as it and its "
                 "calibration are now; run `croco-jax hints` again"
             )
         return read_shares(path)

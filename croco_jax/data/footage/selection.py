@@ -6,10 +6,10 @@ from pathlib import Path
 from typing import NamedTuple
 
 from croco_jax import files
-from croco_jax.data.footage import sequences
-from croco_jax.data.footage.sequences import Clip
-from croco_jax.data.labelled import splits
-from croco_jax.data.labelled.collection import TRAIN, split_in, split_named
+from croco_jax.data import sources, splits
+from croco_jax.data.scene import Scene
+from croco_jax.data.splits import TRAIN, split_in, split_named
+from croco_jax.data.stereo_rig import Rig
 from croco_jax.errors import InputError
 from croco_jax.formats import tables
 
@@ -18,31 +18,56 @@ _log = logging.getLogger(__name__)
 _SIDES = {"l": 0, "r": 1, "2": 0, "3": 1}
 
 
-class Shot(NamedTuple):
-    """One view of a pair: 0 is the left and 1 the right."""
+class StereoFrame(NamedTuple):
+    """Points to one view of a stereo scene. Side 0 is the left and 1 the right."""
 
-    clip: Clip
+    scene: Scene
     position: int
     side: int
 
     @property
     def name(self) -> str:
-        return self.clip.pairs[self.position][self.side]
+        return (self.scene.right_views if self.side else self.scene.views)[self.position].name
+
+    @property
+    def rig(self) -> Rig:
+        assert self.scene.rig
+        return self.scene.rig
+
+    @property
+    def files(self) -> tuple[Path, Path]:
+        """The left and the right image of its pair."""
+        return self.scene.stereo_files(self.position)
+
+    def pair(self) -> list["StereoFrame"]:
+        return [self._replace(side=side) for side in (0, 1)]
+
+
+def open_footage(path: str) -> list[Scene]:
+    root = files.local_path(path).resolve()
+    found = list(sources.find_scenes(root, [sources.STEREO]))
+    if not found:
+        raise InputError(
+            f"{root}: holds no stereo footage: left/ and right/ folders with a calibration, or "
+            "KITTI's image_02/data and image_03/data"
+        )
+    # The order of the examples is part of what a run resumes with.
+    return sources.open_scenes(sorted(found, key=lambda one: (*one.path.parts, "left")))
 
 
 def _is_frame(row: tables.Row) -> bool:
     return len(row.fields) == 3 and row.fields[1].isdecimal() and row.fields[2].lower() in _SIDES
 
 
-def _listed(path: Path, clips: list[Clip]) -> list[Shot]:
+def _listed(path: Path, scenes: list[Scene]) -> list[StereoFrame]:
     """Rows are `<date>/<drive> <frame> <l|r>`."""
     known = collections.defaultdict(list)
-    for clip in clips:
-        for position, (left, _) in enumerate(clip.pairs):
-            if (stem := Path(left).stem).isdecimal():
-                known[clip.folder.name.lower(), int(stem)].append((clip, position))
-    namesakes = collections.Counter(clip.folder.name.lower() for clip in clips)
-    shots, absent = [], []
+    for scene in scenes:
+        for position, view in enumerate(scene.views):
+            if (stem := Path(view.name).stem).isdecimal():
+                known[scene.path.name.lower(), int(stem)].append((scene, position))
+    namesakes = collections.Counter(scene.path.name.lower() for scene in scenes)
+    listed, absent = [], []
     for row in tables.below_titles(tables.read_fields(path), _is_frame):
         if not _is_frame(row):
             raise InputError(f"{row.place}: is not '<date>/<drive> <frame> <l|r>'")
@@ -50,52 +75,60 @@ def _listed(path: Path, clips: list[Clip]) -> list[Shot]:
         folder = "/" + folder.replace("\\", "/").removeprefix("./").strip("/")
         frames = known.get((folder.rpartition("/")[2], int(number)), [])
         if namesakes[folder.rpartition("/")[2]] > 1:
-            frames = [f for f in frames if f[0].folder.as_posix().lower().endswith(folder)]
+            frames = [f for f in frames if f[0].path.as_posix().lower().endswith(folder)]
         if len(frames) > 1:
-            raise InputError(f"{row.place}: fits {frames[0][0].folder} and {frames[1][0].folder}")
+            raise InputError(f"{row.place}: fits {frames[0][0].path} and {frames[1][0].path}")
         if frames:
-            shots.append(Shot(*frames[0], _SIDES[side]))
+            listed.append(StereoFrame(*frames[0], _SIDES[side]))
         else:
             absent.append(row.place)
-    if not shots:
+    if not listed:
         raise InputError(
-            f"{path}: lists no frame that {clips[0].root} has, as '<date>/<drive> <frame> <l|r>'"
+            f"{path}: lists no frame that {scenes[0].root} has, as '<date>/<drive> <frame> <l|r>'"
         )
     if absent:
         _log.warning(
-            f"{len(absent)} of {len(absent) + len(shots)} listed frames are missing, such as "
+            f"{len(absent)} of {len(absent) + len(listed)} listed frames are missing, such as "
             f"that of {absent[0]}"
         )
-    return shots
+    return listed
 
 
-def _in_split(clip: Clip, split: str) -> bool:
-    folder = clip.folder.relative_to(clip.root).as_posix().lower()
+def _in_split(scene: Scene, split: str) -> bool:
+    folder = scene.path.relative_to(scene.root).as_posix().lower()
     if named := split_named(split):
         return (split_in(folder) or TRAIN) == named
     return split == splits.ALL or split.lower() in folder.split("/")
 
 
-def select(path: str, split: str | None, use: str) -> tuple[str, str, list[Shot]]:
-    """The folder, the split's name and its shots. Without a list, only training has right views."""
+def has_split(scenes: list[Scene], split: str) -> bool:
+    return any(_in_split(scene, split) for scene in scenes)
+
+
+def select(path: str, split: str | None, use: str) -> tuple[str, str, list[StereoFrame]]:
+    """Returns the folder, the split's name and its frames."""
     path, own = splits.of_path(path)
-    clips, split = sequences.find(path), own or split
+    return path, *frames_of(path, open_footage(path), own or split, use)
+
+
+def frames_of(
+    path: str, scenes: list[Scene], split: str | None, use: str
+) -> tuple[str, list[StereoFrame]]:
+    """Returns the split's name and its frames. Without a list, only training has right views."""
     if split and split.lower().endswith(splits.LISTS):
-        return path, split, _listed(files.local_path(split), clips)
+        return split, _listed(files.local_path(split), scenes)
+
+    def members(name: str) -> list[Scene]:
+        return [scene for scene in scenes if _in_split(scene, name)]
+
+    known = (name for name in (TRAIN, splits.VALIDATION, splits.TEST) if members(name))
+    name, chosen = splits.select(path, members, known, split, use)
+    if not split and len(chosen) < len(scenes):
+        _log.info(
+            f"{path}: {len(chosen)} of its {len(scenes)} sequences are for '{name}', by their "
+            "folders' names"
+        )
     sides = (0, 1) if use == TRAIN else (0,)
-    for name in (split,) if split else splits.DEFAULTS[use]:
-        if chosen := [clip for clip in clips if _in_split(clip, name)]:
-            if not split and len(chosen) < len(clips):
-                _log.info(
-                    f"{path}: {len(chosen)} of its {len(clips)} sequences are for "
-                    f"'{name}', by their folders' names"
-                )
-            return (
-                path,
-                name,
-                [Shot(c, n, side) for c in chosen for n in range(len(c.pairs)) for side in sides],
-            )
-    raise InputError(
-        f"{path}: has no split '{split or use}'; name a folder in it, a list or all, "
-        f"as in {path}@all"
-    )
+    return name, [
+        StereoFrame(s, n, side) for s in chosen for n in range(len(s.views)) for side in sides
+    ]

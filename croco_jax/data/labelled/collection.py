@@ -14,8 +14,8 @@ A sample is a dict of arrays, all [h, w, ...] at the size of the image "first":
 Unknown flow, disparity and depth are NaN.
 """
 
+import functools
 import hashlib
-import re
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -23,6 +23,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from croco_jax import files
+from croco_jax.data.scene import View, spread
 from croco_jax.errors import InputError
 from croco_jax.formats import images
 from croco_jax.geometry.cameras import Camera
@@ -32,7 +33,6 @@ Sample = dict[str, np.ndarray]
 # A sample whose images may still be files or their bytes, and whose other fields functions.
 Raw = dict[str, Any]
 
-TRAIN, VALIDATION, TEST = "train", "validation", "test"
 VIEWS = ("first", "second")
 TASKONOMY = (
     "principal_curvature",
@@ -47,30 +47,6 @@ TASKONOMY = (
 KINDS = ("flow", "stereo", "depth", "segmentation", "classes", *TASKONOMY)
 
 _GLIMPSE = 2**20  # Bytes.
-_SPLIT_NAMES = {
-    **dict.fromkeys(("train", "training"), TRAIN),
-    **dict.fromkeys(("val", "valid", "validation", "eval"), VALIDATION),
-    **dict.fromkeys(("test", "testing"), TEST),
-}
-
-
-def split_named(word: str) -> str | None:
-    return _SPLIT_NAMES.get(word.lower())
-
-
-def split_in(path: str) -> str | None:
-    """What the innermost folder with a name like "train", "val2017" or "nyu_test" says."""
-    words = (re.sub(r".*[_-](?=\D)|[_-]?\d+$", "", name) for name in reversed(path.split("/")))
-    return next(filter(None, map(split_named, words)), None)
-
-
-class Frame(NamedTuple):
-    """The place of an image in a capture. `camera` is for its own size."""
-
-    sequence: str
-    number: int
-    camera: Camera
-    cam_from_world: Pose | None
 
 
 class Entry(NamedTuple):
@@ -80,6 +56,7 @@ class Entry(NamedTuple):
         name: Its path within the dataset.
         splits: Every name that selects it, such as "train" and "clean".
         group: Results are also given for each of these: a scene, or Sintel's pass.
+        view: Its place in a posed scene, if it has one.
     """
 
     name: str
@@ -87,7 +64,18 @@ class Entry(NamedTuple):
     read: Callable[..., Raw]
     source: tuple
     group: str = ""
-    frame: Frame | None = None
+    view: View | None = None
+
+    def read_field(self, field: str) -> np.ndarray:
+        """Reads an image, or a depth map [h, w] with 0 in holes."""
+        value = decoded(self.name, {field: self.read(*self.source)[field]})[field]
+        return np.nan_to_num(value[..., 0]) if field == "depth" else value
+
+    def posed(self, sequence: str, index: int, camera: Camera, pose: Pose | None) -> "Entry":
+        """Returns this depth example as a view of a scene. `camera` is for its own size."""
+        image, depth = (functools.partial(self.read_field, name) for name in ("first", "depth"))
+        known: dict[str, Any] = {"camera": camera, "depth_camera": camera, "cam_from_world": pose}
+        return self._replace(view=View(self.name, index, image, depth, sequence=sequence, **known))
 
 
 def paths_in(entry: Entry) -> Sequence[Path]:
@@ -102,6 +90,8 @@ class Collection(NamedTuple):
         fingerprint: Stays when the dataset is moved or packed.
         classes: Names, where labels are classes.
         files_of: What an entry is read from.
+        depth_scales: The stored units a metre of depth maps that are not of a validated scene.
+        camera: The intrinsics and size that all its images have, if its entries have no views.
     """
 
     kind: str
@@ -110,6 +100,8 @@ class Collection(NamedTuple):
     fingerprint: str
     classes: Sequence[str] = ()
     files_of: Callable[[Entry], Sequence[Path]] = paths_in
+    depth_scales: Sequence[float] = ()
+    camera: tuple[Camera, tuple[int, int]] | None = None
 
 
 def _glimpse(path: Path) -> str:
@@ -128,7 +120,7 @@ def of_files(
 ) -> Collection:
     """Its fingerprint has all names and splits, and of some entries their numbers and files."""
     some = spread(entries, 500)
-    frames = [e.frame for e in some if e.frame and e.frame.cam_from_world is not None]
+    frames = [e.view for e in some if e.view and e.view.cam_from_world is not None]
     described = [
         [(entry.name, entry.splits) for entry in entries],
         list(classes),
@@ -138,12 +130,6 @@ def of_files(
         [_glimpse(path) for entry in spread(entries, 8) for path in files_of(entry)],
     ]
     return Collection(kind, layout, entries, files.digest(described), classes, files_of)
-
-
-def spread(items: Sequence[Any], count: int) -> list[Any]:
-    """At most `count`, evenly spaced."""
-    count = min(count, len(items))
-    return [items[n * len(items) // count] for n in range(count)]
 
 
 def decoded(name: str, raw: Raw) -> Sample:

@@ -8,7 +8,7 @@ from pathlib import Path
 import filelock
 
 from croco_jax import buckets, files, host
-from croco_jax.data.labelled import packed, packing
+from croco_jax.data.labelled import packed, packing, rgbd_examples
 from croco_jax.data.labelled.collection import KINDS, TASKONOMY, Collection, paths_in
 from croco_jax.data.readers import ade, captures, classes, flow, nyu, stereo, taskonomy
 from croco_jax.data.readers.folder import Folder
@@ -42,6 +42,8 @@ def _joined(found: list[Collection]) -> Collection | None:
         layout=", ".join(each.layout for each in found),
         entries=[entry for each in found for entry in each.entries],
         fingerprint=files.digest([each.fingerprint for each in found]),
+        depth_scales=[scale for each in found for scale in each.depth_scales],
+        camera=None,
     )
 
 
@@ -74,7 +76,7 @@ class Source:
         if self._is_mat:
             yield from nyu.read_mat(folder) if kind == "depth" else ()
         elif kind == "depth":
-            posed = list(captures.read(folder.root))
+            posed = list(rgbd_examples.read(folder.root))
             # TUM's folders have the names of NYUv2's.
             taken = {path.parent for c in posed for e in c.entries for path in c.files_of(e)}
             yield from (*posed, *nyu.read(folder, taken))

@@ -9,7 +9,7 @@ import numpy as np
 from croco_jax import files, pools
 from croco_jax.data import shards
 from croco_jax.data.labelled import stored
-from croco_jax.data.labelled.collection import Collection, Entry, Frame
+from croco_jax.data.labelled.collection import Collection, Entry
 from croco_jax.errors import InputError
 from croco_jax.geometry.cameras import Camera
 
@@ -19,14 +19,14 @@ MARKER, INDEX, TFDS_NAME = "packed.json", "index.json", "croco_labelled"
 
 def _row(entry: Entry) -> list[Any]:
     row: list[Any] = [entry.name, entry.splits, entry.group]
-    if frame := entry.frame:
+    if frame := entry.view:
         pose = None if frame.cam_from_world is None else frame.cam_from_world.tolist()
-        row.append([frame.sequence, frame.number, frame.camera, pose])
+        row.append([frame.sequence, frame.index, frame.camera, pose])
     return row
 
 
-def _frame(sequence: str, number: int, camera: list[float], pose: Any) -> Frame:
-    return Frame(sequence, number, Camera(*camera), None if pose is None else np.array(pose))
+def _posed(entry: Entry, sequence: str, number: int, camera: list[float], pose: Any) -> Entry:
+    return entry.posed(sequence, number, Camera(*camera), None if pose is None else np.array(pose))
 
 
 def write_index(
@@ -38,6 +38,7 @@ def write_index(
         "fingerprint": collection.fingerprint,
         "stamp": stamp,
         "classes": list(collection.classes),
+        "camera": collection.camera,
         "fields": fields,
         "shards": lengths,
         "entries": [_row(entry) for entry in collection.entries],
@@ -59,15 +60,11 @@ def read(root: Path, kind: str) -> Collection | None:
     ]
     pools.for_each(shards.require, paths)
     records = stored.Records(dict(zip(map(str, paths), index["shards"], strict=True)))
-    entries = [
-        Entry(
-            name,
-            tuple(splits),
-            stored.read,
-            (records, index["fields"], n),
-            group,
-            _frame(*frame[0]) if frame else None,
-        )
-        for n, (name, splits, group, *frame) in enumerate(index["entries"])
-    ]
-    return Collection(kind, index["layout"], entries, index["fingerprint"], index["classes"])
+    entries = []
+    for n, (name, splits, group, *view) in enumerate(index["entries"]):
+        entry = Entry(name, tuple(splits), stored.read, (records, index["fields"], n), group)
+        entries.append(_posed(entry, *view[0]) if view else entry)
+    found = Collection(kind, index["layout"], entries, index["fingerprint"], index["classes"])
+    if camera := index.get("camera"):
+        found = found._replace(camera=(Camera(*camera[0]), tuple(camera[1])))
+    return found._replace(depth_scales=[1])

@@ -3,19 +3,20 @@
 import collections
 import logging
 import shutil
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from croco_jax import buckets, files
 from croco_jax.data.jobs import Share
-from croco_jax.data.labelled.collection import TRAIN, VALIDATION
 from croco_jax.data.pairs import dataset, parts, plans, splitting, summary
 from croco_jax.data.pairs.making import SCRATCH, discard, is_part_folder, make_parts, part_folder
 from croco_jax.data.pairs.plans import Source
 from croco_jax.data.pairs.settings import PairSettings
 from croco_jax.data.pairs.sources import Capture
+from croco_jax.data.pairs.unposed import Footage
 from croco_jax.data.shards import scratch
+from croco_jax.data.splits import TRAIN, VALIDATION
 from croco_jax.errors import InputError
 
 _log = logging.getLogger(__name__)
@@ -49,25 +50,41 @@ def _make_own(out: Path, orders: Sequence[splitting.Order], alone: bool) -> None
     barren = [(o, why) for o, why in zip(orders, results, strict=True) if isinstance(why, str)]
     reasons = [
         f"{source.name} gives no {'validation ' * (own.split == VALIDATION)}pairs: {why}"
-        for (source, own), why in barren
+        for (source, _, own), why in barren
     ]
-    replaced = any(part_folder(out, s.place, own.split).exists() for (s, own), _ in barren)
+    replaced = any(part_folder(out, s.place, own.split).exists() for (s, _, own), _ in barren)
     if len(barren) == len(orders) and (alone or replaced):  # Likely a wrong flag: drop nothing.
         raise InputError("\n".join(reasons[:5]))
-    for ((source, own), _), reason in zip(barren, reasons, strict=True):
+    for ((source, _, own), _), reason in zip(barren, reasons, strict=True):
         _log.warning(reason)
         discard(out, part_folder(out, source.place, own.split))
 
 
 def _tidy(out: Path, orders: Sequence[splitting.Order]) -> list[parts.Part]:
     """Takes out what the orders' parts replace, and gives all that are left."""
-    ordered = {part_folder(out, source.place, own.split) for source, own in orders}
+    ordered = {part_folder(out, source.place, own.split) for source, _, own in orders}
     # A scene must not stay in a split that it has left, nor be here twice because it was moved.
-    twins = {part_folder(out, s.place, split) for s, _ in orders for split in (TRAIN, VALIDATION)}
+    twins = {part_folder(out, s.place, split) for s, *_ in orders for split in (TRAIN, VALIDATION)}
     found = dataset.read_parts(out)
-    identities = {(Path(part.scene).name, part.content) for part in found if part.folder in ordered}
+    # A part without an identity has a hash of its images, and one of its source's file sizes.
+    identities = {order.identity for order in orders}
+    names = {(Path(p.scene).name, p.content) for p in found if p.folder in ordered}
+    digests = {part.digest for part in found if part.folder in ordered}
+    of_frames = {
+        part_folder(out, s.place, own.split)
+        for s, _, own in orders
+        if isinstance(s, Capture | Footage)
+    }
+    contents = {part.content for part in found if part.folder in of_frames}
     for part in found:
-        moved = (Path(part.scene).name, part.content) in identities
+        moved = part.identity in identities or (
+            not part.identity
+            and (
+                part.digest in digests
+                or part.content in contents
+                or (Path(part.scene).name, part.content) in names
+            )
+        )
         if part.folder not in ordered and (moved or part.folder in twins):
             discard(out, part.folder)
     found = dataset.read_parts(out)
@@ -104,26 +121,31 @@ def _result(out: Path, found: list[parts.Part]) -> dict[str, Any]:
 
 
 def build(
-    sources: Sequence[Source], out: Path, settings: PairSettings, share: Share | None = None
+    sources: Mapping[str, Source], out: Path, settings: PairSettings, share: Share | None = None
 ) -> dict[str, Any]:
     """Adds the pairs of `sources` to the dataset in `out`, replacing their earlier ones.
 
-    Of several commands with a `share` each, the last to finish completes the dataset.
+    `sources` are keyed by their identity. Of several commands with a `share` each, the last to
+    finish completes the dataset.
     """
-    share, orders = share or Share(), splitting.orders(sources, settings)
+    share = share or Share()
+    splitting.orders(sources, settings)  # Refuses impossible settings before anything is written.
     with share.output_folder(out, dataset.MARKER, _OUTPUTS):
         if not (out / dataset.MARKER).exists():
             files.write_json(out / dataset.MARKER, {"format": parts.FORMAT})
         files.check_format(
             out / dataset.MARKER, files.read_json(out / dataset.MARKER), parts.FORMAT
         )
-        _refuse_nested(out, sources)
+        _refuse_nested(out, list(sources.values()))
+        orders = splitting.orders(sources, settings, dataset.read_parts(out, whole=False))
+        own_sources = set(share.of(list(sources)))
+        own_orders = [order for order in orders if order.identity in own_sources]
         if share.among > 1:
             (out / dataset.UNFINISHED).touch()
-        _make_own(out, share.of(orders), share.among == 1)
-        if not share.finish(out, [[source.name for source in sources], settings.model_dump()]):
+        _make_own(out, own_orders, share.among == 1)
+        if not share.finish(out, [[s.name for s in sources.values()], settings.model_dump()]):
             _log.info("This shard is done. The last one to finish completes the dataset")
-            own = (part_folder(out, source.place, o.split) for source, o in share.of(orders))
+            own = (part_folder(out, source.place, o.split) for source, _, o in own_orders)
             made = [parts.Part.read(folder) for folder in own if (folder / parts.RECEIPT).exists()]
             return {"pairs": sum(sum(part.shards) for part in made), "complete": False}
         found = _tidy(out, orders)

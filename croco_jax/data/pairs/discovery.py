@@ -2,36 +2,32 @@
 
 import collections
 import logging
-import os
 import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import TypeGuard
 
-from croco_jax import files
+from croco_jax import files, pools
+from croco_jax.data import sources
 from croco_jax.data.pairs import dataset
 from croco_jax.data.pairs.plans import Source
 from croco_jax.data.pairs.reconstructed import Reconstructed
 from croco_jax.data.pairs.scanned import Scan
 from croco_jax.data.pairs.sources import Capture, ReadyMade, Room
 from croco_jax.data.pairs.unposed import Footage
-from croco_jax.data.readers import captures, colmap_models, official_pairs, photos
+from croco_jax.data.readers import colmap_models, official_pairs, photos
 from croco_jax.data.readers.official_pairs import ListedPair
 from croco_jax.data.rooms import naming
 from croco_jax.data.rooms.scans import SUFFIXES
+from croco_jax.data.sources import scene_name
 from croco_jax.errors import InputError
-from croco_jax.formats import video
 
 _log = logging.getLogger(__name__)
 
 # Beside a scene, HM3D and ScanNet keep copies of it: with labels, compressed or finer.
 _TWIN = re.compile(r"[._](semantic|labels|basis)\.\w+$|_vh_clean\.ply$", re.IGNORECASE)
+_POSED = (sources.RGBD, sources.COLMAP, sources.NERFSTUDIO)
 _HELD_OUT = re.compile(r"(?<![a-z])(mini)?val(idation)?(?![a-z])", re.IGNORECASE)
-
-
-def _scene_name(folder: Path, root: Path) -> str:
-    return (
-        Path(Path(os.path.normpath(root.absolute())).name) / folder.relative_to(root)
-    ).as_posix()
 
 
 def _ready_made(pairs: list[ListedPair], base: Path, root: Path) -> Iterator[Source]:
@@ -46,30 +42,43 @@ def _ready_made(pairs: list[ListedPair], base: Path, root: Path) -> Iterator[Sou
         pair = ListedPair(*(name if name.startswith("/") else prefix + name for name in listed))
         groups[folder.lstrip("/"), listed.is_habitat].append(pair)
     for (folder, _), group in groups.items():
-        yield ReadyMade(_scene_name(base / folder, root), base / folder, root, group)
+        yield ReadyMade(scene_name(base / folder, root), base / folder, root, group)
 
 
-def _of_file(path: Path, name: str, root: Path) -> Source | None:
-    if path.suffix.lower() in video.SUFFIXES:
-        return Footage(name, path, root)
-    return Scan(name, path) if path.suffix.lower() in SUFFIXES else None
+def _of_file(path: Path, root: Path, named: bool = False) -> Source | None:
+    if location := sources.recognize(path, [], root, [sources.VIDEO]):
+        return Footage(location, named)
+    name = path.name if named else scene_name(path, root)
+    return Scan(name, path) if path.suffix.lower() in SUFFIXES and path.is_file() else None
 
 
 def _unposed(folder: Path, entries: list[Path], root: Path) -> Iterator[Source]:
     for path in entries:
-        if (
-            (source := _of_file(path, _scene_name(path, root), root))
-            and path.is_file()
-            and not _TWIN.search(path.name)
-        ):
+        if not _TWIN.search(path.name) and (source := _of_file(path, root)):
             yield source
-    if sum(map(photos.is_photo, entries)) > 1:
-        yield Footage(_scene_name(folder, root), folder, root)
+    if location := sources.recognize(folder, entries, root, [sources.PHOTOS]):
+        yield Footage(location)
+
+
+def _without_derived(found: list[Source], root: Path) -> list[Source]:
+    folders = {s.location.path: s for s in found if _is_unposed(s) and not s.is_video}
+    derived = sorted(photos.derived_folders(list(folders), root))
+    if derived:
+        _log.info(
+            f"{root}: left out {len(derived)} folders of depth maps, masks or smaller copies, such "
+            f"as {derived[0]}; name them as sources if they are photos"
+        )
+    left_out = [folders[folder] for folder in derived]
+    return [source for source in found if source not in left_out]
+
+
+def _is_unposed(source: Source) -> TypeGuard[Footage]:
+    return isinstance(source, Footage) and source.location.layout != sources.NERFSTUDIO
 
 
 def _best_known(found: list[Source], root: Path) -> list[Source]:
     """Pictures beside a dataset are its previews, and those beside a mesh its textures."""
-    ranks = [2 if isinstance(s, Footage) else 1 if isinstance(s, Scan) else 0 for s in found]
+    ranks = [2 if _is_unposed(s) else 1 if isinstance(s, Scan) else 0 for s in found]
     best = min(ranks, default=0)
     if left := [s for s, rank in zip(found, ranks, strict=True) if rank > best]:
         _log.info(
@@ -83,10 +92,12 @@ def _walk(root: Path) -> Iterator[Source]:
     loose: list[ListedPair] = []
     held_out = []
     for folder, entries in files.walk(root):
-        if layout := captures.layout_of(entries):
-            yield Capture(_scene_name(folder, root), folder, root, layout.read)
-        elif project := colmap_models.find(folder):
-            yield Reconstructed(_scene_name(folder, root), project)
+        location = sources.recognize(folder, entries, root, _POSED)
+        if location and location.layout == sources.RGBD:
+            yield Capture(location)
+        elif location:
+            project = colmap_models.find(folder)
+            yield Reconstructed(location, project) if project else Footage(location)
         elif (folder / dataset.MARKER).is_file() and (folder / dataset.PARTS).is_dir():
             pass  # Pairs that were made earlier.
         elif index := official_pairs.index_file(entries):
@@ -109,14 +120,14 @@ def _walk(root: Path) -> Iterator[Source]:
     yield from _ready_made(loose, root, root)
 
 
-def find_sources(arguments: Sequence[str]) -> list[Source]:
-    """Each scene once, however often it is named."""
-    sources: dict[str, Source] = {}
+def find_sources(arguments: Sequence[str]) -> dict[str, Source]:
+    """Returns each scene once, under its identity, however often it is named, linked or copied."""
+    by_place: dict[str, Source] = {}
     for argument in arguments:
         path = files.local_path(argument)
         if path.is_dir():
-            found = _best_known(list(_walk(path)), path)
-        elif path.is_file() and (source := _of_file(path, path.name, path.parent)):
+            found = _without_derived(_best_known(list(_walk(path)), path), path)
+        elif path.is_file() and (source := _of_file(path, path.parent, named=True)):
             found = [source]
         elif rooms := naming.numbers(argument):
             found = [Room(number) for number in rooms]
@@ -126,8 +137,13 @@ def find_sources(arguments: Sequence[str]) -> list[Source]:
         if not found:
             raise InputError(
                 f"{path}: holds no capture in the 7-Scenes, ScanNet or TUM layout, and no "
-                "Habitat or crop pairs, COLMAP model, mesh, video or photos"
+                "Habitat or crop pairs, COLMAP or nerfstudio project, mesh, video or photos"
             )
         for source in found:
-            sources.setdefault(source.place, source)
-    return list(sources.values())
+            by_place.setdefault(source.place, source)
+    by_content: dict[str, Source] = {}
+    identities = pools.for_each(lambda source: source.identity(), by_place.values())
+    for source, identity in zip(by_place.values(), identities, strict=True):
+        if (first := by_content.setdefault(identity, source)) is not source:
+            _log.info(f"Left out {source.name}, which has the same content as {first.name}")
+    return by_content

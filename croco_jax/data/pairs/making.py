@@ -9,14 +9,15 @@ import re
 import shutil
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
+from typing import Any
 
 from croco_jax import buckets, files, host, messages, pools
-from croco_jax.data.labelled.collection import TRAIN, VALIDATION
 from croco_jax.data.pairs import dataset, parts, records, splitting, transformed
 from croco_jax.data.pairs.plans import Workshop
 from croco_jax.data.pairs.settings import PairSettings
 from croco_jax.data.pairs.unposed import Footage
 from croco_jax.data.shards import scratch
+from croco_jax.data.splits import TRAIN, VALIDATION
 from croco_jax.data.stage import Stage
 from croco_jax.errors import UnusableFileError
 
@@ -26,12 +27,8 @@ SCRATCH = ".scratch"
 
 
 def part_folder(out: Path, place: str, split: str = TRAIN) -> Path:
-    slug = re.sub(r"[^A-Za-z0-9_-]+", "_", Path(place.rpartition("#")[0] or place).name)
-    return (
-        out
-        / dataset.PARTS
-        / f"{slug[:60]}-{files.digest(place)[:8]}{'-validation' * (split == VALIDATION)}"
-    )
+    suffix = "-validation" if split == VALIDATION else ""
+    return out / dataset.PARTS / (dataset.part_name(place) + suffix)
 
 
 def is_part_folder(path: Path) -> bool:
@@ -60,15 +57,23 @@ def _make_part(
 ) -> parts.Part | str:
     """The source's part or, if it gives no pairs, the reason."""
     out = files.any_path(out)  # A new process has yet to set up its access to a bucket.
-    source, settings = order
+    source, identity, settings = order
     folder, chosen = part_folder(out, source.place, settings.split), settings.stored()
-    if settings.method == "transformed":
-        plan = transformed.plan(source, settings, enlarge=not isinstance(source, Footage))
-    else:
-        plan = source.plan(settings)
-    signature = files.digest([parts.FORMAT, source.name, plan.content, plan.freshness, chosen])
     old = parts.Part.read(folder) if (folder / parts.RECEIPT).exists() else None
+    try:
+        if settings.method == "transformed":
+            plan = transformed.plan(source, settings, enlarge=not isinstance(source, Footage))
+        else:
+            plan = source.plan(settings)
+    except UnusableFileError as error:  # One among thousands must not stop the rest.
+        if old:
+            raise
+        return str(error)
+    signature = files.digest([parts.FORMAT, source.name, plan.content, plan.freshness, chosen])
+    decided: dict[str, Any] = {"identity": identity, "hold_out_scenes": settings.hold_out_scenes}
     if old and old.signature == signature:
+        if (kept := old._replace(**decided)) != old and (old.identity or settings.hold_out_scenes):
+            parts.write_receipt(kept)
         return old
 
     stage = Stage(scratch(out, SCRATCH) / folder.name, signature)
@@ -82,7 +87,7 @@ def _make_part(
                 shop = Workshop(stage, pool, report, collections.Counter())
                 try:
                     shard = parts.write_shard(path, make(shop))
-                except UnusableFileError as error:  # One among thousands must not stop the rest.
+                except UnusableFileError as error:
                     stage.clear()
                     if old:
                         raise
@@ -96,9 +101,18 @@ def _make_part(
     counts = sum((collections.Counter(s.counts) for s in shards), collections.Counter())
     shots = parts.shots_of(shards[0].table) if settings.method == "consecutive" else []
     part = parts.Part(
-        draft, source.name, lengths, digest, plan.content, signature, chosen, counts, shots
+        draft,
+        source.name,
+        lengths,
+        digest,
+        plan.content,
+        signature,
+        chosen,
+        counts,
+        shots,
+        **decided,
     )
-    parts.describe(part, shards)
+    parts.describe(part, shards, plan.image_id)
     if old:
         now = json.loads(json.dumps(chosen))  # Tuples become lists, as when stored.
         was = PairSettings().model_dump() | old.settings

@@ -6,7 +6,7 @@ import cv2
 import numpy as np
 
 from croco_jax.formats.images import Image
-from croco_jax.geometry.lenses import Lens
+from croco_jax.geometry.cameras import Lens
 from croco_jax.matching import sift, two_view
 from croco_jax.matching.matcher import one_to_one
 from croco_jax.matching.pictures import Picture

@@ -4,18 +4,18 @@ import csv
 import hashlib
 import io
 import math
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from croco_jax import files
-from croco_jax.data import shards
-from croco_jax.data.labelled.collection import TRAIN
+from croco_jax.data import image_ids, shards
 from croco_jax.data.pairs import records
+from croco_jax.data.splits import TRAIN
 from croco_jax.formats import tables
 
 FORMAT = 1
-RECEIPT = "part.json"
+RECEIPT, IMAGE_IDS = "part.json", "image_ids.txt"
 CSV_HEADER = "first,second,overlap\n"
 _NAME = "croco_pairs"
 
@@ -30,6 +30,8 @@ class Part(NamedTuple):
         signature: A hash of everything that the part was made from.
         counts: Of what was dropped or is worth knowing.
         shots: Of consecutive frames: the number of records in each unbroken run.
+        identity: `Source.identity`. Release 0.4.0 did not store this and the next.
+        hold_out_scenes: The share that decided its split.
     """
 
     folder: Path
@@ -41,6 +43,8 @@ class Part(NamedTuple):
     settings: dict[str, Any]
     counts: Mapping[str, int] = {}
     shots: Sequence[int] = ()
+    identity: str = ""
+    hold_out_scenes: float | None = None
 
     @property
     def split(self) -> str:
@@ -80,13 +84,23 @@ def write_shard(path: Path, pairs: Iterable[records.Record]) -> Shard:
     return Shard(len(rows), digest.hexdigest(), tables.encode_csv(rows).decode())
 
 
-def describe(part: Part, written: list[Shard]) -> None:
+def describe(part: Part, written: list[Shard], image_id: Callable[[str], int] | None) -> None:
     """Writes what makes a folder of shards a TFDS dataset and a part."""
     description = "Co-visible image pairs. Read the images with SkipDecoding: they are JPEG."
     shards.describe(part.folder, _NAME, FORMAT, records.features(), description, part.shards)
     files.write_atomically(
         part.folder / "pairs.csv", CSV_HEADER + "".join(s.table for s in written)
     )
+    if image_id:
+        rows = (row for shard in written for row in csv.reader(io.StringIO(shard.table)))
+        some = image_ids.sample(
+            {name for row in rows for name in row[:2]}, str, image_ids.MOST_FILES
+        )
+        files.write_atomically(part.folder / IMAGE_IDS, image_ids.encode(map(image_id, some)))
+    write_receipt(part)
+
+
+def write_receipt(part: Part) -> None:
     stored = {field: value for field, value in part._asdict().items() if field != "folder"}
     files.write_json(part.folder / RECEIPT, {"format": FORMAT, **stored})
 

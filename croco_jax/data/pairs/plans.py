@@ -2,13 +2,15 @@
 
 import collections
 import concurrent.futures
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import NamedTuple, Protocol
 
 from croco_jax import files
+from croco_jax.data import image_ids
 from croco_jax.data.pairs.records import Record
 from croco_jax.data.pairs.settings import PairSettings
+from croco_jax.data.scene import spread
 from croco_jax.data.stage import Stage
 
 PAIRS_A_SCENE = 1000
@@ -36,12 +38,14 @@ class Plan(NamedTuple):
         freshness: A hash that changes when a file is touched or named differently.
         shards: Each makes the records of one file.
         why_none: The likely cause, should there be no records.
+        image_id: Identifies the source's image that a record names, for `data/image_ids.py`.
     """
 
     content: str
     freshness: str
     shards: list[Callable[[Workshop], Iterable[Record]]]
     why_none: str
+    image_id: Callable[[str], int] | None = None
 
 
 class Source(Protocol):
@@ -53,6 +57,9 @@ class Source(Protocol):
     def place(self) -> str:
         """Tells this source from all others on the machine."""
 
+    def identity(self) -> str:
+        """A quick hash of its content, which a renamed, linked or copied source keeps."""
+
     def plan(self, settings: PairSettings) -> Plan: ...
 
 
@@ -60,3 +67,13 @@ def hashes(paths: Iterable[Path], content: object, names: object) -> tuple[str, 
     """A plan's `content` and `freshness`."""
     stats = [files.stamp(path) or (0, 0) for path in paths]  # What is missing is named when read.
     return files.digest([content, [size for size, _ in stats]]), files.digest([names, stats])
+
+
+def identity_of(paths: Sequence[Path]) -> str:
+    """Hashes how many files there are, and some of them, but not their names."""
+    return files.digest([len(paths), [image_ids.of_image(path) for path in spread(paths, 16)]])
+
+
+def file_ids(root: Path) -> Callable[[str], int]:
+    """Returns a plan's `image_id`, for images whose names are paths from `root`."""
+    return lambda name: image_ids.of_image(root / name)

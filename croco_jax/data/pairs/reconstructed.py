@@ -8,15 +8,16 @@ import os
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
-import natsort
 import numpy as np
 
 from croco_jax import files
+from croco_jax.data import image_ids, sources
 from croco_jax.data.pairs import matched, plans
 from croco_jax.data.pairs.plans import Plan, Workshop
 from croco_jax.data.pairs.records import Record
 from croco_jax.data.pairs.settings import PairSettings
-from croco_jax.data.readers import colmap_models, photos
+from croco_jax.data.readers import colmap_models
+from croco_jax.data.scene import Scene
 from croco_jax.formats import images
 from croco_jax.geometry import sampling
 
@@ -29,7 +30,9 @@ _SMALLEST_CROP = 0.4  # Of the short side.
 Box = tuple[int, int, int, int]
 
 
-class _Image(NamedTuple):
+class _Observations(NamedTuple):
+    """The 3D points that one image of a model sees."""
+
     name: str
     size: tuple[int, int]
     centre: np.ndarray
@@ -44,7 +47,7 @@ class _Pair(NamedTuple):
     parallax: bool
 
 
-def _images(model: Any) -> list[_Image]:
+def _images(model: Any) -> list[_Observations]:
     found = []
     for image in (model.image(n) for n in sorted(model.reg_image_ids())):
         seen = image.get_observation_points2D()
@@ -52,12 +55,12 @@ def _images(model: Any) -> list[_Image]:
         places = np.reshape([point.xy for point in seen], (-1, 2))[first]
         size = image.camera.height, image.camera.width
         found.append(
-            _Image(image.name, size, image.projection_center(), ids.astype(np.int64), places)
+            _Observations(image.name, size, image.projection_center(), ids.astype(np.int64), places)
         )
     return found
 
 
-def _candidates(views: Sequence[_Image], count: int, rng: np.random.Generator) -> np.ndarray:
+def _candidates(views: Sequence[_Observations], count: int, rng: np.random.Generator) -> np.ndarray:
     """Draws a sighting of a point, and then another of the same point."""
     ids = np.concatenate([view.ids for view in views])
     owners = np.repeat(np.arange(len(views)), [len(view.ids) for view in views])[
@@ -85,7 +88,7 @@ def _inside(places: np.ndarray, box: Box) -> np.ndarray:
     return np.asarray(((places >= box[:2]) & (places <= box[2:])).all(axis=-1))
 
 
-def _measured(model: Any, a: _Image, b: _Image, min_overlap: float) -> _Pair | None:
+def _measured(model: Any, a: _Observations, b: _Observations, min_overlap: float) -> _Pair | None:
     ids, in_a, in_b = np.intersect1d(a.ids, b.ids, assume_unique=True, return_indices=True)
     here, there, boxes = a.places[in_a], b.places[in_b], None
     if len(ids) < _FEWEST_SHARED or np.percentile(
@@ -112,8 +115,17 @@ def _measured(model: Any, a: _Image, b: _Image, min_overlap: float) -> _Pair | N
 class Reconstructed:
     """The models of one project."""
 
-    name: str
+    location: sources.Location
     project: colmap_models.Project
+
+    @property
+    def name(self) -> str:
+        return self.location.name
+
+    def identity(self) -> str:
+        return plans.identity_of(
+            [p for folder in self.project.models for p in files.listing(folder)]
+        )
 
     @property
     def place(self) -> str:
@@ -123,33 +135,27 @@ class Reconstructed:
         paths = [path for folder in self.project.models for path in files.listing(folder)]
         names = [os.path.relpath(path, self.project.folder) for path in paths]
         why_none = f"no two of its images, or crops of them, overlap by {settings.min_overlap}"
+        scene = functools.cache(lambda: sources.open_scenes([self.location])[0])
         return Plan(
             *plans.hashes(paths, "colmap", names),
-            [functools.partial(self._records, settings)],
+            [lambda shop: self._records(scene(), settings, shop)],
             why_none,
+            lambda name: image_ids.of_image(scene().root / name),
         )
 
-    def _records(self, settings: PairSettings, shop: Workshop) -> Iterator[Record]:
+    def _records(self, scene: Scene, settings: PairSettings, shop: Workshop) -> Iterator[Record]:
         wanted, rng = (
             settings.max_pairs or plans.PAIRS_A_SCENE,
             np.random.default_rng(settings.seed),
         )
         sizes: dict[str, tuple[int, int]] = {}
-        for folder in self.project.models:
-            sizes |= {
-                v.name: (v.camera.height, v.camera.width)
-                for v in colmap_models.read(folder).images.values()
-            }
-        names = natsort.natsorted(sizes, alg=natsort.ns.IGNORECASE)
-        numbers = dict(zip(names, photos.numbers_of(names), strict=True))
-        usable, root = (
-            set(settings.stretch(names, numbers.__getitem__)),
-            self.project.images(names[:1]),
-        )
+        numbers, root = {view.name: view.index for view in scene.views}, scene.root
+        usable = set(settings.stretch(list(numbers), numbers.__getitem__))
         found: dict[frozenset[str], _Pair] = {}
         for folder in self.project.models:
             model = colmap_models.read(folder)
             views = [view for view in _images(model) if view.name in usable]
+            sizes |= {view.name: view.size for view in views}
             tries = math.ceil(_TRIES_A_PAIR * wanted * len(views) / max(1, len(usable)))
             for a, b in _candidates(views, tries, rng).tolist() if views else ():
                 if pair := _measured(model, views[a], views[b], settings.min_overlap):

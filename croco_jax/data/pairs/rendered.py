@@ -30,6 +30,8 @@ def render_rooms(section: Mapping[str, Any], folder: Path, write: bool = True) -
     rendered = Rendered(folder / "training", folder / "unseen")
     rooms = [Room(number) for number in range(settings.count + settings.unseen)]
     if write:
-        building.build(rooms[: settings.count], rendered.training, settings)
-        building.build(rooms[settings.count :], rendered.unseen, settings)
+        for some, out in zip(
+            (rooms[: settings.count], rooms[settings.count :]), rendered, strict=True
+        ):
+            building.build({room.identity(): room for room in some}, out, settings)
     return rendered

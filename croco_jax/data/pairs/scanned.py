@@ -23,6 +23,9 @@ class Scan:
     def place(self) -> str:
         return f"{self.path.resolve()}#mesh"
 
+    def identity(self) -> str:
+        return plans.identity_of([self.path])
+
     def plan(self, settings: PairSettings) -> Plan:
         # An .obj has its materials and textures beside it.
         beside = files.listing(self.path.parent) if self.path.suffix.lower() == ".obj" else []

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
+import scipy.spatial
 from jaxtyping import Int
 
 from croco_jax.data.pairs import matched
@@ -23,6 +24,19 @@ def neighbours(shots: np.ndarray) -> Pairs:
     first, gap = np.indices((len(shots), _REACH)).reshape(2, -1)
     pairs = np.stack([first, first + gap + 1], axis=-1)[first + gap + 1 < len(shots)]
     return pairs[shots[pairs[:, 0]] == shots[pairs[:, 1]]]
+
+
+def nearby(cam_from_world: np.ndarray) -> Pairs:
+    """Pairs each camera with the nearest that look the same way, in whatever order they come."""
+    if len(cam_from_world) < 2:
+        return np.zeros((0, 2), int)
+    centres, axes = np.linalg.inv(cam_from_world)[:, :3, [3, 2]].transpose(2, 0, 1)
+    points = np.hstack([centres / max(1e-9, np.linalg.norm(centres.std(axis=0))), axes])
+    ranks = range(1, min(len(points), 2 * _REACH) + 1)
+    others = scipy.spatial.KDTree(points).query(points, ranks)[1]
+    pairs = np.stack([np.indices(others.shape)[0], others], axis=-1).reshape(-1, 2)
+    facing = (axes[pairs[:, 0]] * axes[pairs[:, 1]]).sum(axis=-1) > 0.5
+    return np.unique(np.sort(pairs[facing & (pairs[:, 0] != pairs[:, 1])]), axis=0)
 
 
 class Search:

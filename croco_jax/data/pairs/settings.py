@@ -7,10 +7,10 @@ from typing import Annotated, Any, Literal, Self, TypeVar
 import pydantic
 
 from croco_jax.config import Settings
-from croco_jax.data.labelled.collection import VALIDATION
+from croco_jax.data import splits
 
 _Item = TypeVar("_Item")
-_Share = Annotated[float, pydantic.Field(gt=0, lt=1)]
+_Share = Annotated[float, pydantic.Field(ge=0, lt=1)]
 _BETWEEN = 0.03  # Of a capture, which neither split gets.
 _ALWAYS_STORED = {"min_overlap", "max_pairs", "size", "frames", "spread", "seed"}
 
@@ -50,6 +50,6 @@ class PairSettings(Settings):
         taken = [frame for frame in frames if self.takes(number(frame))]
         if not self.hold_out_frames:
             return taken
-        cut = round(len(taken) * (1 - self.hold_out_frames))
-        gap = math.ceil(_BETWEEN * len(taken))
-        return taken[cut:] if self.split == VALIDATION else taken[: max(0, cut - gap)]
+        held_out = len(taken) - round(len(taken) * (1 - self.hold_out_frames))
+        assigned = splits.of_frames(len(taken), held_out, splits.VALIDATION, _BETWEEN)
+        return [frame for frame, split in zip(taken, assigned, strict=True) if split == self.split]

@@ -1,15 +1,18 @@
 """Sources whose overlap is known: posed captures, built-in rooms and ready-made pairs."""
 
+import collections
 import dataclasses
 import functools
 import itertools
 import logging
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 import numpy as np
 
-from croco_jax.data.pairs import mining, plans
+from croco_jax import files
+from croco_jax.data import sources, view_pairs
+from croco_jax.data.pairs import plans
 from croco_jax.data.pairs.plans import PAIRS_A_SCENE, Plan, Workshop
 from croco_jax.data.pairs.records import Record
 from croco_jax.data.pairs.settings import PairSettings
@@ -24,13 +27,13 @@ PAIRS_A_ROOM = 100  # Rooms are small and cost nothing: more of them beat more v
 _PAIRS_A_SHARD = 5000
 
 
-def _record(scene: str, pair: mining.MinedPair, first: bytes, second: bytes) -> Record:
+def _record(scene: str, pair: view_pairs.MinedPair, first: bytes, second: bytes) -> Record:
     a, b, overlap = pair
     return Record(first, second, scene, a.name, b.name, a.index, b.index, overlap)
 
 
 def rendered(
-    scene: str, pairs: Iterable[mining.MinedPair], wanted: int, shop: Workshop
+    scene: str, pairs: Iterable[view_pairs.MinedPair], wanted: int, shop: Workshop
 ) -> Iterator[Record]:
     for count, pair in enumerate(itertools.islice(pairs, wanted)):
         first, second = (images.encode_jpeg(view.read_image()) for view in pair[:2])
@@ -40,19 +43,33 @@ def rendered(
 
 @dataclasses.dataclass(frozen=True)
 class Capture:
-    """A posed RGB-D scene, which `read(folder, root)` gives the views of."""
+    """A posed RGB-D scene."""
 
-    name: str
-    folder: Path
-    root: Path
-    read: Callable[[Path, Path], list[View]]
+    location: sources.Location
+
+    @property
+    def name(self) -> str:
+        return self.location.name
+
+    @property
+    def folder(self) -> Path:
+        return self.location.path
 
     @property
     def place(self) -> str:
         return str(self.folder.resolve())
 
+    def identity(self) -> str:
+        """Each kind of file is sampled, so that other poses or depth make another scene."""
+        kinds = collections.defaultdict(list)
+        for _, entries in files.walk(self.folder):
+            for path in entries:
+                kinds[path.suffix.lower()].append(path)
+        return files.digest([plans.identity_of(kinds[kind]) for kind in (".png", ".jpg", ".txt")])
+
     def plan(self, settings: PairSettings) -> Plan:
-        views = settings.stretch(self.read(self.folder, self.root), lambda view: view.index)
+        [scene] = sources.open_scenes([self.location])
+        views = settings.stretch(scene.views, lambda view: view.index)
         poses = [view.cam_from_world for view in views if view.cam_from_world is not None]
         if len(poses) < len(views):
             _log.info(f"{self.name}: left out {len(views) - len(poses)} frames without a pose")
@@ -60,20 +77,18 @@ class Capture:
             why_none = f"{len(poses)} frames have a pose" + " within --frames" * bool(
                 settings.frames
             )
-        elif len(mining.moving_views(views)) < 2:
+        elif len(view_pairs.moving_views(views)) < 2:
             why_none = (
-                f"the camera stood still (it moved less than {mining.STILL_METRES * 100:g} cm and "
-                f"turned less than {mining.STILL_DEGREES:g} degrees)"
+                f"the camera stood still (it moved less than {view_pairs.STILL_METRES * 100:g} cm "
+                f"and turned less than {view_pairs.STILL_DEGREES:g} degrees)"
             )
         else:
-            why_none = (
-                f"no two views overlap by {settings.min_overlap}; lower --min_overlap, or check "
-                "the depth's unit and that poses are camera-to-world, in metres"
-            )
+            why_none = f"no two views overlap by {settings.min_overlap}; lower --min_overlap"
         geometry = [np.round(poses, 6).tolist(), [view.depth_camera for view in views]]
         paths = (path for view in views for path in view.files)
         hashes = plans.hashes(paths, geometry, [view.name for view in views])
-        return Plan(*hashes, [functools.partial(self._records, views, settings)], why_none)
+        shard = functools.partial(self._records, views, settings)
+        return Plan(*hashes, [shard], why_none, plans.file_ids(scene.root))
 
     def _records(self, views: list[View], settings: PairSettings, shop: Workshop) -> list[Record]:
         @functools.cache
@@ -86,10 +101,10 @@ class Capture:
 
         wanted = settings.max_pairs or PAIRS_A_SCENE
         rng = np.random.default_rng(settings.seed)
-        mined = mining.mine(
+        mined = view_pairs.mine(
             views, settings.min_overlap, wanted, rng, shop.stage, shop.pool, shop.report
         )
-        kept: list[mining.MinedPair] = []
+        kept: list[view_pairs.MinedPair] = []
         while some := list(itertools.islice(mined, min(64, wanted - len(kept)))):
             list(shop.pool.map(encode, {view for pair in some for view in pair[:2]}))
             kept += [pair for pair in some if encode(pair.first) and encode(pair.second)]
@@ -110,6 +125,9 @@ class Room:
     @property
     def place(self) -> str:
         return f"rooms:{self.number}"
+
+    def identity(self) -> str:
+        return self.place
 
     def plan(self, settings: PairSettings) -> Plan:
         why_none = (
@@ -139,6 +157,9 @@ class ReadyMade:
     def place(self) -> str:
         return f"{self.folder.resolve()}#{'habitat' if self.pairs[0].is_habitat else 'crops'}"
 
+    def identity(self) -> str:
+        return plans.identity_of([self.root / name for pair in self.pairs for name in pair])
+
     def plan(self, settings: PairSettings) -> Plan:
         overlaps = official_pairs.read_overlaps(self.root, self.pairs)
         # "Not below", so that pairs of unknown overlap stay.
@@ -155,7 +176,7 @@ class ReadyMade:
             functools.partial(self._records, chosen[at : at + _PAIRS_A_SHARD], overlaps, settings)
             for at in range(0, len(chosen), _PAIRS_A_SHARD)
         ]
-        return Plan(*hashes, shards, why_none)
+        return Plan(*hashes, shards, why_none, plans.file_ids(self.root))
 
     def _records(
         self, chosen: list[int], overlaps: list[float], settings: PairSettings, shop: Workshop

@@ -1,49 +1,73 @@
-"""Which scenes, or which stretches of them, are held out for validation."""
+"""Deciding the parts that each source gets: one for its split, or two if frames are held out."""
 
-import re
-from collections.abc import Sequence
-from pathlib import PurePosixPath
+import collections
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from croco_jax import files
-from croco_jax.data.labelled.collection import TRAIN, VALIDATION
+from croco_jax.data import splits
+from croco_jax.data.pairs import dataset
+from croco_jax.data.pairs.parts import Part
 from croco_jax.data.pairs.plans import Source
 from croco_jax.data.pairs.reconstructed import Reconstructed
 from croco_jax.data.pairs.settings import PairSettings
 from croco_jax.data.pairs.sources import Capture
 from croco_jax.data.pairs.unposed import Footage
+from croco_jax.data.splits import TRAIN, VALIDATION
 from croco_jax.errors import InputError
 
 IN_TIME = (Capture, Footage, Reconstructed)  # Sources whose frames have an order and numbers.
-# Names that every scene of a dataset has, below its own.
-_GENERIC = re.compile(
-    r"(mesh|model|scene|video|clip|images?|imgs?|photos|frames|rgb|colou?r|data|sparse|colmap|poses"
-    r"|seq-?\d+|\d)(\.\w{3,4})?"
-)
 
 
 class Order(NamedTuple):
     """For one part."""
 
     source: Source
+    identity: str
     settings: PairSettings
 
 
-def _lot(source: Source) -> float:
-    """From 0 to 1, by the place's name alone, so that adding scenes moves none across."""
-    parts = PurePosixPath(source.place.lower().rpartition("#")[0] or source.place.lower()).parts
-    name = next((part for part in reversed(parts) if not _GENERIC.fullmatch(part)), "")
-    place = re.sub(r"^(scene\d{4})_\d\d.*", r"\1", name)  # ScanNet scans a room several times.
-    return int(files.digest(place), 16) / 16**16
+def _split_of(source: Source, share: float, earlier: Sequence[Part]) -> str:
+    """A scene that was held out by the same share keeps its split, even under another name."""
+    path = source.place.rpartition("#")[0] or source.place
+    for part in earlier:
+        as_in_format_1 = not part.identity and part.split == splits.of_scene(path, share, True)
+        if not part.settings.get("hold_out_frames") and (
+            part.hold_out_scenes == share or as_in_format_1
+        ):
+            return part.split
+    return splits.of_scene(path, share)
 
 
-def orders(sources: Sequence[Source], settings: PairSettings) -> list[Order]:
-    def order(source: Source, split: str) -> Order:
-        return Order(source, settings.model_copy(update={"split": split}))
+def _settings_of(
+    source: Source, given: PairSettings, earlier: Sequence[Part]
+) -> list[PairSettings]:
+    frames, scenes = given.hold_out_frames, given.hold_out_scenes
+    if frames is None and scenes is None and earlier:  # What was held out stays so.
+        frames, scenes = earlier[0].settings.get("hold_out_frames"), earlier[0].hold_out_scenes
+        chosen = [earlier[0].split]
+    else:
+        chosen = [_split_of(source, scenes, earlier) if scenes else TRAIN]
+    if frames and not isinstance(source, IN_TIME):
+        raise InputError(f"--hold_out_frames: {source.name} has no frames; use --hold_out_scenes")
+    shares = {"hold_out_frames": frames or None, "hold_out_scenes": scenes or None}
+    return [
+        given.model_copy(update=shares | {"split": split})
+        for split in ([TRAIN, VALIDATION] if frames else chosen)
+    ]
 
-    if settings.hold_out_frames:
-        if odd := next((s for s in sources if not isinstance(s, IN_TIME)), None):
-            raise InputError(f"--hold_out_frames: {odd.name} has no frames; use --hold_out_scenes")
-        return [order(source, split) for source in sources for split in (TRAIN, VALIDATION)]
-    share = settings.hold_out_scenes or 0
-    return [order(s, VALIDATION if _lot(s) < share else TRAIN) for s in sources]
+
+def orders(
+    sources: Mapping[str, Source], settings: PairSettings, existing: Sequence[Part] = ()
+) -> list[Order]:
+    """`sources` are keyed by their identity, and `existing` are the dataset's parts so far."""
+    known = collections.defaultdict(list)
+    for part in existing:
+        known[part.folder.name.removesuffix("-validation")].append(part)
+        known[part.identity].append(part)
+    return [
+        Order(source, identity, own)
+        for identity, source in sources.items()
+        for own in _settings_of(
+            source, settings, known[dataset.part_name(source.place)] or known[identity]
+        )
+    ]

@@ -31,6 +31,8 @@ class Strided:
                 "with `croco-jax pairs --method=consecutive`"
             )
         self._dataset, self._curriculum, self.fingerprint = dataset, curriculum, dataset.fingerprint
+        self.path, self.split, self.image_ids = dataset.path, dataset.split, dataset.image_ids
+        self.has_validation = dataset.has_validation
 
     def __len__(self) -> int:
         return len(self._dataset)

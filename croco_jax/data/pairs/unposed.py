@@ -1,4 +1,4 @@
-"""Pairs from a video or a folder of photos, of which nothing else is known."""
+"""Pairs from images without depth, whose overlap is found by matching them."""
 
 import collections
 import contextlib
@@ -16,11 +16,13 @@ from typing import NamedTuple
 import numpy as np
 
 from croco_jax import files
+from croco_jax.data import image_ids, sources
 from croco_jax.data.pairs import keyframes, matched, plans, searching, transformed
 from croco_jax.data.pairs.plans import Plan, Workshop
 from croco_jax.data.pairs.records import Record
 from croco_jax.data.pairs.settings import PairSettings
-from croco_jax.data.readers import photos
+from croco_jax.data.readers import nerfstudio, photos
+from croco_jax.data.scene import Scene
 from croco_jax.formats import images, video
 from croco_jax.geometry import sampling
 
@@ -45,63 +47,81 @@ def _sample(path: Path) -> int:
 
 @dataclasses.dataclass(frozen=True)
 class Footage:
-    """`path` is a video or a folder. Frames are named relative to `root`."""
+    """A video, a folder of photos, or nerfstudio's images, which also have poses."""
 
-    name: str
-    path: Path
-    root: Path
+    location: sources.Location
+    named: bool = False  # Whether the user named this very file, and not a folder above it.
+
+    @property
+    def name(self) -> str:
+        return self.location.path.name if self.named else self.location.name
 
     @property
     def place(self) -> str:
-        return f"{self.path.resolve()}#footage"
+        return f"{self.location.path.resolve()}#footage"
 
     @property
     def is_video(self) -> bool:
-        return not self.path.is_dir()
+        return self.location.layout == sources.VIDEO
+
+    def identity(self) -> str:
+        path = self.location.path
+        if self.location.layout == sources.NERFSTUDIO:
+            return plans.identity_of([files.by_lowercase_name(path)[nerfstudio.FILE]])
+        return plans.identity_of([path] if self.is_video else [p for _, p in photos.numbered(path)])
+
+    def _image_id(self, name: str) -> int:
+        if self.is_video:
+            return image_ids.of_name(
+                image_ids.of_image(self.location.path), name.rpartition("#")[2]
+            )
+        return image_ids.of_image(self.location.root / name)
 
     def plan(self, settings: PairSettings) -> Plan:
-        paths = [self.path] if self.is_video else [path for _, path in photos.numbered(self.path)]
-        names = [os.path.relpath(path, self.root) for path in paths]
+        [scene] = sources.open_scenes([self.location])
+        paths = [scene.path] if self.is_video else [view.files[0] for view in scene.views]
+        names = [os.path.relpath(path, scene.root) for path in paths]
         make = {"mined": self._mined, "consecutive": self._consecutive, "transformed": self._alone}
         why_none = (
             f"no two frames match with an overlap of {settings.min_overlap}. The camera may have "
             "stood still, or seen too little texture; else lower --min_overlap"
         )
         why_none = why_none if settings.method == "mined" else "it has too few frames"
-        shard = functools.partial(make[settings.method], settings)
+        shard = functools.partial(make[settings.method], scene, settings)
         return Plan(
             *plans.hashes(paths, [_sample(path) for path in paths[:1] + paths[-1:]], names),
             [shard],
             why_none,
+            self._image_id,
         )
 
     def _frames(
-        self, settings: PairSettings, side: int, names: dict[int, str]
+        self, scene: Scene, settings: PairSettings, side: int, names: dict[int, str]
     ) -> Iterator[tuple[int, images.Image]]:
         """Shrunk. `names` is filled on the way."""
         if self.is_video:
             last = settings.frames[1] if settings.frames else math.inf
-            for number, _, image in video.read_frames(self.path, settings.takes, last):
-                names[number] = f"{os.path.relpath(self.path, self.root)}#{number}"
+            for number, _, image in video.read_frames(scene.path, settings.takes, last):
+                names[number] = f"{os.path.relpath(scene.path, scene.root)}#{number}"
                 yield number, sampling.shrink(image, side)
             return
-        for number, path in photos.numbered(self.path):
+        for view in scene.views:
             try:
-                if settings.takes(number):
-                    names[number] = os.path.relpath(path, self.root)
-                    yield number, sampling.shrink(images.read_photo(path, side), side)
+                if settings.takes(view.index):
+                    names[view.index] = view.name
+                    yield view.index, sampling.shrink(images.read_photo(view.files[0], side), side)
             except images.UnreadableImageError as error:
                 _log.warning(f"Left out {error}")
 
     def _scanned(
-        self, settings: PairSettings, shop: Workshop, side: int
+        self, scene: Scene, settings: PairSettings, shop: Workshop, side: int
     ) -> tuple[list[_Kept], Path]:
         """This part's frames, and the folder with those that it may need, as `NUMBER.jpg`."""
 
         def fill(folder: Path) -> None:
             names: dict[int, str] = {}
             found = []
-            for seen in keyframes.scan(self._frames(settings, side, names)):
+            for seen in keyframes.scan(self._frames(scene, settings, side, names)):
                 if seen.verdict == "key" or settings.method == "consecutive":
                     (folder / f"{seen.number}.jpg").write_bytes(images.encode_jpeg(seen.image))
                 in_order = self.is_video or settings.method == "consecutive"  # Photos need not be.
@@ -128,8 +148,10 @@ class Footage:
             overlap,
         )
 
-    def _consecutive(self, settings: PairSettings, shop: Workshop) -> Iterator[Record]:
-        frames, folder = self._scanned(settings, shop, settings.size)
+    def _consecutive(
+        self, scene: Scene, settings: PairSettings, shop: Workshop
+    ) -> Iterator[Record]:
+        frames, folder = self._scanned(scene, settings, shop, settings.size)
         # A cut may lie anywhere in a run of blurred frames that ends in another shot.
         doubtful, next_shot = set(), None
         for frame in reversed(frames):
@@ -144,8 +166,8 @@ class Footage:
             both = [(folder / f"{frame.number}.jpg").read_bytes() for frame in pair]
             yield self._record(*pair, both, math.nan)
 
-    def _alone(self, settings: PairSettings, shop: Workshop) -> Iterator[Record]:
-        frames, folder = self._scanned(settings, shop, transformed.source_side(settings))
+    def _alone(self, scene: Scene, settings: PairSettings, shop: Workshop) -> Iterator[Record]:
+        frames, folder = self._scanned(scene, settings, shop, transformed.source_side(settings))
         keys = [frame for frame in frames if frame.verdict == "key"]
         # Each once, or as often as it takes to reach the cap.
         for n in (
@@ -156,8 +178,8 @@ class Footage:
             content = (folder / f"{keys[n].number}.jpg").read_bytes()
             yield self._record(keys[n], keys[n], [content, content], 1.0)
 
-    def _mined(self, settings: PairSettings, shop: Workshop) -> Iterator[Record]:
-        frames, folder = self._scanned(settings, shop, max(settings.size, matched.SIDE))
+    def _mined(self, scene: Scene, settings: PairSettings, shop: Workshop) -> Iterator[Record]:
+        frames, folder = self._scanned(scene, settings, shop, max(settings.size, matched.SIDE))
         keys, rng = [f for f in frames if f.verdict == "key"], np.random.default_rng(settings.seed)
         verdicts = collections.Counter(frame.verdict for frame in frames)
         shop.counts.update(unchanged_frames=verdicts["still"], blurred_frames=verdicts["blurred"])
@@ -170,6 +192,9 @@ class Footage:
         candidates = searching.neighbours(np.array([key.shot for key in keys]))
         if self.is_video:
             tries = min(tries, _TRIES_A_VIDEO_FRAME * len(frames))
+        elif scene.views[0].cam_from_world is not None:
+            poses = {view.index: view.cam_from_world for view in scene.views}
+            candidates = searching.nearby(np.array([poses[key.number] for key in keys]))
         else:
             candidates = np.vstack([candidates, search.look_alikes(rng)])
         candidates = rng.permuted(rng.permutation(candidates), axis=1)[:tries]

@@ -11,16 +11,9 @@ import numpy as np
 
 from croco_jax import files
 from croco_jax.data.labelled import stored
-from croco_jax.data.labelled.collection import (
-    TRAIN,
-    VALIDATION,
-    Collection,
-    Entry,
-    Raw,
-    of_files,
-    split_named,
-)
+from croco_jax.data.labelled.collection import Collection, Entry, Raw, of_files
 from croco_jax.data.readers.folder import IMAGE, Folder
+from croco_jax.data.splits import TRAIN, VALIDATION, split_named
 from croco_jax.errors import InputError
 
 _log = logging.getLogger(__name__)

@@ -4,7 +4,12 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import natsort
+import numpy as np
+
 from croco_jax import files
+from croco_jax.data.readers import photos
+from croco_jax.data.scene import Reading, Scene, View
 from croco_jax.errors import InputError
 
 LOCALIZE_RECEIPT, LOCALIZE_FORMAT = "localize.json", 1
@@ -81,3 +86,27 @@ def read(folder: Path) -> Any:
         return pycolmap.Reconstruction(folder)
     except (ValueError, RuntimeError, LookupError, MemoryError) as error:
         raise InputError(f"{folder}: is a damaged COLMAP model ({error})") from error
+
+
+def recognizes(folder: Path, entries: list[Path]) -> bool:
+    return folder.is_dir() and find(folder) is not None
+
+
+def read_scene(folder: Path, root: Path, reading: Reading) -> Scene:
+    """Each model is a sequence, since it has a frame and a scale of its own."""
+    project = find(folder)
+    assert project
+    known: dict[str, dict[str, Any]] = {}
+    for model in project.models:
+        for image in read(model).images.values():
+            pose = None
+            if image.has_pose:
+                pose = np.vstack([image.cam_from_world().matrix(), [0, 0, 0, 1]])
+            known.setdefault(image.name, {"cam_from_world": pose, "sequence": model.name})
+    names = natsort.natsorted(known, alg=natsort.ns.IGNORECASE)
+    images = project.images(names[:1])
+    views = [
+        View.of_file(images / name, name, number, **known[name])
+        for name, number in zip(names, photos.numbers_of(names), strict=True)
+    ]
+    return Scene("COLMAP", folder, images, views, metric=False).selected(reading.selection)

@@ -4,8 +4,9 @@ import functools
 from collections.abc import Iterator
 from pathlib import Path
 
-from croco_jax.data.labelled.collection import TRAIN, VALIDATION, Collection, Entry, Raw, split_in
+from croco_jax.data.labelled.collection import Collection, Entry, Raw
 from croco_jax.data.readers.folder import Folder
+from croco_jax.data.splits import TRAIN, VALIDATION, split_in
 from croco_jax.errors import InputError
 from croco_jax.formats import displacements, tables
 

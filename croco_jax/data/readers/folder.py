@@ -7,7 +7,8 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from croco_jax import files
-from croco_jax.data.labelled.collection import TRAIN, Collection, Entry, of_files, split_in
+from croco_jax.data.labelled.collection import Collection, Entry, of_files
+from croco_jax.data.splits import TRAIN, split_in
 from croco_jax.errors import InputError
 from croco_jax.formats import images
 

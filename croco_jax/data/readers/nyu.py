@@ -11,16 +11,20 @@ import numpy as np
 import scipy.io
 
 from croco_jax import pools
-from croco_jax.data.labelled.collection import TEST, TRAIN, Collection, Entry, Raw, metres
+from croco_jax.data.labelled.collection import Collection, Entry, Raw, metres
 from croco_jax.data.readers.folder import Folder
+from croco_jax.data.scene import spread
+from croco_jax.data.splits import TEST, TRAIN, split_named
 from croco_jax.errors import InputError
 from croco_jax.formats import displacements, images, tables
+from croco_jax.geometry.cameras import Camera
 
 _log = logging.getLogger(__name__)
 
 UNITS_FILE = "depth-units.txt"
 _MAT = r"nyu_depth[^/]*labeled\.mat"
-_PREPARED_UNITS = 6553.6
+_PREPARED_UNITS, _SIZE = 6553.6, (480, 640)
+_CAMERA = Camera(518.8579, 519.46961, 325.58245, 253.73617)
 _MOST_VALUES = 2**25  # Of one image.
 _LEAST_MEDIAN = 1.0  # Metres. Millimetres read in those units put a room at about 0.4.
 
@@ -77,19 +81,29 @@ def _read_units(path: Path) -> float:
     return units
 
 
-def _refuse_millimetres(folder: Folder, maps: list[Path]) -> None:
-    some = [images.read_depth(path, _PREPARED_UNITS) for path in maps[:: len(maps) // 16 + 1]]
+def _require_nyu(folder: Folder, top: str, maps: list[Path], masked: bool) -> None:
+    """Its unit is assumed only where the folders' names, or the masks and the size, are NYUv2's."""
+    above = [folder.root.parent.name] if split_named(folder.root.name) else []
+    names = [*above, folder.root.name, *top.split("/")]
+    named = any(name.lower().startswith("nyu") for name in names)
+    advice = (
+        f"Write the units in a metre, such as 1000 for millimetres, in {folder.root / UNITS_FILE}"
+    )
+    if not named and not (masked and images.read_depth_size(maps[0]) == _SIZE):
+        images.read_depth_size(maps[0])  # 8-bit maps are the worse mistake.
+        raise InputError(f"{folder.root}: the unit of its depth maps is unknown. {advice}")
+    some = [images.read_depth(path, _PREPARED_UNITS) for path in spread(maps, 16)]
     known = np.concatenate([depth[depth > 0] for depth in some])
     if known.size and np.median(known) < _LEAST_MEDIAN:
         raise InputError(
-            f"{folder.root}: at this layout's {_PREPARED_UNITS} units a metre, its median "
-            f"depth is {np.median(known):.2f} m. If the maps are in millimetres, write 1000 in "
-            f"{folder.root / UNITS_FILE}"
+            f"{folder.root}: at NYUv2's {_PREPARED_UNITS} units a metre, its median depth would be "
+            f"{np.median(known):.2f} m. {advice}"
         )
 
 
 def _prepared(folder: Folder, taken: Container[Path]) -> list[Entry]:
-    entries, assumed, read_units = [], [], functools.cache(_read_units)
+    entries, read_units = [], functools.cache(_read_units)
+    assumed: dict[str, list[Path]] = {}
     tops = {m["top"] for m in folder.matches(r"rgb/.+")}
     for m in folder.matches(r"depth/(.+)\.(?:png|npy)"):
         depth, stated = folder.root / m[0], folder.nearest(m["top"], UNITS_FILE)
@@ -98,9 +112,11 @@ def _prepared(folder: Folder, taken: Container[Path]) -> list[Entry]:
             mask = folder.image(*(f"{m['top']}{name}/{m[2]}" for name in ("mask_valid", "mask")))
             source = image, depth, read_units(stated) if stated else _PREPARED_UNITS
             entries.append(Entry(m[0], (), _read, (*source, mask) if mask else source))
-            assumed += [depth] if depth.suffix.lower() == ".png" and not stated else []
-    if assumed:
-        _refuse_millimetres(folder, assumed)
+            if depth.suffix.lower() == ".png" and not stated:
+                assumed.setdefault(m["top"], []).append(depth)
+    masked = {m["top"] for m in folder.matches(r"mask_valid/.+")} if assumed else set()
+    for top, maps in assumed.items():
+        _require_nyu(folder, top, maps, top in masked)
     return folder.split_by_folder(entries)
 
 
@@ -114,7 +130,8 @@ def _recordings(folder: Folder) -> list[Entry]:
 
 
 def read_mat(folder: Folder) -> Iterator[Collection]:
-    yield from folder.collect("depth", "NYUv2", list(_mat(folder)))
+    for found in folder.collect("depth", "NYUv2", list(_mat(folder))):
+        yield found._replace(depth_scales=[1], camera=(_CAMERA, _SIZE))
 
 
 def read(folder: Folder, taken: Container[Path]) -> Iterator[Collection]:
@@ -134,4 +151,7 @@ def read(folder: Folder, taken: Container[Path]) -> Iterator[Collection]:
     pools.for_each(
         images.read_depth_size, (e.source[1] for e in entries if e.name.lower().endswith(".png"))
     )
-    yield from folder.collect("depth", "NYUv2", entries)
+    scales = {e.source[2] if e.name.lower().endswith(".png") else 1 for e in entries}
+    is_nyu = chosen == "recordings" or scales == {_PREPARED_UNITS}
+    for found in folder.collect("depth", "NYUv2" if is_nyu else "rgb and depth folders", entries):
+        yield found._replace(depth_scales=list(scales), camera=(_CAMERA, _SIZE) if is_nyu else None)

@@ -1,12 +1,12 @@
 """What the readers of posed RGB-D captures share."""
 
 import contextlib
+import dataclasses
 import functools
 import logging
 import os
 from collections.abc import Iterable
 from pathlib import Path
-from typing import NamedTuple
 
 from croco_jax import files
 from croco_jax.data.scene import View
@@ -21,16 +21,16 @@ INTRINSICS_FILE = "camera-intrinsics.txt"
 _KINECT_SIZE = (480, 640)
 
 
-class Frame(NamedTuple):
-    number: int
-    image: Path
-    depth: Path
-    cam_from_world: Pose | None
-    time: float | None = None
+def view(
+    number: int, image: Path, depth: Path, pose: Pose | None, time: float | None = None
+) -> View:
+    """Starts a view from its files. `completed` adds its name, cameras and depth."""
+    read = functools.partial(images.read_image, image)
+    return View(str(image), number, read, cam_from_world=pose, time=time, files=(image, depth))
 
 
-def numbered_frames(folder: Path, found: Iterable[tuple[int, str, Path]]) -> list[Frame]:
-    """Joins files, given as (frame number, "color" or "depth" or "pose", path), into frames."""
+def numbered_frames(folder: Path, found: Iterable[tuple[int, str, Path]]) -> list[View]:
+    """Joins files, given as (frame number, "color" or "depth" or "pose", path), into views."""
     groups: dict[int, dict[str, Path]] = {}
     for number, kind, path in found:
         other = groups.setdefault(number, {}).setdefault(kind, path)
@@ -42,7 +42,7 @@ def numbered_frames(folder: Path, found: Iterable[tuple[int, str, Path]]) -> lis
             partial.append(f"frame {number} has no {' or '.join(sorted(missing))} file")
         else:
             pose = calibration.read_cam_from_world(group["pose"])
-            frames.append(Frame(number, group["color"], group["depth"], pose))
+            frames.append(view(number, group["color"], group["depth"], pose))
     if not frames:
         raise InputError(f"{folder}: no frame has colour, depth and a pose; {partial[0]}")
     if partial:
@@ -51,15 +51,17 @@ def numbered_frames(folder: Path, found: Iterable[tuple[int, str, Path]]) -> lis
 
 
 def depth_camera(
-    folder: Path, frames: list[Frame], file: Path | None, default: Camera | None = None
+    folder: Path, frames: list[View], file: Path | None, default: Camera | None = None
 ) -> Camera:
     """The intrinsics in `file`, or else a Kinect's `default`, checked against the depth maps."""
     sizes = {}
     for frame in frames:
         with contextlib.suppress(images.UnreadableImageError):  # Named when it is needed.
-            sizes[images.read_depth_size(frame.depth)] = frame.depth
+            sizes[images.read_depth_size(frame.files[1])] = frame.files[1]
     if not sizes:
-        raise InputError(f"{frames[0].depth}: cannot be read as an image, nor can the other maps")
+        raise InputError(
+            f"{frames[0].files[1]}: cannot be read as an image, nor can the other maps"
+        )
     if len(sizes) > 1:
         examples = " and ".join(f"{path} is {w}x{h}" for (h, w), path in list(sizes.items())[:2])
         raise InputError(f"{folder}: the depth maps differ in size: {examples}")
@@ -86,20 +88,25 @@ def intrinsics_file(*folders: Path) -> Path | None:
     return next(filter(None, found), None)
 
 
-def views(
-    frames: list[Frame], root: Path, camera: Camera | None, depth: Camera, units_per_metre: float
+def completed(
+    frames: list[View],
+    root: Path,
+    camera: Camera | None,
+    depth: Camera,
+    units_per_metre: float,
+    assumed: bool = False,
 ) -> list[View]:
+    """`assumed` says that the cameras are those of a dataset that this capture may not be."""
     return [
-        View(
-            name=os.path.relpath(frame.image, root),
-            index=frame.number,
-            read_image=functools.partial(images.read_image, frame.image),
-            read_depth=functools.partial(images.read_depth, frame.depth, units_per_metre),
+        dataclasses.replace(
+            frame,
+            name=(name := os.path.relpath(frame.files[0], root)),
+            sequence=name.rpartition("/")[0],
+            read_depth=functools.partial(images.read_depth, frame.files[1], units_per_metre),
             camera=camera,
             depth_camera=depth,
-            cam_from_world=frame.cam_from_world,
-            time=frame.time,
-            files=(frame.image, frame.depth),
+            depth_scale=units_per_metre,
+            camera_assumed=assumed,
         )
         for frame in frames
     ]

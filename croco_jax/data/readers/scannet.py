@@ -39,4 +39,4 @@ def read(folder: Path, root: Path) -> list[View]:
 
     depth = rgbd.depth_camera(folder, frames, intrinsics("depth") or rgbd.intrinsics_file(folder))
     color = calibration.read_camera(path) if (path := intrinsics("color")) else None
-    return rgbd.views(frames, root, color, depth, units_per_metre=1000)
+    return rgbd.completed(frames, root, color, depth, units_per_metre=1000)

@@ -31,6 +31,11 @@ def _sequences(entries: list[Path]) -> list[Path]:
     return [folder for folder in folders if _has_frames(files.listing(folder))]
 
 
+def _is_published(sequence: Path) -> bool:
+    """The release lists each scene's training sequences."""
+    return any((folder / "TrainSplit.txt").is_file() for folder in sequence.resolve().parents[:2])
+
+
 def recognizes(entries: list[Path]) -> bool:
     return _has_frames(entries) or bool(_sequences(entries))
 
@@ -47,5 +52,6 @@ def read(folder: Path, root: Path) -> list[View]:
         file = rgbd.intrinsics_file(sequence, sequence.resolve().parent, folder)
         depth = rgbd.depth_camera(sequence, frames, file, _DEPTH_CAMERA)
         color = _COLOR_CAMERA if depth == _DEPTH_CAMERA else depth
-        views += rgbd.views(frames, root, color, depth, units_per_metre=1000)
+        assumed = not file and not _is_published(sequence)
+        views += rgbd.completed(frames, root, color, depth, 1000, assumed)
     return views

@@ -7,8 +7,9 @@ from pathlib import Path
 
 import numpy as np
 
-from croco_jax.data.labelled.collection import TRAIN, Collection, Entry, Raw, split_in
+from croco_jax.data.labelled.collection import Collection, Entry, Raw
 from croco_jax.data.readers.folder import Folder
+from croco_jax.data.splits import TRAIN, split_in
 from croco_jax.formats import displacements, images
 
 _SIZES = {"q": "quarter", "h": "half", "f": "full"}

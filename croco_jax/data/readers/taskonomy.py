@@ -7,8 +7,9 @@ from pathlib import Path
 
 import numpy as np
 
-from croco_jax.data.labelled.collection import TEST, TRAIN, VALIDATION, Collection, Entry, Raw
+from croco_jax.data.labelled.collection import Collection, Entry, Raw
 from croco_jax.data.readers.folder import Folder
+from croco_jax.data.splits import TEST, TRAIN, VALIDATION
 from croco_jax.errors import InputError
 from croco_jax.formats import images, tables
 

@@ -43,7 +43,7 @@ def read(folder: Path, root: Path) -> list[View]:
     gaps, nearest = scipy.spatial.KDTree(depth_times[:, None]).query(times[:, None])
     poses = trajectories.read_tum_poses(entries["groundtruth.txt"], times)
     frames = [
-        rgbd.Frame(index, colors[index], depths[nearest[index]], poses[index], times[index])
+        rgbd.view(index, colors[index], depths[nearest[index]], poses[index], times[index])
         for index in np.flatnonzero(gaps <= _SAME_MOMENT).tolist()
     ]
     if not any(frame.cam_from_world is not None for frame in frames):
@@ -51,5 +51,7 @@ def read(folder: Path, root: Path) -> list[View]:
             f"{folder}: no image has a depth map and a pose within {_SAME_MOMENT} s; are the "
             "timestamps of all three lists in seconds, on one clock?"
         )
-    camera = rgbd.depth_camera(folder, frames, rgbd.intrinsics_file(folder), _CAMERA)
-    return rgbd.views(frames, root, camera, camera, units_per_metre=5000)
+    camera = rgbd.depth_camera(folder, frames, file := rgbd.intrinsics_file(folder), _CAMERA)
+    # The published lists name their recording in a comment.
+    published = b"freiburg" in entries["rgb.txt"].read_bytes()[:200]
+    return rgbd.completed(frames, root, camera, camera, 5000, assumed=not (file or published))

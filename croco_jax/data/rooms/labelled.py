@@ -6,8 +6,9 @@ from collections.abc import Iterator
 import numpy as np
 
 from croco_jax import files
-from croco_jax.data.labelled.collection import TEST, TRAIN, Collection, Entry, Frame, Raw, metres
-from croco_jax.data.rooms import furnishing, rendering, viewpoints
+from croco_jax.data.labelled.collection import Collection, Entry, Raw, metres
+from croco_jax.data.rooms import furnishing, naming, rendering, viewpoints
+from croco_jax.data.splits import TEST, TRAIN
 from croco_jax.geometry import rigid
 
 KINDS = ("depth", "stereo", "segmentation", "normal")
@@ -48,17 +49,12 @@ def _entries(kind: str, room: int, size: int) -> Iterator[Entry]:
             walker.second(first, ahead, unsteadiness=0.5) if kind == "depth" else walker.first(),
         )
         for number, pose in enumerate(poses):
-            frame = Frame(f"{name}#{pair}", number, rendering.camera(size), pose)
             source = kind, room, size, pose, float(rng.uniform(*_BASELINES))
             splits = (TEST if room % 5 == 4 else TRAIN,)
-            yield Entry(
-                f"{name}#{2 * pair + number}",
-                splits,
-                _read,
-                source,
-                "",
-                frame if kind == "depth" else None,
-            )
+            entry = Entry(f"{name}#{2 * pair + number}", splits, _read, source)
+            if kind == "depth":
+                entry = entry.posed(f"{name}#{pair}", number, rendering.camera(size), pose)
+            yield entry
 
 
 def fingerprint(kind: str, rooms: range, size: int) -> str:
@@ -69,4 +65,4 @@ def read(kind: str, rooms: range, size: int) -> Collection:
     """Reading is quick only room by room, as packing does it."""
     entries = [entry for room in rooms for entry in _entries(kind, room, size)]
     classes = [label.name.lower() for label in furnishing.Label] if kind == "segmentation" else []
-    return Collection(kind, "rendered rooms", entries, fingerprint(kind, rooms, size), classes)
+    return Collection(kind, naming.LAYOUT, entries, fingerprint(kind, rooms, size), classes)

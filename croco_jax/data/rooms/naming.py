@@ -4,6 +4,7 @@ import re
 
 from croco_jax.errors import InputError
 
+LAYOUT = "rendered rooms"
 _DEFAULT, _MOST = 10, 100_000
 
 

@@ -7,7 +7,7 @@ import numpy as np
 import scipy.spatial
 from scipy.spatial.transform import Rotation
 
-from croco_jax.data.pairs import mining
+from croco_jax.data import view_pairs
 from croco_jax.data.rooms import furnishing, rendering
 from croco_jax.data.scene import View
 from croco_jax.geometry import covisibility, rigid
@@ -19,7 +19,7 @@ _STEPS, _STEP_METRES = 5, 2.0
 _TRIES_A_VIEW = 100  # Second views, before the first is drawn anew.
 _HOPELESS = 20  # First views in a row without a partner, before the room is given up.
 _LEAST_SEEN = 0.7  # Of the pixels, as in the paper. A scan has holes.
-_COARSE_SIDE, _FINE_SIDE = 32, mining.DEPTH_SIDE
+_COARSE_SIDE, _FINE_SIDE = 32, view_pairs.DEPTH_SIDE
 
 
 class Walker:
@@ -61,7 +61,7 @@ def _posed_pairs(
     def look(pose: rigid.Pose, side: int) -> tuple[np.ndarray, rendering.Camera, rigid.Pose]:
         return renderer.depth(pose, side), rendering.camera(side), pose
 
-    least = min_overlap - mining.SCREEN_SLACK
+    least = min_overlap - view_pairs.SCREEN_SLACK
     failures = 0
     while failures < _HOPELESS:
         failures += 1
@@ -70,12 +70,12 @@ def _posed_pairs(
         if np.mean(first_look[0] > 0) < _LEAST_SEEN:
             continue
         surface = covisibility.Surface(*first_look)
-        centroid, points = surface.points.mean(axis=0), surface.sample(mining.SCREEN_POINTS)
+        centroid, points = surface.points.mean(axis=0), surface.sample(view_pairs.SCREEN_POINTS)
         for _ in range(_TRIES_A_VIEW):
             second = walker.second(first, centroid)
             glance = look(second, _COARSE_SIDE)
             if (
-                mining.stood_still(first, second)
+                view_pairs.stood_still(first, second)
                 or np.mean(glance[0] > 0) < _LEAST_SEEN
                 or covisibility.share_maybe_seen(points, *glance) < least
                 or covisibility.share_maybe_seen(covisibility.Surface(*glance).points, *first_look)
@@ -91,7 +91,7 @@ def _posed_pairs(
 
 def pairs(
     scene: str, renderer: rendering.Renderer, walker: Walker, size: int, min_overlap: float
-) -> Iterator[mining.MinedPair]:
+) -> Iterator[view_pairs.MinedPair]:
     camera = rendering.camera(size)
 
     def view(index: int, pose: rigid.Pose) -> View:
@@ -107,12 +107,12 @@ def pairs(
         )
 
     for count, (first, second, share) in enumerate(_posed_pairs(renderer, walker, min_overlap)):
-        yield mining.MinedPair(view(2 * count, first), view(2 * count + 1, second), share)
+        yield view_pairs.MinedPair(view(2 * count, first), view(2 * count + 1, second), share)
 
 
 def room_pairs(
     number: int, size: int = 256, min_overlap: float = 0.5, spread: float = 1.0, seed: int = 0
-) -> Iterator[mining.MinedPair]:
+) -> Iterator[view_pairs.MinedPair]:
     """Pairs of views of one room, without end unless `min_overlap` is out of reach.
 
     Args:

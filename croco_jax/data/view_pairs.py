@@ -1,15 +1,15 @@
-"""Finding the co-visible pairs of a posed RGB-D scene, in time linear in its length.
+"""Choosing pairs of posed RGB-D views by their co-visibility.
 
-Views in which the camera had not moved are dropped. Candidate pairs are drawn, a fixed number for
-each view, from views that look at the same places. In random order, they are screened by
-projection and then measured, for as long as the caller wants more.
+Candidates are screened by projection, and then measured by `geometry.covisibility.overlap`. Views
+between which the camera has not moved are never a pair. `mine` draws pairs from a whole scene, in
+time linear in its length. `Partners` finds those of one view, so training need not first read all.
 """
 
 import concurrent.futures
 import functools
 import logging
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -30,7 +30,11 @@ SCREEN_SLACK = 0.05  # For the noise of an estimate from so few points.
 _LEAST_DEPTH = 0.01  # The share of pixels that must have depth for an overlap to mean anything.
 _CHUNK = 250  # Views whose thinned depth is stored together.
 _CELL_METRES = 0.25
+_WINDOW = 200  # Views before and after one, among which its partners are sought.
 _CANDIDATES_A_VIEW, _CANDIDATES_A_PAIR = 200, 50
+
+
+_warn_once = functools.cache(_log.warning)
 
 
 class MinedPair(NamedTuple):
@@ -67,6 +71,14 @@ def moving_views(views: list[View]) -> list[View]:
     return kept
 
 
+def _stride(depth: np.ndarray) -> int:
+    return math.ceil(max(depth.shape) / DEPTH_SIDE)
+
+
+def _has_depth(depth: np.ndarray) -> bool:
+    return bool(np.count_nonzero(depth) > _LEAST_DEPTH * depth.size)
+
+
 def _thin(view: View) -> np.ndarray:
     """One record with the thinned depth, padded to a square, its size and the stride."""
     layout = [("depth", np.float32, (DEPTH_SIDE, DEPTH_SIDE)), ("size", int, 2), ("stride", int)]
@@ -77,7 +89,7 @@ def _thin(view: View) -> np.ndarray:
     except UnreadableImageError as error:
         _log.warning(f"Left out {error}")
         return record
-    record["stride"] = stride = math.ceil(max(depth.shape) / DEPTH_SIDE)
+    record["stride"] = stride = _stride(depth)
     depth = depth[::stride, ::stride]
     record["size"] = depth.shape
     record["depth"][: depth.shape[0], : depth.shape[1]] = depth
@@ -93,7 +105,7 @@ def _load(views: list[View], stage: Stage, pool: concurrent.futures.Executor) ->
         records = stage.array(f"depth-{start}", functools.partial(thin, chunk))
         for view, record in zip(chunk, records, strict=True):
             depth = record["depth"][: record["size"][0], : record["size"][1]]
-            if np.count_nonzero(depth) > _LEAST_DEPTH * depth.size:
+            if _has_depth(depth):
                 assert view.depth_camera is not None and view.cam_from_world is not None
                 camera = view.depth_camera.strided(int(record["stride"]))
                 yield _Posed(view, depth, camera, view.cam_from_world)
@@ -177,3 +189,79 @@ def mine(
                     yield MinedPair(posed[first].view, posed[second].view, share)
         if not measures_left:
             return
+
+
+@functools.lru_cache(256)
+def _measurable(view: View) -> tuple[_Posed, covisibility.Surface, float] | None:
+    """Returns the view with its surface, and the metres between neighbouring points of that."""
+    assert view.read_depth and view.depth_camera and view.cam_from_world is not None
+    try:
+        depth = view.read_depth()
+    except UnreadableImageError as error:
+        _warn_once(f"Left out {error}")
+        return None
+    stride = _stride(depth)
+    depth, camera = depth[::stride, ::stride].copy(), view.depth_camera.strided(stride)
+    if not _has_depth(depth):
+        return None
+    posed = _Posed(view, depth, camera, view.cam_from_world)
+    return posed, posed.surface(), float(np.median(depth[depth > 0])) / camera.fx
+
+
+class Partners:
+    """Finds the views that overlap a given one, in a sequence of posed views with depth."""
+
+    def __init__(self, views: Sequence[View]):
+        self.views, self._poses = views, np.array([view.cam_from_world for view in views])
+
+    def overlap(self, first: int, second: int) -> float:
+        """Measures as `mine` does, but lets the points of a distant scene be further apart."""
+        a, b = _measurable(self.views[first]), _measurable(self.views[second])
+        if a is None or b is None:
+            return 0.0
+        distance = max(covisibility.NEIGHBOUR_DISTANCE, 1.5 * a[2], 1.5 * b[2])
+        return covisibility.overlap(a[1], b[1], distance)
+
+    def _around(self, first: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """Returns the nearby views that have moved, and how each sees this one's points.
+
+        That is the share of them in its frame, and their median motion in image widths.
+        """
+        if (found := _measurable(self.views[first])) is None:
+            return np.zeros(0, int), np.zeros(0), np.zeros(0)
+        (_, depth, camera, pose), surface, _ = found
+        others = np.arange(max(0, first - _WINDOW), min(len(self.views), first + _WINDOW + 1))
+        others = others[~stood_still(pose, self._poses[others])]
+        points = surface.sample(SCREEN_POINTS)
+        here, at = (camera.project(rigid.transform(p, points)) for p in (pose, self._poses[others]))
+        in_frame = ((at > -0.5) & (at < np.array(depth.shape[::-1]) - 0.5)).all(axis=-1)
+        motion = np.nan_to_num(np.linalg.norm(at - here, axis=-1) / depth.shape[1], nan=1)
+        return others, in_frame.mean(axis=-1), np.median(motion, axis=-1)
+
+    def draw(self, first: int, quantile: float, min_overlap: float) -> int | None:
+        """Returns a view that overlaps `first` by `min_overlap`, or None if it has no partner.
+
+        `quantile` runs from 0, for the one that is nearest in time, to 1. The camera must not have
+        looked away in between, since poses drift, and would give wrong labels when it returns.
+        """
+        others, shares, _ = self._around(first)
+        before, after = others < first, others > first
+        reached = shares >= min_overlap - 2 * SCREEN_SLACK
+        reached[before] = np.logical_and.accumulate(reached[before][::-1])[::-1]
+        reached[after] = np.logical_and.accumulate(reached[after])
+        ranked = sorted(others[reached].tolist(), key=lambda other: abs(other - first))
+        rank = int(quantile * len(ranked))
+        for tried in dict.fromkeys([rank, *(rank * n // 4 for n in (3, 2, 1, 0)), 1]):
+            if tried < len(ranked) and self.overlap(first, ranked[tried]) >= min_overlap:
+                return ranked[tried]
+        return None
+
+    def following(self, first: int, motion: float, min_overlap: float) -> int | None:
+        """Returns the first later view in which this one has moved by `motion` image widths.
+
+        If the sequence ends before that, its first view takes the last.
+        """
+        others, _, moved = self._around(first)
+        later = others[(others > first) & (moved >= motion)].tolist()
+        later = later or (others[-1:].tolist() if first == 0 else [])
+        return later[0] if later and self.overlap(first, later[0]) >= min_overlap else None

@@ -1,0 +1,68 @@
+"""nerfstudio's `transforms.json`: images with their intrinsics, and poses of no known scale."""
+
+import dataclasses
+import os
+from pathlib import Path
+from typing import Any
+
+import natsort
+import numpy as np
+
+from croco_jax import files
+from croco_jax.data.readers import photos
+from croco_jax.data.scene import Reading, Scene, View
+from croco_jax.errors import InputError
+from croco_jax.formats import calibration, images
+from croco_jax.geometry import rigid, warping
+
+NAME, FILE = "nerfstudio", "transforms.json"
+_FROM_OPENGL = np.diag([1.0, -1, -1, 1])
+
+
+def recognizes(folder: Path, entries: list[Path]) -> bool:
+    return any(entry.name.lower() == FILE for entry in entries)
+
+
+def _image(folder: Path, name: str) -> Path:
+    """The name may lack its suffix, and only a downscaled copy may have been kept."""
+    path = folder / name.replace("\\", "/")
+    copies = (path.parent.with_name(f"images_{n}") / path.name for n in (2, 4, 8))
+    found = (Path(f"{p}{suffix}") for p in (path, *copies) for suffix in ("", ".png", ".jpg"))
+    return next(filter(Path.is_file, found), path)
+
+
+def _view(file: Path, root: Path, frame: dict[str, Any]) -> View:
+    """`frame` has the file's shared keys too."""
+    image = _image(file.parent, frame["file_path"])
+    matrix = np.vstack([np.array(frame["transform_matrix"], float)[:3], [0, 0, 0, 1]])
+    if not (np.isfinite(matrix).all() and rigid.is_rigid(matrix)):
+        raise InputError(f"{file}: the transform_matrix of {image.name} is not a rigid motion")
+    known: dict[str, Any] = {"cam_from_world": np.linalg.inv(matrix @ _FROM_OPENGL)}
+    if {"fl_x", "cx", "cy", "w", "h"} <= frame.keys() and image.is_file():
+        # As in COLMAP, the first pixel's centre is at (0.5, 0.5).
+        pinhole = {"fx": frame["fl_x"], "fy": frame.get("fl_y", frame["fl_x"])}
+        pinhole |= {"cx": frame["cx"] - 0.5, "cy": frame["cy"] - 0.5, "p1": frame.get("p1", 0)}
+        numbers = {k: v for k, v in frame.items() if not k.endswith("_path")} | pinhole
+        camera, known["distortion"] = calibration.camera_of(file, numbers)
+        size = images.read_size(image)
+        known["camera"] = camera.after(warping.scaling((frame["h"], frame["w"]), size))
+    return View.of_file(image, os.path.relpath(image, root), 0, **known)
+
+
+def read_scene(folder: Path, root: Path, reading: Reading) -> Scene:
+    stored = files.read_json(file := files.by_lowercase_name(folder)[FILE])
+    try:
+        shared = {key: value for key, value in stored.items() if key != "frames"}
+        views = [_view(file, root, shared | frame) for frame in stored["frames"]]
+    except InputError:
+        raise
+    except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError) as error:
+        raise InputError(
+            f"{file}: needs 'frames', each with a file_path and a transform_matrix ({error!r})"
+        ) from error
+    if not any(view.files[0].is_file() for view in views):
+        raise InputError(f"{file}: none of its {len(views)} images is there")
+    views = natsort.natsorted(views, lambda view: view.name, alg=natsort.ns.IGNORECASE)
+    numbers = photos.numbers_of([view.name for view in views])
+    views = [dataclasses.replace(view, index=n) for view, n in zip(views, numbers, strict=True)]
+    return Scene(NAME, folder, root, views, metric=False).selected(reading.selection)

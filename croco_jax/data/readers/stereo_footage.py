@@ -1,0 +1,130 @@
+"""Stereo footage: KITTI raw, SceneFlow, and `left/` and `right/` with a calibration."""
+
+import contextlib
+import logging
+import os
+import re
+from pathlib import Path
+
+import natsort
+
+from croco_jax import files
+from croco_jax.data import stereo_rig
+from croco_jax.data.readers.folder import IMAGE
+from croco_jax.data.scene import Reading, Scene, View, spread
+from croco_jax.data.stereo_rig import Rig
+from croco_jax.errors import InputError
+from croco_jax.formats import frame_names, images, kitti, stereo_calibration
+from croco_jax.geometry.cameras import Camera
+
+_log = logging.getLogger(__name__)
+
+KITTI, SCENE_FLOW, OWN = "KITTI raw", "SceneFlow", "left and right folders"
+PUBLISHED = (KITTI, SCENE_FLOW)
+CAMERAS, SCANNER = "calib_cam_to_cam.txt", "calib_velo_to_cam.txt"
+_SIDE = re.compile(r"(?i)left|right|image_0[23]|^[lr](?=[\d_-])|(?<=[\d_-])[lr]$")
+_IMAGE = re.compile(rf"[^.].*{IMAGE}", re.IGNORECASE)
+
+
+def _image_files(folder: Path | None) -> list[Path]:
+    names = sorted(path.name for path in folder.iterdir()) if folder and folder.is_dir() else []
+    return [folder / name for name in names if folder and _IMAGE.fullmatch(name)]
+
+
+def _cameras(entries: list[Path]) -> tuple[bool, list[list[Path]]]:
+    """Returns whether the layout is KITTI's, and the left and the right camera's images."""
+    named = {entry.name.lower(): entry for entry in entries}
+    sides = [_image_files(named.get(name)) for name in ("left", "right")]
+    if any(sides):
+        return False, sides
+    cameras = (named.get(name) for name in ("image_02", "image_03"))
+    data = (files.by_lowercase_name(c).get("data") if c and c.is_dir() else None for c in cameras)
+    return True, list(map(_image_files, data))
+
+
+def recognizes(folder: Path, entries: list[Path]) -> bool:
+    is_unrectified_copy = folder.name.lower().endswith("_extract")  # Of a KITTI drive.
+    return not is_unrectified_copy and any(_cameras(entries)[1])
+
+
+def _paired(folder: Path, sides: list[list[Path]]) -> list[tuple[Path, Path]]:
+    """Pairs the images by their names, in the order of time."""
+    left: dict[str, Path] = {}
+    right: dict[str, Path] = {}
+    for found, paths in zip((left, right), sides, strict=True):
+        for path in paths:
+            # KITTI's recipe makes JPEG copies beside the PNG files, and either will do.
+            if found.setdefault(_SIDE.sub("", path.stem).lower(), path).stem != path.stem:
+                raise InputError(f"{path}: is the same frame as another file beside it")
+    both = natsort.natsorted(left.keys() & right.keys())
+    both = [both[n] for n in frame_names.order_in_time(both) or range(len(both))]
+    if not both:
+        raise InputError(f"{folder}: no left image has a right one of the same name")
+    if alone := [(left | right)[key] for key in sorted(left.keys() ^ right.keys())]:
+        _log.warning(f"Left out {len(alone)} images without a partner, such as {alone[0]}")
+    return [(left[key], right[key]) for key in both]
+
+
+def kitti_file(folder: Path, name: str) -> Path:
+    """It lies in the date's folder, above the drive's."""
+    for parent in (folder, *folder.parents[:3]):
+        if path := files.by_lowercase_name(parent).get(name):
+            return path
+    raise InputError(f"{folder}: needs {name} in the folder of its date, {folder.parent}")
+
+
+def _calibration_files(folder: Path) -> list[Path]:
+    return [path for path in files.listing(folder) if stereo_calibration.is_calibration(path)]
+
+
+def _own_rig(folder: Path, root: Path, size: tuple[int, int], some: list[tuple[Path, Path]]) -> Rig:
+    """By the nearest calibration, up to one folder above the root."""
+    for parent in (folder, *(p for p in folder.parents if p not in root.parent.parents)):
+        if paths := _calibration_files(parent):
+            calibration, said = (
+                stereo_calibration.read(paths, size),
+                files.by_lowercase_name(parent),
+            )
+            return stereo_rig.of_calibration(folder, calibration, size, some, said)
+    raise InputError(
+        f"{folder}: has no stereo calibration; put OpenCV's (.yml, .xml or .json) or ROS's "
+        "left.yaml and right.yaml beside left/ and right/"
+    )
+
+
+def _size(paths: list[Path]) -> tuple[int, int]:
+    for path in paths[:-1]:
+        with contextlib.suppress(images.UnreadableImageError):
+            return images.read_size(path)
+    return images.read_size(paths[-1])
+
+
+def _rig(
+    folder: Path, root: Path, is_kitti: bool, some: list[tuple[Path, Path]]
+) -> tuple[str, Rig]:
+    """Returns the layout's name too."""
+    size = _size([left for left, _ in some])
+    if is_kitti:
+        path = kitti_file(folder, CAMERAS)
+        *projections, sides = kitti.read_calibration(
+            path, P_rect_02=(3, 4), P_rect_03=(3, 4), S_rect_02=(2,)
+        )
+        if tuple(sides[::-1]) != size:
+            raise InputError(f"{some[0][0]}: is not of the size S_rect_02 in {path}")
+        return KITTI, stereo_rig.rectified(path, projections[0], projections[1], size)
+    if re.search(r"(?i)/frames_(clean|final)pass", str(folder)) and size == (540, 960):
+        focal = 450.0 if "15mm_focallength" in str(folder) else 1050.0
+        return SCENE_FLOW, Rig(Camera(focal, focal, 479.5, 269.5), 1.0, size)
+    return OWN, _own_rig(folder, root, size, some)
+
+
+def read_scene(folder: Path, root: Path, reading: Reading) -> Scene:
+    """The views are the stored images, which the scene's rig rectifies."""
+    is_kitti, sides = _cameras(files.listing(folder))
+    pairs = _paired(folder, sides)
+    layout, rig = _rig(folder, root, is_kitti, spread(pairs, 3))
+    left, right = (
+        [View.of_file(path, os.path.relpath(path, root), n) for n, path in enumerate(paths)]
+        for paths in zip(*pairs, strict=True)
+    )
+    return Scene(layout, folder, root, left, right_views=right, rig=rig)

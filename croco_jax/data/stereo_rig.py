@@ -1,0 +1,311 @@
+"""A stereo camera: its rectified geometry, and the checks that its images fit that."""
+
+import dataclasses
+import functools
+import logging
+import math
+from collections.abc import Container, Sequence
+from pathlib import Path
+from typing import Any
+
+import cv2
+import numpy as np
+
+from croco_jax import files
+from croco_jax.errors import InputError
+from croco_jax.formats import images
+from croco_jax.formats.stereo_calibration import Calibration, Rectification
+from croco_jax.geometry import sampling
+from croco_jax.geometry.cameras import Camera, Lens
+from croco_jax.matching import sift
+from croco_jax.matching.pictures import Picture
+
+_log = logging.getLogger(__name__)
+
+# Empty files, by which a user settles what neither a calibration nor its images can tell.
+RAW, RECTIFIED = "raw.txt", "rectified.txt"
+FISHEYE, PINHOLE, METRES = "fisheye.txt", "pinhole.txt", "metres.txt"
+_MEANINGS = {
+    RAW: "they are not yet rectified",
+    RECTIFIED: "they are rectified",
+    PINHOLE: "the distortion terms are k1, k2, p1 and p2",
+    FISHEYE: "the distortion terms are those of cv2.fisheye",
+}
+_BASELINES, _USUAL_BASELINE = (0.003, 3.0), 1.0  # Metres.
+_MATCHED_WIDTH, _LEAST_MATCHES = 640, 20
+_MOST_ROW_ERROR = 0.8  # Pixels, at that width.
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Rig:
+    """Both rectified views have `camera`. The right one is `baseline` metres to the right.
+
+    Attributes:
+        lenses: If the stored images have yet to be rectified.
+    """
+
+    camera: Camera
+    baseline: float
+    size: tuple[int, int]
+    lenses: tuple[Rectification, Rectification] | None = None
+
+    @functools.cached_property
+    def digest(self) -> str:
+        lenses = [np.asarray(part, float).tolist() for lens in self.lenses or () for part in lens]
+        return files.digest([self.camera, self.baseline, self.size, lenses])
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Rig) and self.digest == other.digest
+
+    def __hash__(self) -> int:
+        return hash(self.digest)
+
+    def __str__(self) -> str:
+        degrees = self.camera.field_of_view(self.size[1])
+        state = "rectified here" if self.lenses else "already rectified"
+        state += " from a fisheye" if self.lenses and self.lenses[0].fisheye else ""
+        return f"baseline {self.baseline:.3g} m, {degrees:.0f} degrees across, {state}"
+
+    def read(self, path: Path, side: int) -> images.Image:
+        """The rectified image of the left (0) or the right (1) camera."""
+        image = _read_stored(path, self.size)
+        return sampling.at(image, *_maps(self, side)) if self.lenses else image
+
+    def rectify(self, pixels: np.ndarray, side: int) -> np.ndarray:
+        """Returns where pixels [n, 2] of a stored image are in the rectified one."""
+        if not self.lenses or not len(pixels):
+            return pixels
+        lens = self.lenses[side]
+        undo: Any = cv2.fisheye.undistortPoints if lens.fisheye else cv2.undistortPoints
+        points = np.ascontiguousarray(pixels, float)[:, None]
+        return undo(points, *lens[:2], R=lens.rotation, P=self.camera.matrix)[:, 0]
+
+
+def _read_stored(path: Path, size: tuple[int, int]) -> images.Image:
+    image = images.read_image(path)
+    if image.shape[:2] != size:
+        raise InputError(
+            f"{path}: is {image.shape[1]}x{image.shape[0]}, and its calibration is for "
+            f"{size[1]}x{size[0]}"
+        )
+    return image
+
+
+@functools.lru_cache(16)
+def _maps(rig: Rig, side: int) -> tuple[np.ndarray, np.ndarray]:
+    assert rig.lenses
+    lens = rig.lenses[side]
+    make = cv2.fisheye.initUndistortRectifyMap if lens.fisheye else cv2.initUndistortRectifyMap
+    return make(*lens[:3], rig.camera.matrix, rig.size[::-1], cv2.CV_32FC1)
+
+
+def _camera(where: Path, matrix: np.ndarray, size: tuple[int, int]) -> Camera:
+    camera = Camera.of_matrix(matrix)
+    centred = 0.2 < camera.cx / size[1] < 0.8 and 0.2 < camera.cy / size[0] < 0.8
+    degrees = camera.field_of_view(size[1])
+    if not (centred and 5 < degrees < 160 and 0.5 * camera.fx < camera.fy < 2 * camera.fx):
+        shown = ", ".join(f"{name}={value:.4g}" for name, value in camera._asdict().items())
+        raise InputError(
+            f"{where}: the intrinsics {shown} are impossible for images of {size[1]}x{size[0]}; "
+            "they must be in pixels of that size"
+        )
+    return camera
+
+
+def rectified(where: Path, left: np.ndarray, right: np.ndarray, size: tuple[int, int]) -> Rig:
+    """From the projection matrices of images that need no more rectifying."""
+    cameras = [_camera(where, matrix, size) for matrix in (left, right)]
+    across, down = (left[:2, 3] - right[:2, 3]) / cameras[1][:2]
+    if abs(down) > abs(across):
+        raise InputError(f"{where}: its cameras are above each other; they must be side by side")
+    if across < 0:
+        raise InputError(f"{where}: its cameras are swapped: the right one is on the left")
+    if not _BASELINES[0] <= across <= _BASELINES[1]:
+        raise InputError(
+            f"{where}: its baseline is {across:.4g} m. The translation must be in metres, not in "
+            "millimetres or squares of the board"
+        )
+    lenses = None
+    if not np.allclose(
+        cameras[0], cameras[1], atol=0.01
+    ):  # Then depth would not be f b / disparity.
+        first, second = (Rectification(camera.matrix, np.zeros(5), np.eye(3)) for camera in cameras)
+        lenses = first, second
+    return Rig(cameras[0], float(across), size, lenses)
+
+
+def _distinctive(features: sift.Features, chosen: np.ndarray, match: np.ndarray) -> np.ndarray:
+    """Tells which keypoints are clearly more like their `match` than like others of their image.
+
+    On a repeating pattern, such as a chessboard, Lowe's ratio alone lets wrong matches through.
+    """
+    points, descriptors = features.points[chosen], features.descriptors[chosen]
+    elsewhere = np.abs(points[:, None] - features.points).max(axis=-1) > 5
+    likeness = np.max(descriptors @ features.descriptors.T, axis=-1, where=elsewhere, initial=0)
+    return 1 - (descriptors * match).sum(axis=-1) < 0.6**2 * (1 - likeness)
+
+
+@functools.lru_cache(64)
+def _cached_matches(pair: tuple[Path, Path], size: tuple[int, int], stamps: Any) -> np.ndarray:
+    def features(path: Path) -> sift.Features:
+        read, lens = functools.partial(_read_stored, path, size), Lens.centred(size, None)
+        return sift.detect(Picture.of("", read, lens, longest_side=_MATCHED_WIDTH), 800)
+
+    try:
+        a, b = map(features, pair)
+    except images.UnreadableImageError:  # It is named when it is needed.
+        return np.zeros((0, 4))
+    of_a, of_b = sift.nearest(a.descriptors, b.descriptors, 0.75)
+    kept = _distinctive(a, of_a, b.descriptors[of_b]) & _distinctive(b, of_b, a.descriptors[of_a])
+    points = np.hstack([a.points[of_a], b.points[of_b]])[kept].astype(float)
+    if len(points) < _LEAST_MATCHES:
+        return np.zeros((0, 4))
+    limit = 4 * max(1, size[1] / _MATCHED_WIDTH)  # Generous, since the lenses still distort.
+    fits = cv2.findFundamentalMat(points[:, :2].copy(), points[:, 2:].copy(), cv2.FM_RANSAC, limit)[
+        1
+    ]
+    if fits is None:  # Exactly one plane, on which all are right.
+        return points
+    return (
+        points[fits.ravel() > 0]
+        if fits.sum() >= max(_LEAST_MATCHES, len(points) / 2)
+        else points[:0]
+    )
+
+
+def _matches(pair: tuple[Path, Path], size: tuple[int, int]) -> np.ndarray:
+    """Returns verified matches [n, 4] between the stored images, or none if there are too few."""
+    return _cached_matches(pair, size, tuple(map(files.stamp, pair)))
+
+
+def _offsets(rig: Rig, matches: np.ndarray) -> np.ndarray:
+    """Returns left minus right (x, y) of rectified matches, in pixels at the matched width."""
+    left, right = rig.rectify(matches[:, :2], 0), rig.rectify(matches[:, 2:], 1)
+    return (left - right) * min(1, _MATCHED_WIDTH / rig.size[1])
+
+
+def _row_error(offsets: np.ndarray, percentile: float = 50) -> float:
+    return float(np.percentile(np.abs(offsets[:, 1]), percentile)) if len(offsets) else math.inf
+
+
+def _lines_up(offsets: np.ndarray) -> bool:
+    return _row_error(offsets) <= _MOST_ROW_ERROR and np.median(offsets[:, 0]) >= -0.5
+
+
+def check_sides(rig: Rig, pair: tuple[Path, Path]) -> None:
+    """Refuses one pair of images if it fits the rig only with left and right exchanged."""
+    if len(matches := _matches(pair, rig.size)):
+        given, exchanged = (_offsets(rig, m) for m in (matches, np.roll(matches, 2, axis=1)))
+        if not _lines_up(given) and _lines_up(exchanged):
+            raise InputError(
+                f"{pair[0]}: the cameras are swapped here: this is the right camera's image, and "
+                f"{pair[1]} the left one's"
+            )
+
+
+def check_pairs(where: Path, rig: Rig, pairs: Sequence[tuple[Path, Path]]) -> None:
+    """Refuses a sequence whose images do not fit its rig, in all or in a part of its length."""
+    for pair in pairs:
+        check_sides(rig, pair)
+    matched = {pair: _offsets(rig, m) for pair in pairs if len(m := _matches(pair, rig.size))}
+    if not matched:
+        _log.info(f"{where}: has too little distinct texture to check its calibration against")
+    wrong = [pair for pair, offsets in matched.items() if not _lines_up(offsets)]
+    if 4 * len(wrong) <= len(matched) - 1 or not wrong:  # A single pair may be blurred.
+        return
+    offsets = np.concatenate([matched[pair] for pair in wrong])
+    if _row_error(offsets) <= _MOST_ROW_ERROR:
+        raise InputError(
+            f"{where}: its cameras are swapped: things lie further right in the right image than "
+            "in the left"
+        )
+    pixels = _row_error(offsets) * max(1, rig.size[1] / _MATCHED_WIDTH)
+    raise InputError(
+        f"{where}: the rows of its two views are {pixels:.1f} pixels out of line, as in "
+        f"{wrong[0][0].name}. The calibration is not of these images, or they are swapped or not "
+        "taken together"
+    )
+
+
+def _best_reading(
+    where: Path, readings: dict[str, Rig], pairs: Sequence[tuple[Path, Path]], doubtful: bool
+) -> Rig:
+    """Returns the first of `readings`, unless another puts the images' rows far better in line.
+
+    If it is `doubtful`, and the rows cannot tell two apart whose depth differs, the user is asked
+    for the empty file that is a reading's key.
+    """
+    rigs = list(readings.values())
+    if len(rigs) == 1:
+        return rigs[0]
+    height, width = size = rigs[0].size
+    matches = np.concatenate([_matches(pair, size) for pair in pairs])
+    errors = [_row_error(_offsets(rig, matches), 75) for rig in rigs]
+    alike = {
+        name: rig
+        for (name, rig), error in zip(readings.items(), errors, strict=True)
+        if error <= 1.5 * min(errors) + 0.1
+    }
+    if not len(matches):  # Any points show whether the readings differ.
+        left = np.stack(np.meshgrid([0.2, 0.5, 0.8], [0.2, 0.5, 0.8]), -1).reshape(-1, 2)
+        matches = np.hstack([left, left - (0.03, 0)]) * (width, height, width, height)
+    inverse_depths = [
+        _offsets(r, matches)[:, 0] / r.camera.fx * rigs[0].camera.fx for r in alike.values()
+    ]
+    spread = np.ptp(inverse_depths, axis=0) - 0.02 * np.abs(inverse_depths[0])
+    if doubtful and np.median(spread) > 0.3 and not _MOST_ROW_ERROR * 2 < min(errors) < math.inf:
+        meanings = "; ".join(f"{name} if {_MEANINGS[name]}" for name in alike)
+        raise InputError(
+            f"{where}: its calibration can be read in ways that give different depth, and its "
+            f"images cannot tell which is right. Put an empty file beside it: {meanings}"
+        )
+    return next(iter(alike.values()))
+
+
+def of_calibration(
+    where: Path,
+    calibration: Calibration,
+    size: tuple[int, int],
+    pairs: Sequence[tuple[Path, Path]],
+    said: Container[str],
+) -> Rig:
+    """The images tell the lens model and whether they are rectified, unless `said` does."""
+    for lens in calibration.lenses or ():
+        _camera(where, lens.matrix, size)
+        counts = (4,) if lens.fisheye else (0, 4, 5, 8, 12, 14)
+        if len(lens.distortion) not in counts or not np.isfinite(lens.distortion).all():
+            raise InputError(f"{where}: {lens.distortion.tolist()} is no lens distortion")
+    as_stored = rectified(where, *calibration.projections, size)
+    own = calibration.lenses[0].matrix if calibration.lenses else calibration.projections[0]
+    if not calibration.sized and np.abs(own[:2, 2] / size[::-1] - 0.5).max() > 0.1:
+        raise InputError(
+            f"{where}: the centre ({own[0, 2]:.0f}, {own[1, 2]:.0f}) of its calibration is far "
+            f"from that of its {size[1]}x{size[0]} images. Were they resized? If not, add "
+            "image_width and image_height to the calibration"
+        )
+    if as_stored.baseline > _USUAL_BASELINE and METRES not in said:
+        raise InputError(
+            f"{where}: its baseline is {as_stored.baseline:.3g}, which may be in squares of the "
+            f"board. Calibrate in metres or, if these are, put an empty {METRES} beside the "
+            "calibration"
+        )
+    readings: dict[str, Rig] = {}
+    if calibration.lenses and RECTIFIED not in said:
+        raw = dataclasses.replace(as_stored, lenses=calibration.lenses)
+        readings = {RAW: raw}
+        if not calibration.model_known and PINHOLE not in said:
+            other = calibration.as_fisheye()
+            wide = dataclasses.replace(
+                rectified(where, *other.projections, size), lenses=other.lenses
+            )
+            readings = {RAW: wide} if FISHEYE in said else {PINHOLE: raw, FISHEYE: wide}
+    chosen = _best_reading(where, readings, pairs, doubtful=True) if readings else as_stored
+    if readings and RAW not in said:
+        both = {RAW: chosen, RECTIFIED: as_stored}
+        chosen = _best_reading(where, both, pairs, doubtful=calibration.stated)
+    if chosen is as_stored and not calibration.stated:
+        raise InputError(
+            f"{where}: its images are rectified already, so the calibration needs the P1 and P2 "
+            "that they were rectified with"
+        )
+    return chosen

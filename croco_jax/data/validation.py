@@ -1,0 +1,315 @@
+"""Finding the mistakes in a scene that would give wrong results without an error.
+
+Each check tries the usual mistakes on a few views, and names one that explains them far better.
+"""
+
+import collections
+import contextlib
+import logging
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from croco_jax.data import stereo_rig
+from croco_jax.data.scene import Scene, View, spread
+from croco_jax.errors import InputError, UnusableFileError
+from croco_jax.formats import images, video
+from croco_jax.geometry import rigid, sampling
+from croco_jax.geometry.cameras import Camera, Lens
+from croco_jax.matching import sift, two_view
+from croco_jax.matching.pictures import Picture
+
+_log = logging.getLogger(__name__)
+
+_VIEWS, _PAIRS, _STEREO_PAIRS = 8, 8, 12  # How many are looked at.
+_DEPTHS = (0.05, 300.0)  # Metres, for a median.
+_POINTS_A_SIDE = 80
+_WORST = 0.2  # The relative error of a depth counts up to this.
+_UNIT_FACTORS = (1000, 100, 10, 6.5536, 5, 3.906, 3.28)  # Also NYUv2's, KITTI's and feet.
+_FOCAL_FACTORS = (0.45, 0.6, 0.75, 0.87, 1.15, 1.35, 1.7, 2.2)
+_FASTEST = 350.0  # Metres a second.
+_MATCHED_SIDE = 400
+_OPENGL = np.diag([1.0, -1, -1, 1])
+_INVERTED = "its poses are inverted: the files must hold camera-to-world"
+_OPENGL_AXES = "its poses have OpenGL's axes, and must have y down and z forward"
+
+
+def check_depth(where: object, maps: Sequence[np.ndarray]) -> float:
+    """Refuses depth in impossible units, and returns its median. Holes are 0 or NaN."""
+    known = np.concatenate([depth[depth > 0] for depth in maps])
+    if not known.size:
+        raise InputError(f"{where}: its depth maps have only holes")
+    median, levels = float(np.median(known)), np.unique(known)
+    if median > _DEPTHS[1]:
+        raise InputError(
+            f"{where}: its median depth is {median:,.0f} m, so these are probably millimetres, and "
+            "must be metres"
+        )
+    if median < _DEPTHS[0]:
+        raise InputError(
+            f"{where}: its median depth is {median:.2g} m; the maps hold other units than their "
+            "layout's, such as whole metres, or 8-bit values"
+        )
+    if len(levels) > 16 and np.diff(levels).min() > levels[-1] / 258:
+        raise InputError(
+            f"{where}: its depth has only {len(levels)} evenly spaced values, so it was saved with "
+            "8 bits at some time; use the original 16-bit maps"
+        )
+    return median
+
+
+def depth_unit(scales: Sequence[float]) -> str:
+    """Puts stored units a metre into words."""
+    names = {1: "metres", 1000: "millimetres"}
+    return " or ".join(names.get(int(s), f"units of 1/{s:g} m") for s in sorted(set(scales)))
+
+
+def report_depth(where: object, unit: str, median: float) -> None:
+    _log.info(f"{where}: depth is read as {unit}, and its median is {median:.3g} m")
+
+
+def _depth_maps(views: Sequence[View]) -> Iterator[np.ndarray]:
+    """An unreadable map is named when it is needed."""
+    for view in views:
+        with contextlib.suppress(images.UnreadableImageError):
+            yield from [view.read_depth()] if view.read_depth else []
+
+
+def _conventions(first: View, second: View) -> dict[str, rigid.Pose]:
+    """Returns `second_from_first` as given (under the key "") and under each usual mistake."""
+    a, b = np.asarray(first.cam_from_world), np.asarray(second.cam_from_world)
+    given, inverted = b @ np.linalg.inv(a), np.linalg.inv(b) @ a
+    return {
+        "": given,
+        _INVERTED: inverted,
+        _OPENGL_AXES: _OPENGL @ given @ _OPENGL,
+        f"{_INVERTED}; and {_OPENGL_AXES}": _OPENGL @ inverted @ _OPENGL,
+    }
+
+
+def _moved_pairs(views: Sequence[View], count: int, degrees: float) -> list[tuple[View, View]]:
+    """Pairs some views with a later one that has moved: any convention fits a standstill."""
+    posed, pairs = [view for view in views if view.cam_from_world is not None], []
+    for n in spread(range(len(posed) - 1), count):
+        later = posed[n + 1 : n + 31]
+        poses = np.array([view.cam_from_world for view in (posed[n], *later)])
+        turned = rigid.separation(poses[0], poses[1:])[1] > degrees
+        pairs.append((posed[n], later[turned.argmax() if turned.any() else len(later) // 2]))
+    return pairs
+
+
+class _DepthPair(NamedTuple):
+    cameras: tuple[Camera, Camera]
+    depths: Sequence[np.ndarray]
+
+    def disagreement(self, motion: rigid.Pose, focal_factor: float = 1) -> float:
+        """Returns the mean relative error of the first view's points in the second's depth.
+
+        It is NaN if they hardly overlap.
+        """
+        first, second = (
+            c._replace(fx=c.fx * focal_factor, fy=c.fy * focal_factor) for c in self.cameras
+        )
+        stride = max(1, max(self.depths[0].shape) // _POINTS_A_SIDE)
+        source = self.depths[0][::stride, ::stride]
+        points = rigid.transform(motion, first.strided(stride).unproject(source)[source > 0])
+        at = second.project(points).round()
+        inside = ((at >= 0) & (at < self.depths[1].shape[::-1])).all(axis=-1)
+        seen = self.depths[1][tuple(at[inside].astype(int).T[::-1])]
+        errors = np.abs(points[inside, 2][seen > 0] / seen[seen > 0] - 1)
+        return float(errors.clip(max=_WORST).mean()) if len(errors) > len(points) / 20 else np.nan
+
+
+def _median(errors: Sequence[float]) -> float:
+    return float(np.median(np.nan_to_num(errors, nan=_WORST)))
+
+
+def _check_poses_against_depth(where: Path, views: Sequence[View]) -> None:
+    errors, of_focal = collections.defaultdict(list), collections.defaultdict(list)
+    for first, second in _moved_pairs(views, _PAIRS, degrees=6):
+        if len(depths := list(_depth_maps([first, second]))) < 2:
+            continue
+        assert first.depth_camera and second.depth_camera
+        pair = _DepthPair((first.depth_camera, second.depth_camera), depths)
+        readings = _conventions(first, second)
+        given = readings[""]
+        for factor in (*_UNIT_FACTORS, *(1 / factor for factor in _UNIT_FACTORS)):
+            mistake = (
+                f"its depth and poses differ in unit, by a factor of {max(factor, 1 / factor):.4g}"
+                ": poses must be in metres, and depth in its layout's unit, which is "
+                f"{depth_unit([first.depth_scale or 1])} (the depth is too "
+                f"{'large' if factor > 1 else 'small'})"
+            )
+            readings[mistake] = rigid.pose(given[:3, :3], given[:3, 3] * factor)
+        for mistake, motion in readings.items():
+            errors[mistake].append(pair.disagreement(motion))
+        for factor in _FOCAL_FACTORS:
+            of_focal[factor].append(pair.disagreement(given, factor))
+    if not errors:
+        return
+    medians = {mistake: _median(values) for mistake, values in errors.items()}
+    as_given, best = medians[""], min(medians, key=medians.__getitem__)
+    if as_given > max(0.02, 2.5 * medians[best]):
+        raise InputError(
+            f"{where}: {best}. As given, neighbouring depth maps disagree by {as_given:.1%}; "
+            f"corrected, by {medians[best]:.1%}"
+        )
+    _check_focal_length(where, views[0], as_given, {f: _median(e) for f, e in of_focal.items()})
+    if np.isfinite(errors[""]).mean() > 0.5 and np.nanmin(errors[""]) > 0.6 * _WORST:
+        raise InputError(
+            f"{where}: under its poses, neighbouring depth maps disagree by over {as_given:.0%}. "
+            "Check the depth's unit, the intrinsics, and that poses are camera-to-world, in "
+            "metres, with y down and z forward"
+        )
+
+
+def _check_focal_length(where: Path, view: View, error: float, others: dict[float, float]) -> None:
+    """`others` has the disagreement of the depth maps for multiples of the focal length."""
+    assert view.depth_camera
+    focal, factor = view.depth_camera.fx, min(others, key=others.__getitem__)
+    advice = f"put the depth camera's 3x3 matrix in {where / 'camera-intrinsics.txt'}"
+    if error > max(0.01, 2 * others[factor]):
+        raise InputError(
+            f"{where}: its depth maps fit a focal length of about {factor * focal:.0f} pixels, "
+            f"and not {focal:g}. Correct its intrinsics, or {advice}"
+        )
+    confirmed = error < 1.05 * others[factor] and 1.2 * error < min(others[0.6], others[1.7])
+    if view.camera_assumed and not confirmed:
+        raise InputError(
+            f"{where}: states no intrinsics, and its depth maps do not confirm those of the "
+            f"dataset whose layout it has; {advice}"
+        )
+
+
+def _features(view: View) -> tuple[Picture, sift.Features]:
+    image = view.read_image()
+    size = image.shape[0], image.shape[1]
+    lens = Lens(view.camera or Lens.centred(size, None).camera, size, view.distortion)
+    picture = Picture.of("", lambda: image, lens, longest_side=_MATCHED_SIDE)
+    return picture, sift.detect(picture, 800)
+
+
+def _measured_motion(first: View, second: View) -> rigid.Pose | None:
+    (one, a), (other, b) = _features(first), _features(second)
+    of_a, of_b = sift.nearest(a.descriptors, b.descriptors, 0.8)
+    rules = two_view.Verification(threshold=2, min_inliers=25, min_share=0.3, standstill=True)
+    link = two_view.estimate(np.hstack([a.points[of_a], b.points[of_b]]), one, other, rules, 0)
+    return link.second_from_first if rules.accepts(len(link.points), link.share) else None
+
+
+def _difference(stated: rigid.Pose, measured: rigid.Pose) -> float:
+    """It is 0 for the same motion at any scale, and 2 for the opposite rotation or direction."""
+    turn = max(2.0, float(rigid.separation(np.eye(4), stated)[1]))
+    ours, theirs = stated[:3, 3], measured[:3, 3]
+    direction = np.arctan2(np.linalg.norm(np.cross(ours, theirs)), ours @ theirs) / (np.pi / 2)
+    return float(rigid.separation(stated, measured)[1] / turn + direction)
+
+
+def _check_poses_against_images(scene: Scene) -> None:
+    errors = collections.defaultdict(list)
+    pairs = [pair for views in scene.sequences() for pair in _moved_pairs(views, 4, degrees=3)]
+    following = {scene.views[a]: scene.views[b] for a, b in scene.consecutive()}
+    for first, later in spread(pairs, 4):
+        # A car on a straight road leaves its view behind long before it turns.
+        for second in dict.fromkeys([later, following[first]]):
+            with contextlib.suppress(images.UnreadableImageError):
+                if second.cam_from_world is None:
+                    continue
+                if (measured := _measured_motion(first, second)) is not None:
+                    for mistake, motion in _conventions(first, second).items():
+                        errors[mistake].append(_difference(motion, measured))
+                    break
+    medians = {mistake: float(np.median(values)) for mistake, values in errors.items()}
+    best = min(medians, key=lambda mistake: round(medians[mistake], 1), default="")
+    if best and medians[""] > max(0.7, 3 * medians[best]):
+        if not scene.metric:  # Such files have OpenGL's axes, which the reader has turned round.
+            best = best.replace(_OPENGL_AXES, "its poses must have OpenGL's axes, with y up")
+        raise InputError(f"{scene.path}: {best}. As given, they contradict its images")
+
+
+def _check_speed(scene: Scene) -> None:
+    speeds = [
+        rigid.separation(a.cam_from_world, b.cam_from_world)[0] / abs(b.time - a.time)
+        for a, b in ((scene.views[m], scene.views[n]) for m, n in scene.consecutive())
+        if a.cam_from_world is not None and b.cam_from_world is not None
+        if a.time is not None and b.time is not None and a.time != b.time
+    ]
+    if speeds and np.median(speeds) > _FASTEST:
+        raise InputError(
+            f"{scene.path}: by its poses the camera moves {np.median(speeds):,.0f} m a second; "
+            "they must be in metres, and times in seconds"
+        )
+
+
+def _halves_match(image: images.Image) -> bool:
+    """Tells whether the left and right halves show the same things on the same rows."""
+    image = sampling.shrink(image, 240)
+    height, half = len(image), image.shape[1] // 2
+    if min(height, half) < 48:
+        return False
+    a, b = (
+        _features(View("", 0, part.copy))[1]
+        for part in (image[:, :half], image[:, half:][:, :half])
+    )
+    of_a, of_b = sift.nearest(a.descriptors, b.descriptors, 0.7)
+    across, down = np.abs(a.points[of_a] - b.points[of_b]).T
+    matched = a.points[of_a][(across < 0.2 * half) & (down < 0.03 * height)]
+    cells = np.unique((matched / (half, height) * 4).astype(int), axis=0)
+    return len(matched) > max(20, 0.15 * len(a.points)) and len(cells) >= 8
+
+
+def _check_one_view_a_frame(scene: Scene) -> None:
+    frames: list[images.Image] = []
+    if scene.video and not scene.views:
+        frames = [f.image for f in video.read_frames(scene.path, lambda n: n % 12 == 0, last=24)]
+    for view in spread(scene.views, 3):
+        with contextlib.suppress(images.UnreadableImageError):
+            frames.append(images.read_photo(view.files[0], at_least=240))
+    arrangements: dict[str, tuple[Callable[[np.ndarray], np.ndarray], str]] = {
+        "side by side": (np.asarray, "iw/2:ih"),
+        "above each other": (
+            lambda image: np.hstack(np.split(image[len(image) % 2 :], 2)),
+            "iw:ih/2",
+        ),
+    }
+    for words, (arranged, crop) in arrangements.items():
+        # Any majority of the three includes one of the first two.
+        votes = [_halves_match(arranged(frame)) for frame in frames[:2]]
+        votes += [_halves_match(arranged(frame)) for frame in frames[2:] if any(votes)]
+        if 2 * sum(votes) > len(frames):
+            raise UnusableFileError(
+                f"{scene.path}: each frame holds the two views of a stereo camera, {words}. Keep "
+                f"one of them, as `ffmpeg -vf crop={crop}:0:0` does"
+            )
+
+
+def validate(scene: Scene) -> float | None:
+    """Refuses a scene that contradicts itself. Returns its median depth, if it has depth."""
+    if scene.rig:
+        last = len(scene.views) - 1
+        positions = dict.fromkeys([*spread(range(last), _STEREO_PAIRS - 1), last])
+        stereo_rig.check_pairs(scene.path, scene.rig, list(map(scene.stereo_files, positions)))
+        return None
+    if maps := list(_depth_maps(spread(scene.views, _VIEWS))):
+        median = check_depth(scene.path, maps)
+        for views in scene.sequences():
+            _check_poses_against_depth(scene.path, views)
+        return median
+    _check_one_view_a_frame(scene)
+    if any(view.cam_from_world is not None for view in scene.views):
+        _check_poses_against_images(scene)
+        if scene.metric:
+            _check_speed(scene)
+    return None
+
+
+def report(scenes: Sequence[Scene], median_depths: Sequence[float | None]) -> None:
+    """Says what was understood of the scenes' units, for the user to check."""
+    if depths := [depth for depth in median_depths if depth]:
+        unit = depth_unit([s.views[0].depth_scale or 1 for s in scenes if s.views])
+        where = scenes[0].path if len(scenes) == 1 else scenes[0].root
+        report_depth(where, unit, float(np.median(depths)))
+    for rig, scene in list({scene.rig: scene for scene in scenes if scene.rig}.items())[:_VIEWS]:
+        _log.info(f"{scene.path}: {rig}")

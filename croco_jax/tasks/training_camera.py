@@ -1,0 +1,132 @@
+"""Redrawing an image as a model's training camera would have seen it.
+
+A network that predicts metres from images has learnt one field of view. Through another lens, or
+squeezed to another shape, things seem nearer or further than they are.
+"""
+
+import logging
+import math
+from collections.abc import Callable, Iterable, Sequence
+from typing import Annotated, Any, NamedTuple
+
+import numpy as np
+import pydantic
+
+from croco_jax.data import warps
+from croco_jax.errors import InputError
+from croco_jax.geometry import sampling, warping
+from croco_jax.geometry.cameras import Camera, checked_camera
+from croco_jax.geometry.sampling import Size
+from croco_jax.tasks import tiling
+
+_log = logging.getLogger(__name__)
+
+_ALIKE = 0.04  # Of the focal lengths, and of the image's sides for its centre.
+_MOST_KEPT, _MOST_TILES = 8, 400
+_LEAST_SHARE = 0.2  # Of the training camera's width and height, that an image must fill.
+_Positive = Annotated[float, pydantic.Field(gt=0)]
+
+
+class TrainingCamera(NamedTuple):
+    """Intrinsics, and the height and width of the images that they are for."""
+
+    fx: _Positive
+    fy: _Positive
+    cx: float
+    cy: float
+    height: pydantic.PositiveInt
+    width: pydantic.PositiveInt
+
+    def at(self, size: tuple[int, ...]) -> Camera:
+        """Returns the camera of its image, resized to `size`."""
+        return Camera(*self[:4]).after(warping.scaling(self[4:], size))
+
+    def is_like(self, camera: Camera, size: tuple[int, ...]) -> bool:
+        """Tells whether an image of that camera shows the same field of view."""
+        own = self.at(size)
+        focal, centre = np.divide(camera[:2], own[:2]) - 1, np.subtract(camera[2:], own[2:])
+        return bool(np.abs([*focal, *centre / size[::-1]]).max() < _ALIKE)
+
+
+def distinct(cameras: Iterable[tuple[Camera, tuple[int, int]]]) -> list[list[float]]:
+    """Returns the value of `task.cameras`, from cameras with their sizes, the commonest first."""
+    kept: list[TrainingCamera] = []
+    for camera, size in cameras:
+        if len(kept) < _MOST_KEPT and not any(one.is_like(camera, size) for one in kept):
+            kept.append(TrainingCamera._make([*np.round(camera, 4).tolist(), *size]))
+    return [list(one) for one in kept]
+
+
+def camera_of(size: tuple[int, ...], intrinsics: Any, known: Sequence[TrainingCamera]) -> Camera:
+    """Returns the given intrinsics or, without any, those of a training camera.
+
+    An image of another shape is taken to be a crop from the middle of the first camera's.
+    """
+    if intrinsics is not None:
+        return checked_camera(intrinsics, size)
+    for camera in known:
+        if abs(math.log(size[1] / size[0] * camera.height / camera.width)) < _ALIKE:
+            return camera.at(size)
+    scale = max(size[0] / known[0].height, size[1] / known[0].width)
+    whole = round(known[0].height * scale), round(known[0].width * scale)
+    crop = known[0].at(whole).after(warping.shifting(*np.subtract(size, whole)[::-1] / 2))
+    _log.warning(
+        f"An image of {size[1]}x{size[0]} has no intrinsics, and is taken for a crop from the "
+        f"training camera, {crop.field_of_view(size[1]):.0f} degrees across. Give --intrinsics "
+        "if it is from another camera"
+    )
+    return crop
+
+
+def _starts(low: float, high: float, side: int) -> list[int]:
+    """Returns the starts of tiles that cover a range, from the one at 0 outwards."""
+    starts = [0]
+    for reach, sign in ((-low, -1), (high - side, 1)):
+        if reach > _ALIKE * side:
+            steps = np.linspace(0, math.ceil(reach), math.ceil(2 * reach / side) + 1)[1:]
+            starts += [sign * round(step) for step in steps]
+    return sorted(starts, key=abs)
+
+
+def redrawn_depth(
+    depth_of: Callable[[np.ndarray], np.ndarray],
+    image: np.ndarray,
+    camera: Camera,
+    target: Camera,
+    tile: Size,
+) -> np.ndarray:
+    """Returns the depth [h, w] of an image from any camera.
+
+    What the training camera would see beyond the image is filled in two ways, whose results are
+    averaged. What the image has beyond that camera's view is tiled. There the horizon is not where
+    the network expects it, so each further tile is scaled to agree with those before.
+
+    Args:
+        depth_of: Gives the depth [n, h, w] of images [n, h, w, 3] of the size `tile`.
+        image: uint8.
+        camera: The image's.
+        target: The training camera, at the size `tile`.
+        tile: Height and width.
+    """
+    size, to_target = image.shape[:2], target.matrix @ np.linalg.inv(camera.matrix)
+    low, high = warping.moved(to_target, np.array([(0, 0), size[::-1]]) - 0.5) + 0.5
+    lefts, tops = (_starts(low[n], high[n], tile[1 - n]) for n in (0, 1))
+    if ((high - low) / tile[::-1]).min() < _LEAST_SHARE or len(lefts) * len(tops) > _MOST_TILES:
+        raise InputError(
+            f"intrinsics={list(camera)}: the image spans {camera.field_of_view(size[1]):.0f} "
+            f"degrees, too far from the {target.field_of_view(tile[1]):.0f} of the training camera"
+        )
+    canvas = max(tops) - min(tops) + tile[0], max(lefts) - min(lefts) + tile[1]
+    to_canvas = warping.shifting(-min(lefts), -min(tops)) @ to_target
+    redrawn = [warps.warp_image(image, to_canvas, canvas, fill) for fill in ("mirror", "edge")]
+    tiles = [
+        tiling.Tile(top - min(tops), left - min(lefts), tile) for top in tops for left in lefts
+    ]
+    batches = (np.stack([filled[one.window()] for one in tiles]) for filled in redrawn)
+    logs = np.mean([np.log(depth_of(batch)) for batch in batches], axis=0)
+    blend, weights = tiling.Blend(canvas, 1), tiling.central(tile)
+    for one, values in zip(tiles, logs[..., None], strict=True):
+        offsets = (blend.result(np.nan)[one.window()] - values).ravel()
+        known = offsets[np.isfinite(offsets)]
+        blend.add(one, values + (np.median(known) if len(known) else 0), weights)
+    return np.exp(sampling.warp(blend.result()[..., 0], np.linalg.inv(to_canvas), size))
