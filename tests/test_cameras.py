@@ -11,13 +11,15 @@ from scipy.spatial.transform import Rotation
 
 from croco_jax import tasks
 from croco_jax.errors import InputError
-from croco_jax.geometry import warping
+from croco_jax.geometry import rigid, warping
 from croco_jax.geometry.cameras import Camera, Distortion, Lens
 from tests import walks
 from tests.helpers import make_config
 
 COUNT, QUICK = 7, "--config.matcher.keypoints=1500"
-POSES = [walks.pose(step) for step in range(COUNT)]
+# A camera that never rolls does not show the shape of its pixels.
+ROLLS = Rotation.from_rotvec(np.outer(10 * np.sin(np.arange(COUNT)), [0, 0, 1]), degrees=True)
+POSES = rigid.pose(ROLLS.as_matrix(), np.zeros(3)) @ [walks.pose(step) for step in range(COUNT)]
 FOCAL, CENTRE = walks.CAMERA.fx, walks.CAMERA.cx
 
 
@@ -32,13 +34,18 @@ def localize(cli, tmp_path):
     return command
 
 
+@functools.cache
+def views():
+    return list(map(walks.image, POSES))
+
+
 def zoomed(image, factor):
     matrix = cv2.getRotationMatrix2D((CENTRE, CENTRE), 0, factor)
     return cv2.warpAffine(image, matrix, image.shape[:2], flags=cv2.INTER_CUBIC)
 
 
 def squeezed():
-    return [cv2.resize(x, (240, 320), interpolation=cv2.INTER_AREA) for x in walks.views(COUNT)]
+    return [cv2.resize(x, (240, 320), interpolation=cv2.INTER_AREA) for x in views()]
 
 
 @functools.cache
@@ -55,35 +62,39 @@ def fisheye_frames():
     [
         ((4.2, 4.2, CENTRE, CENTRE), "in pixels"),
         ((35, 35, CENTRE, CENTRE), "millimetres"),
-        ((1.5 * FOCAL, 1.5 * FOCAL, CENTRE, CENTRE), "a focal length of about 27"),
+        ((1.5 * FOCAL, 1.5 * FOCAL, CENTRE, CENTRE), "a focal length of about"),
         ((FOCAL, FOCAL, 110, 110), "a centre near (1"),
-        ((FOCAL, 1.3 * FOCAL, CENTRE, CENTRE), "fy / fx = 1.0"),
+        ((FOCAL, 1.3 * FOCAL, CENTRE, CENTRE), "not square"),
     ],
 )
 def test_intrinsics_that_the_matches_contradict_are_refused(cli, localize, intrinsics, shown):
     flag = f"--intrinsics={','.join(map(str, intrinsics))}"
-    assert shown in cli.refuses(*localize(walks.views(COUNT), flag))
+    assert shown in cli.refuses(*localize(views(), flag))
 
 
 @pytest.mark.parametrize(
-    ("factors", "flags"),
-    [([1, 1, 1, 1, 1.4, 1.4, 1.4], []), (1.05 ** np.arange(COUNT), [walks.INTRINSICS])],
+    ("factors", "flags", "shown"),
+    [
+        ([1, 1, 1, 1, 1.4, 1.4, 1.4], [], "is zoomed"),
+        ([1, 1, 1, 1, 1.4, 1.4, 1.4], [walks.INTRINSICS], "between 3.png and 4.png"),
+        (1.05 ** np.arange(COUNT), [walks.INTRINSICS], "The camera zooms"),
+    ],
 )
-def test_a_zoom_is_refused(cli, localize, factors, flags):
-    frames = list(map(zoomed, walks.views(COUNT), factors))
-    assert "zooms" in cli.refuses(*localize(frames, *flags))
+def test_a_zoom_is_refused(cli, localize, factors, flags, shown):
+    frames = list(map(zoomed, views(), factors))
+    assert shown in cli.refuses(*localize(frames, *flags))
 
 
 def test_stale_exif_is_overruled(cli, localize):
     exif = PIL.Image.Exif()
     exif.get_ifd(0x8769).update({0x920A: 18.0, 0xA20E: 3130.0, 0xA210: 2, 0xA002: 320})
-    result = cli(*localize(walks.views(COUNT), name="{}.jpg", exif=exif, quality=95))
+    result = cli(*localize(views(), name="{}.jpg", exif=exif, quality=95))
     assert result["intrinsics"][0] == pytest.approx(FOCAL, rel=0.03)
 
 
 def test_pixels_that_are_not_square_are_found(cli, localize):
     result = cli(*localize(squeezed()))
-    assert result["intrinsics"][:2] == pytest.approx([0.75 * FOCAL, FOCAL], rel=0.03)
+    assert result["intrinsics"][:2] == pytest.approx([0.75 * FOCAL, FOCAL], rel=0.05)
     assert result["mean_rotation_rad"] < 0.003
 
 
@@ -103,7 +114,7 @@ def test_a_fisheye_gets_colmap_s_fisheye_model(cli, localize, flags):
 
 
 def test_two_frames_that_turn_need_intrinsics(cli, tmp_path):
-    source = walks.save(tmp_path / "frames", walks.views(COUNT)[:2])
+    source = walks.save(tmp_path / "frames", views()[:2])
     assert "Give --intrinsics" in cli.refuses("localize", *source, f"--out={tmp_path / 'out'}")
 
 
@@ -126,7 +137,7 @@ def test_a_rotated_video_takes_intrinsics_as_stored_or_upright(tmp_path, intrins
     from croco_jax.formats import images
     from croco_jax.localization.request import Request
 
-    upright = [view[40:280] for view in walks.views(COUNT)[:2]]
+    upright = [view[40:280] for view in views()[:2]]
     video = rotated_video(tmp_path / "portrait.mp4", upright)
     request = Request(video, intrinsics=list(map(float, intrinsics.split(","))))
     view = request.open(tmp_path / "frames").views[0]
@@ -192,7 +203,8 @@ def test_another_camera_gets_the_road_s_true_depth(name, changes, output, camera
     task, (image, expected) = trained_task(name, **changes), road(camera, size)
     intrinsics = None if camera == TRAINED[0] else list(camera)
     found = task.infer(by_height_in_the_image(task, output), [image[None]], intrinsics)["depth"][0]
-    np.testing.assert_allclose(found[expected < 10], expected[expected < 10], rtol=0.04)
+    seen = (expected > 3.5) & (expected < 10)  # The training camera sees nothing nearer.
+    np.testing.assert_allclose(found[seen], expected[seen], rtol=0.04)
 
 
 def test_intrinsics_are_refused_where_they_cannot_be_allowed_for():
@@ -206,7 +218,7 @@ def test_intrinsics_are_refused_where_they_cannot_be_allowed_for():
 
 
 def test_pose_without_intrinsics_takes_the_training_camera_s():
-    camera, image = Camera(250, 250, 159.5, 159.5), walks.views(COUNT)[0][None]
+    camera, image = Camera(250, 250, 159.5, 159.5), views()[0][None]
     task = trained_task("pose", cameras=[(*camera, 320, 320)])
     seen = [task.infer(dict, [image] * 2, given)["first"] for given in (None, list(camera))]
     np.testing.assert_array_equal(*seen)

@@ -135,7 +135,7 @@ def test_a_second_run_leaves_what_the_user_has_added(localize, views, tmp_path, 
         (tmp_path / "out" / name).write_text("mine")
     [folder, truth] = walks.save(tmp_path / "b", views[:2], POSES[:2], "caf\udce9 {}.png")
     assert "'errors.png' that this" in cli.refuses(
-        "localize", folder, truth, f"--out={tmp_path / 'out'}"
+        "localize", folder, truth, INTRINSICS, f"--out={tmp_path / 'out'}"
     )
     cli("localize", folder, INTRINSICS, f"--out={tmp_path / 'out'}")
     assert (tmp_path / "out" / "submission.csv").read_text() == "mine"

@@ -239,6 +239,8 @@ def _best_reading(
     if len(rigs) == 1:
         return rigs[0]
     height, width = size = rigs[0].size
+    for pair in pairs:  # A swapped one would fit no reading.
+        check_sides(rigs[0], pair)
     matches = np.concatenate([_matches(pair, size) for pair in pairs])
     errors = [_row_error(_offsets(rig, matches), 75) for rig in rigs]
     alike = {

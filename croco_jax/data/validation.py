@@ -89,14 +89,17 @@ def _conventions(first: View, second: View) -> dict[str, rigid.Pose]:
     }
 
 
-def _moved_pairs(views: Sequence[View], count: int, degrees: float) -> list[tuple[View, View]]:
+def _moved_pairs(
+    views: Sequence[View], count: int, degrees: float, distance: float = np.inf
+) -> list[tuple[View, View]]:
     """Pairs some views with a later one that has moved: any convention fits a standstill."""
     posed, pairs = [view for view in views if view.cam_from_world is not None], []
     for n in spread(range(len(posed) - 1), count):
         later = posed[n + 1 : n + 31]
         poses = np.array([view.cam_from_world for view in (posed[n], *later)])
-        turned = rigid.separation(poses[0], poses[1:])[1] > degrees
-        pairs.append((posed[n], later[turned.argmax() if turned.any() else len(later) // 2]))
+        shifts, turns = rigid.separation(poses[0], poses[1:])
+        moved = (turns > degrees) | (shifts > distance)
+        pairs.append((posed[n], later[moved.argmax() if moved.any() else len(later) // 2]))
     return pairs
 
 
@@ -122,13 +125,14 @@ class _DepthPair(NamedTuple):
         return float(errors.clip(max=_WORST).mean()) if len(errors) > len(points) / 20 else np.nan
 
 
-def _median(errors: Sequence[float]) -> float:
-    return float(np.median(np.nan_to_num(errors, nan=_WORST)))
+def _median(errors: Sequence[float] | np.ndarray) -> float:
+    return float(np.median(np.nan_to_num(errors, nan=_WORST))) if len(errors) else _WORST
 
 
-def _check_poses_against_depth(where: Path, views: Sequence[View]) -> None:
+def _check_poses_against_depth(where: Path, views: Sequence[View], median_depth: float) -> None:
     errors, of_focal = collections.defaultdict(list), collections.defaultdict(list)
-    for first, second in _moved_pairs(views, _PAIRS, degrees=6):
+    unmoved = []
+    for first, second in _moved_pairs(views, _PAIRS, degrees=6, distance=median_depth / 5):
         if len(depths := list(_depth_maps([first, second]))) < 2:
             continue
         assert first.depth_camera and second.depth_camera
@@ -145,19 +149,25 @@ def _check_poses_against_depth(where: Path, views: Sequence[View]) -> None:
             readings[mistake] = rigid.pose(given[:3, :3], given[:3, 3] * factor)
         for mistake, motion in readings.items():
             errors[mistake].append(pair.disagreement(motion))
+        unmoved.append(pair.disagreement(np.eye(4)))
         for factor in _FOCAL_FACTORS:
             of_focal[factor].append(pair.disagreement(given, factor))
     if not errors:
         return
     medians = {mistake: _median(values) for mistake, values in errors.items()}
     as_given, best = medians[""], min(medians, key=medians.__getitem__)
-    if as_given > max(0.02, 2.5 * medians[best]):
+    # Views of a flat wall that do not overlap are explained by any reading that hardly moves.
+    if as_given > max(0.01, 2 * medians[best]) and medians[best] < 0.7 * _median(unmoved):
         raise InputError(
             f"{where}: {best}. As given, neighbouring depth maps disagree by {as_given:.1%}; "
             f"corrected, by {medians[best]:.1%}"
         )
-    _check_focal_length(where, views[0], as_given, {f: _median(e) for f, e in of_focal.items()})
-    if np.isfinite(errors[""]).mean() > 0.5 and np.nanmin(errors[""]) > 0.6 * _WORST:
+    # Where views do not overlap as given, a shorter focal length would win by that alone.
+    overlap = np.isfinite(errors[""])
+    if overlap.any() or views[0].camera_assumed:
+        own, *others = (_median(np.array(e)[overlap]) for e in (errors[""], *of_focal.values()))
+        _check_focal_length(where, views[0], own, dict(zip(of_focal, others, strict=True)))
+    if overlap.mean() > 0.5 and np.nanmin(errors[""]) > 0.6 * _WORST:
         raise InputError(
             f"{where}: under its poses, neighbouring depth maps disagree by over {as_given:.0%}. "
             "Check the depth's unit, the intrinsics, and that poses are camera-to-world, in "
@@ -295,7 +305,7 @@ def validate(scene: Scene) -> float | None:
     if maps := list(_depth_maps(spread(scene.views, _VIEWS))):
         median = check_depth(scene.path, maps)
         for views in scene.sequences():
-            _check_poses_against_depth(scene.path, views)
+            _check_poses_against_depth(scene.path, views, median)
         return median
     _check_one_view_a_frame(scene)
     if any(view.cam_from_world is not None for view in scene.views):

@@ -140,9 +140,9 @@ def read_times(path: Path, frames: FrameNames) -> np.ndarray:
     if dates and re.fullmatch(r"\d\d?:.*", texts[0]):
         texts = [f"{date} {text}" for date, text in zip(dates, texts, strict=True)]
     cells = [(row.place, text) for row, text in zip(rows, texts, strict=True)]
-    times = moments.seconds(cells, _unit(heading[timed[0]]))
-    if "date" in _words(heading[timed[0]]) and 30_000 < times[0] < 80_000 and ":" not in texts[0]:
-        times = moments.seconds(cells, _unit(heading[timed[0]]) or _unit("days"))
+    title = heading[timed[0]]
+    counts_days = "date" in _words(title) and re.fullmatch(r"[3-7]\d{4}([.,]\d*)?", texts[0])
+    times = moments.seconds(cells, _unit(title) or (_unit("days") if counts_days else None))
     times = frames.rows_of(times, path) if order is None else times[order]
     steps = np.sign(np.diff(times))
     if len(against := np.flatnonzero(steps * np.sign(steps.sum() + 0.5) < 0)):

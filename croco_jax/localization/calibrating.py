@@ -3,8 +3,10 @@
 import functools
 import logging
 from collections.abc import Sequence
+from pathlib import Path
 
 import numpy as np
+import pycolmap
 import scipy.optimize
 
 from croco_jax import files, pools
@@ -14,25 +16,25 @@ from croco_jax.geometry import rigid
 from croco_jax.geometry.cameras import Camera, Distortion, Lens
 from croco_jax.localization import camera_checks, colmap, windows
 from croco_jax.localization.graph import Graph
-from croco_jax.matching import epipolar, lens_fit
+from croco_jax.matching import epipolar
 
 _log = logging.getLogger(__name__)
 
 _FRAMES, _POINTS = 30, 100
-_STARTS = {"exif": (1.0,), "guessed": (0.6, 1.0, 1.7)}  # Times the first focal length.
+_FISHEYE_MARGIN = 1.03  # By which its score must beat a perspective camera's.
 _AGREEMENT = 0.1
 _HARMLESS = 0.6  # Degrees, that a doubtful focal length may add to a step's rotation.
 
 
-def _most_turning(graph: Graph, frames: list[int]) -> list[int]:
+def most_turning(graph: Graph, frames: list[int], count: int = _FRAMES) -> list[int]:
     """A straight drive does not show the focal length."""
     edges = [graph.get((frame - 1, frame)) for frame in frames]
     turns = [
         rigid.separation(np.eye(4), edge.second_from_first)[1] + 0.1 if edge else 0
         for edge in edges
     ]
-    start = np.convolve(turns, np.ones(min(_FRAMES, len(frames))), "valid").argmax()
-    return frames[start : start + _FRAMES]
+    start = np.convolve(turns, np.ones(min(count, len(frames))), "valid").argmax()
+    return frames[start : start + count]
 
 
 def _misfit(a: np.ndarray, b: np.ndarray) -> float:
@@ -91,7 +93,9 @@ def _lens_of(row: Sequence[float], size: tuple[int, int]) -> Lens:
     return Lens(Camera(*row[1:5]), size, Distortion(terms, row[5] > 0.5), "refined")
 
 
-def _attempt(graph: Graph, names: Sequence[str], how: colmap.Mapping, start: Lens) -> list[float]:
+def _attempt(
+    graph: Graph, names: Sequence[str], how: colmap.Mapping, start: Lens, find_aspect: bool = True
+) -> list[float]:
     """Reconstructs from one starting lens. The score is 0 if that fails."""
     models = colmap.reconstruct(graph, names, [start] * len(names), how)
     models = [
@@ -103,30 +107,28 @@ def _attempt(graph: Graph, names: Sequence[str], how: colmap.Mapping, start: Len
     if not models:
         return _row(0, start)
     fits = [colmap.fit(model, how) for model in models]
-    square, oblong = (colmap.refit(models[0], how, free) for free in ("focal", "aspect"))
-    if square and oblong and camera_checks.CLEARLY_BETTER * oblong.error < square.error:
-        camera = oblong.lenses[0].camera
-        if abs(camera.fy / camera.fx * start.camera.fx / start.camera.fy - 1) > 0.03:
-            return _row(sum(fits) * square.error / oblong.error, oblong.lenses[0])
     found = [_row(0, Lens.from_colmap(model.camera(1)))[1:] for model in models]
-    return [sum(fits), *np.average(found, axis=0, weights=fits)]
+    row = [sum(fits), *np.average(found, axis=0, weights=fits)]
+    if find_aspect:
+        square, oblong = (colmap.refit(models[0], how, free) for free in ("focal", "aspect"))
+        if square and oblong and camera_checks.BETTER * oblong.error < square.error:
+            lens = oblong.lenses[0]
+            if abs(lens.camera.fy / lens.camera.fx * start.camera.fx / start.camera.fy - 1) > 0.04:
+                again = lens._replace(distortion=start.distortion)
+                return max(row, _attempt(graph, names, how, again, find_aspect=False))
+    return row
 
 
-def _starts(lens: Lens, pairs: Sequence[np.ndarray], noise: float) -> list[Lens]:
-    """The usual starts, unless the pairs show a fisheye or an outdated EXIF tag."""
-    usual = [_zoomed(lens, factor) for factor in _STARTS[lens.origin]]
-    if not pairs:
-        return usual
-    better = camera_checks.CLEARLY_BETTER
-    found = lens_fit.search(pairs, lens, lens_fit.PARAMETERS, noise)
-    if found.lens.distortion.fisheye:
-        if lens.distortion.fisheye:
-            return [found.lens]
-        if better * found.error < lens_fit.search(pairs, lens, ["focal"], noise).error:
-            return [found.lens, found.lens._replace(distortion=Distortion())]
-    if lens.origin == "exif" and abs(np.log(found.lens.camera.fx / lens.camera.fx)) > 0.3:
-        return [lens, _zoomed(lens, 0.8 * max(lens.size) / lens.camera.fx)]
-    return usual
+def _starts(lens: Lens) -> list[Lens]:
+    """EXIF's focal length may be left over from before a resize, so a guess rivals it."""
+    longest = max(lens.size) / lens.camera.fx
+    fisheye = _zoomed(lens, 0.5 * longest)._replace(distortion=Distortion((), fisheye=True))
+    if lens.distortion.fisheye:
+        return [fisheye, _zoomed(fisheye, 0.6), _zoomed(fisheye, 1.6)]
+    if lens.origin == "guessed":
+        return [*(_zoomed(lens, factor) for factor in (0.6, 1.0, 1.7)), fisheye]
+    guesses = [_zoomed(lens, 0.8 * longest)] if abs(np.log(0.8 * longest)) > 0.4 else []
+    return [lens, *guesses, *([fisheye] if longest > 1.6 else [])]
 
 
 def _refined(
@@ -135,14 +137,14 @@ def _refined(
     def attempts() -> np.ndarray:
         if pan := _of_a_pan(graph, lens, how.noise):
             return np.array([_row(1, pan)])
-        pairs = camera_checks.telling_pairs(graph, [], lambda p: graph[p].sample(), lens, how.noise)
         with pools.thread_pool() as pool:
             attempt = functools.partial(_attempt, graph, names, how)
-            return np.array(list(pool.map(attempt, _starts(lens, pairs, how.noise))))
+            return np.array(list(pool.map(attempt, _starts(lens))))
 
     results = stage.array(files.digest([lens, [edge.key for edge in graph.values()]]), attempts)
-    scores, focals = results[:, 0], results[:, 1]
-    rivals = focals[scores >= 0.98 * scores.max()]
+    fisheye = results[:, 5] > 0.5
+    scores = results[:, 0] / np.where(fisheye, _FISHEYE_MARGIN, 1)
+    rivals = results[(scores >= 0.98 * scores.max()) & (fisheye == fisheye[scores.argmax()]), 1]
     # Where the images cannot tell, EXIF's focal length stands.
     trusted = lens.origin == "exif" and scores[0] >= 0.98 * scores.max()
     best = _lens_of(results[0 if trusted else scores.argmax()].tolist(), lens.size)
@@ -154,7 +156,8 @@ def _refined(
         cause = f"is poorly determined: {rivals.min():.0f} fits as well as {rivals.max():.0f}"
         raise InputError(
             f"{about} {cause if scores.any() else 'could not be found'}, so rotations of up to "
-            f"{turn:.0f} degrees would be wrong. Give --intrinsics"
+            f"{turn:.0f} degrees would be wrong. Give --intrinsics or, if the lens is zoomed on "
+            "the way, choose a stretch without that"
         )
     if not scores.any():
         return lens._replace(origin="kept")
@@ -171,6 +174,46 @@ def _refined(
     return best
 
 
+def may_be_fisheye(lens: Lens, models: Sequence[Path]) -> bool:
+    """Tells whether a wide lens of unknown distortion gave no model, or a barrel-shaped one."""
+    corner = np.square(np.divide(lens.size[::-1], lens.camera[:2]) / 2).sum()
+    if lens.distortion != Distortion() or corner < 0.5:
+        return False
+    found = (Lens.from_colmap(pycolmap.Reconstruction(folder).camera(1)) for folder in models[:3])
+    return not models or any(one.distortion.terms[0] * corner < -0.04 for one in found)
+
+
+def with_lens_model(
+    lens: Lens, graph: Graph, names: Sequence[str], how: colmap.Mapping, stage: Stage
+) -> Lens:
+    """Returns given intrinsics as a fisheye's, if that explains the frames better."""
+    graph = windows.among(graph, set(most_turning(graph, list(range(len(names))))))
+    how = how._replace(mapper="incremental", refine_distortion=True)
+
+    def attempts() -> np.ndarray:
+        starts = lens, lens._replace(distortion=Distortion((), fisheye=True))
+        return np.array([_attempt(graph, names, how, one, find_aspect=False) for one in starts])
+
+    results = stage.array(files.digest([lens, [edge.key for edge in graph.values()]]), attempts)
+    if results[-1, 0] <= _FISHEYE_MARGIN * results[0, 0]:
+        return lens
+    _log.info("The matches show a fisheye lens, so that model is used")
+    return lens._replace(distortion=_lens_of(results[-1].tolist(), lens.size).distortion)
+
+
+def check_by_self_calibration(
+    lens: Lens, graph: Graph, names: Sequence[str], how: colmap.Mapping
+) -> None:
+    """Compares given intrinsics with those that are found, on matches verified without either."""
+    how = how._replace(mapper="incremental")
+    free = how._replace(refine_focal=True, refine_distortion=True)
+    given = _attempt(graph, names, how, lens, find_aspect=False)
+    with pools.thread_pool() as pool:
+        starts = _starts(Lens.centred(lens.size, None))
+        best = max(pool.map(functools.partial(_attempt, graph, names, free), starts))
+    camera_checks.check_scores(lens, given[0], _lens_of(best, lens.size), best[0])
+
+
 def calibrated(
     lenses: Sequence[Lens], graph: Graph, names: Sequence[str], how: colmap.Mapping, stage: Stage
 ) -> list[Lens]:
@@ -180,9 +223,7 @@ def calibrated(
     for frame, lens in enumerate(lenses):
         frames.setdefault(lens, []).append(frame)
     better = {
-        lens: _refined(
-            lens, windows.among(graph, set(_most_turning(graph, own))), names, how, stage
-        )
+        lens: _refined(lens, windows.among(graph, set(most_turning(graph, own))), names, how, stage)
         for lens, own in frames.items()
         if not lens.calibrated
     }

@@ -1,7 +1,6 @@
 """Refusing footage whose matches contradict its camera: wrong intrinsics, or a zoom."""
 
-import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
@@ -9,42 +8,16 @@ import pycolmap
 
 from croco_jax.errors import InputError
 from croco_jax.geometry import rigid
-from croco_jax.geometry.cameras import Distortion, Lens
+from croco_jax.geometry.cameras import Lens
 from croco_jax.localization import colmap
-from croco_jax.localization.graph import Graph, Pair
-from croco_jax.matching import lens_fit
 
-_log = logging.getLogger(__name__)
-
-MatchesOf = Callable[[Pair], np.ndarray]
-
-_PAIRS = 8
-# How many times smaller another camera's error must be: on pairs, and in a reconstruction.
-CLEARLY_BETTER, _BETTER = 1.5, 1.15
+# How many times smaller another camera's reprojection error must be.
+BETTER, _STRAINED = 1.15, 1.08
 # By how much it must differ, as shares of the focal length and of the image's sides.
 _OTHER_FOCAL, _OTHER_ASPECT, _OTHER_CENTRE, _ZOOM = 0.1, 0.05, 0.06, 0.08
 _HARMLESS = 0.5  # Degrees, by which it may turn a reconstruction's cameras.
 _STRETCH = 8  # Frames, over which a zoom is sought.
 _SWITCH = "If you are sure of the camera, add --config.check_camera=False"
-
-
-def telling_pairs(
-    graph: Graph, steps: Sequence[Pair], matches_of: MatchesOf, lens: Lens, noise: float
-) -> list[np.ndarray]:
-    """Returns verified matches of the pairs that turn most, from all parts of a sequence.
-
-    `steps` stand in where nothing was measured, which a wrong lens may be the cause of.
-    """
-
-    def turn(pair: Pair) -> float:
-        edge = graph.get(pair)
-        return float(rigid.separation(np.eye(4), edge.second_from_first)[1]) if edge else -1
-
-    pairs = sorted({*graph, *steps})
-    parts = np.array_split(np.arange(len(pairs)), min(_PAIRS, len(pairs)) or 1)
-    chosen = (max((pairs[n] for n in part), key=turn) for part in parts if len(part))
-    found = (lens_fit.verified(matches_of(pair), lens, noise) for pair in chosen)
-    return [matches for matches in found if len(matches)]
 
 
 def _differences(given: Lens, found: Lens) -> list[str]:
@@ -57,21 +30,6 @@ def _differences(given: Lens, found: Lens) -> list[str]:
     if np.abs(np.subtract(other[2:], centre) / given.size[::-1]).max() > _OTHER_CENTRE:
         differences.append(f"a centre near ({other.cx:.0f}, {other.cy:.0f})")
     return differences
-
-
-def with_lens_model(lens: Lens, pairs: Sequence[np.ndarray], noise: float) -> Lens:
-    """Returns given intrinsics as a fisheye's, if their distortion is unknown and fits one."""
-    if not pairs or lens.distortion != Distortion():
-        return lens
-    found = lens_fit.fit(pairs, lens, ["distortion"], noise)
-    if found.lens.distortion.fisheye:
-        as_given = lens_fit.fit(pairs, lens, [], noise)
-        # A focal length that is far too short also looks like one.
-        other = lens_fit.search(pairs, lens, ["focal"], noise)
-        if CLEARLY_BETTER * found.error < min(as_given.error, other.error):
-            _log.info("The matches show a fisheye lens, so that model is used")
-            return found.lens
-    return lens
 
 
 def _contradiction(lens: Lens, differences: Sequence[str], where: str) -> InputError:
@@ -88,17 +46,6 @@ def _contradiction(lens: Lens, differences: Sequence[str], where: str) -> InputE
     )
 
 
-def check_against_pairs(lens: Lens, pairs: Sequence[np.ndarray], noise: float) -> None:
-    """Refuses a focal length that is far off, where there is no reconstruction to tell."""
-    if pairs:
-        free = [] if any(lens.distortion.terms) else ["distortion"]
-        given = lens_fit.fit(pairs, lens, free, noise)
-        found = lens_fit.search(pairs, lens, lens_fit.PARAMETERS, noise)
-        factor = found.lens.camera.fx / lens.camera.fx
-        if 2 * found.error < given.error and not 0.6 < factor < 1.6:
-            raise _contradiction(lens, _differences(lens, found.lens), "the images")
-
-
 def _degrees_apart(one: colmap.Refit, other: colmap.Refit) -> float:
     """Returns the largest difference between the cameras' rotations, from the first camera on."""
     a, b = (rigid.pose(r.rotations @ r.rotations[0].T, np.zeros(3)) for r in (one, other))
@@ -111,7 +58,7 @@ def _zoom(shared: colmap.Refit, each: colmap.Refit, names: Sequence[str]) -> Inp
     length = min(_STRETCH, len(factors))
     for start in range(len(factors) - length + 1):
         some = slice(start, start + length)
-        better = _BETTER * each.errors[some].mean() < shared.errors[some].mean()
+        better = BETTER * each.errors[some].mean() < shared.errors[some].mean()
         if better and np.ptp(factors[some]) > _ZOOM:
             step = start + int(np.abs(np.diff(factors[some])).argmax())
             focals = [lens.camera.fx for lens in each.lenses]
@@ -126,13 +73,17 @@ def _zoom(shared: colmap.Refit, each: colmap.Refit, names: Sequence[str]) -> Inp
 
 def check_model(
     folder: Path, lenses: Sequence[Lens], names: Sequence[str], how: colmap.Mapping
-) -> None:
-    """Refuses a reconstruction that another camera explains clearly better."""
+) -> bool:
+    """Refuses a reconstruction that another camera explains clearly better.
+
+    Returns whether it is strained: others fit somewhat better, as when wrong intrinsics have led
+    it into a false minimum.
+    """
     model = pycolmap.Reconstruction(folder)
     kinds: tuple[colmap.Free, ...] = ("nothing", "focal", "all", "each")
     found = [refit for kind in kinds if (refit := colmap.refit(model, how, kind))]
     if not found or len(found[0].frames) < 4:
-        return
+        return False
     given, focal, freest, each = found
     lens = lenses[given.frames[0]]
     where = f"the frames {names[given.frames[0]]} to {names[given.frames[-1]]}"
@@ -140,10 +91,19 @@ def check_model(
     if each.error < 1.05 * freest.error and (zoom := _zoom(focal, each, names)):
         raise zoom
     best = freest if 1.05 * freest.error < focal.error else focal
-    if len(set(lenses)) > 1 or given.error < _BETTER * best.error:
-        return
+    strained = given.error > _STRAINED * min(refit.error for refit in found)
+    if len(set(lenses)) > 1 or given.error < BETTER * best.error:
+        return strained
     differences = _differences(lens, best.lenses[0])
     if not differences and any(lens.distortion.terms) and 2 * best.error < given.error:
         differences = ["another distortion (a fisheye's terms need --fisheye)"]
     if differences and _degrees_apart(given, best) > _HARMLESS:
         raise _contradiction(lens, differences, where)
+    return strained
+
+
+def check_scores(lens: Lens, score: float, other: Lens, other_score: float) -> None:
+    """Refuses given intrinsics if a lens found without them reconstructs clearly better."""
+    other = other._replace(camera=other.camera._replace(cx=lens.camera.cx, cy=lens.camera.cy))
+    if other_score > BETTER * score and (differences := _differences(lens, other)):
+        raise _contradiction(lens, differences, "the frames")

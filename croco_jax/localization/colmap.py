@@ -163,6 +163,8 @@ def refit(model: pycolmap.Reconstruction, how: Mapping, free: Free) -> Refit | N
         lens, number = Lens.from_colmap(image.camera), n if free == "each" else image.camera_id
         if free in ("aspect", "all"):  # A model with two focal lengths.
             lens = lens._replace(camera=lens.camera._replace(fy=lens.camera.fy + 1e-6))
+            if how.refine_distortion:  # Its further terms may have made up for the intrinsics.
+                lens = lens._replace(distortion=lens.distortion._replace(terms=()))
         if not copy.exists_camera(number):
             copy.add_camera_with_trivial_rig(_camera(lens, number))
         points = np.reshape([point.xy for point in image.points2D], (-1, 2))
@@ -175,6 +177,8 @@ def refit(model: pycolmap.Reconstruction, how: Mapping, free: Free) -> Refit | N
         return None
     distortion = how.refine_distortion if free == "nothing" else free != "each"
     how = how._replace(refine_focal=free != "nothing", refine_distortion=distortion)
+    if free in ("aspect", "all"):
+        _polish(copy, how._replace(refine_distortion=False), refine_centre=free == "all")
     _polish(copy, how, refine_centre=free == "all")
     images, errors = [copy.image(n) for n in ids], []
     for image in images:

@@ -33,9 +33,6 @@ class Edge(NamedTuple):
     def points(self) -> np.ndarray:
         return self.stage.stored(self.key)["points"]
 
-    def sample(self) -> np.ndarray:
-        return self.stage.stored(self.key)["sample"]
-
     @property
     def still(self) -> bool:
         return not self.second_from_first[:3, 3].any()

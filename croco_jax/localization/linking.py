@@ -30,18 +30,14 @@ class Sweep:
     settings: LocalizeSettings
     extra: Crops
 
-    def matched(self, pair: Pair, revisit: bool = False) -> Edge:
-        """Returns the pair's two-view geometry, however poor."""
+    def edge(self, pair: Pair, revisit: bool = False) -> Edge | None:
         first, second = (self.pictures[n] for n in pair)
         crops, gates = self.extra.get(pair, ()), self.settings.revisits
         certainty = gates.min_certainty if revisit else 0
         inputs = [first.key, first.lens, second.key, second.lens, crops, certainty]
-        return Edge.of(
+        edge = Edge.of(
             self.stage, inputs, lambda: self.linker.link(first, second, crops, certainty)
         )
-
-    def edge(self, pair: Pair, revisit: bool = False) -> Edge | None:
-        edge, gates = self.matched(pair, revisit), self.settings.revisits
         holds = self.settings.verification.accepts(edge.inliers, edge.share)
         return edge if holds and not (revisit and edge.inliers < gates.min_inliers) else None
 

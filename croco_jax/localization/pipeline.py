@@ -3,6 +3,7 @@
 import collections
 import dataclasses
 import functools
+import itertools
 import logging
 import os
 from collections.abc import Collection, Sequence
@@ -16,6 +17,7 @@ from croco_jax import files, folders, pools
 from croco_jax.data.scene import Scene
 from croco_jax.data.stage import Stage
 from croco_jax.errors import InputError
+from croco_jax.geometry.cameras import Lens
 from croco_jax.localization import (
     calibrating,
     camera_checks,
@@ -41,6 +43,8 @@ from croco_jax.matching.effort import Linker
 from croco_jax.matching.pictures import Picture
 
 _log = logging.getLogger(__name__)
+
+_FRAMES_COMPARED = 12  # On which doubtful intrinsics are compared with found ones.
 
 
 @dataclasses.dataclass
@@ -91,31 +95,32 @@ class _Run:
             extra,
         )
 
-    def _telling_pairs(self, graph: Graph, sweep: linking.Sweep) -> list[np.ndarray]:
-        def matches_of(pair: Pair) -> np.ndarray:
-            return (graph.get(pair) or sweep.matched(pair)).sample()
-
-        steps, lens = self.scene.consecutive(), self.pictures[0].lens
-        return camera_checks.telling_pairs(graph, steps, matches_of, lens, self.how.noise)
-
-    def match(self, linker: Linker, extra: linking.Crops, revisits: Sequence[Pair]) -> Graph:
-        """Matches the frames, and leaves each picture with its final lens."""
-        sweep, how = self.sweep(linker, extra), self.how
-        graph = sweep.run(revisits)
-        lenses = before = [picture.lens for picture in self.pictures]
-        if not all(lens.calibrated for lens in before):
-            stage = self.stage("lenses", how.noise, how.enough)
-            lenses = calibrating.calibrated(before, graph, self.names, how, stage)
-        elif len(set(before)) == 1 and self.settings.check_camera:
-            pairs = self._telling_pairs(graph, sweep)
-            lenses = [camera_checks.with_lens_model(before[0], pairs, how.noise)] * len(before)
-        if lenses == before:
-            return graph
+    def _take(self, lenses: Sequence[Lens]) -> None:
         both = zip(self.pictures, lenses, strict=True)
         self.pictures = [dataclasses.replace(picture, lens=lens) for picture, lens in both]
-        if any(lens.distortion.fisheye for lens in lenses):  # Its rim has passed for outliers.
-            return self.sweep(linker, extra).run(revisits)
-        return linking.verified_again(graph, self.pictures, linker)
+
+    def solve(
+        self, linker: Linker, extra: linking.Crops, revisits: Sequence[Pair]
+    ) -> tuple[Graph, list[Path]]:
+        """Matches and reconstructs the frames, and leaves each picture with its final lens."""
+        lenses, how, far = [p.lens for p in self.pictures], self.how, {*revisits, *extra}
+        graph = self.sweep(linker, extra).run(revisits)
+        stage = self.stage("lenses", how.noise, how.enough)
+        if all(lens.calibrated for lens in lenses):
+            models = self.reconstruct(graph, self.sweep(linker, extra), far)
+            if len(set(lenses)) > 1 or not calibrating.may_be_fisheye(lenses[0], models):
+                return graph, models
+            lens = calibrating.with_lens_model(lenses[0], graph, self.names, how, stage)
+            if lens == lenses[0]:
+                return graph, models
+            self._take([lens] * len(lenses))
+        else:
+            self._take(calibrating.calibrated(lenses, graph, self.names, how, stage))
+        if any(picture.lens.distortion.fisheye for picture in self.pictures):
+            graph = self.sweep(linker, extra).run(revisits)  # Its rim has passed for outliers.
+        else:
+            graph = linking.verified_again(graph, self.pictures, linker)
+        return graph, self.reconstruct(graph, self.sweep(linker, extra), far)
 
     def reconstruct(self, graph: Graph, sweep: linking.Sweep, far: set[Pair]) -> list[Path]:
         if not self.settings.sfm.mapper:
@@ -127,16 +132,22 @@ class _Run:
         stage, size = self.stage("models", how[:-1]), self.settings.sfm.window
         return windows.reconstruct(graph, far, self.names, lenses, size, how, stage)
 
-    def check_camera(self, models: Sequence[Path], graph: Graph, sweep: linking.Sweep) -> None:
+    def check_camera(self, models: Sequence[Path], graph: Graph, linker: Linker) -> None:
         lenses, names = [p.lens for p in self.pictures], [view.name for view in self.scene.views]
         check = functools.partial(
             camera_checks.check_model, lenses=lenses, names=names, how=self.how
         )
         with pools.thread_pool() as pool:
-            list(pool.map(check, models))
-        if not models and len(set(lenses)) == 1 and lenses[0].origin == "given":
-            pairs = self._telling_pairs(graph, sweep)
-            camera_checks.check_against_pairs(lenses[0], pairs, self.how.noise)
+            strained = sum(pool.map(check, models))
+        if len(set(lenses)) > 1 or lenses[0].origin != "given" or 2 * strained <= len(models):
+            return
+        frames = calibrating.most_turning(graph, list(range(len(lenses))), _FRAMES_COMPARED)
+        guess = Lens.centred(lenses[0].size, None)
+        pictures = [dataclasses.replace(picture, lens=guess) for picture in self.pictures]
+        sweep = dataclasses.replace(self.sweep(linker, {}), pictures=pictures)
+        pairs = [(a, b) for a, b in itertools.combinations(frames, 2) if b - a <= 2]
+        own = {pair: edge for pair in pairs if (edge := sweep.edge(pair))}
+        calibrating.check_by_self_calibration(lenses[0], own, self.names, self.how)
 
     def summary(
         self, found: Sequence[motions.Motion], errors: scoring.Errors | None
@@ -187,10 +198,9 @@ def _localize(
     matcher = matchers.build(settings, run.stage("keypoints", matchers.identity(settings)))
     linker = Linker(matcher, settings.effort, settings.verification, settings.seed)
     revisits = retrieving.revisits(run.pictures, settings.revisits, run.stage)
-    graph = run.match(linker, extra, revisits)
-    models = run.reconstruct(graph, run.sweep(linker, extra), {*revisits, *extra})
+    graph, models = run.solve(linker, extra, revisits)
     if settings.check_camera:
-        run.check_camera(models, graph, run.sweep(linker, extra))
+        run.check_camera(models, graph, linker)
     steps, times = scene.consecutive(), scene.times
     found = motions.choose(
         steps, pieces.read(models, settings.sfm.join), graph, run.pictures, times, settings

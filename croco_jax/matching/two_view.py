@@ -12,7 +12,6 @@ from croco_jax.matching import epipolar
 from croco_jax.matching.pictures import Picture
 
 _GRID = 8  # Cells along each side, by which the spread of matches is judged.
-_SAMPLE = 300
 _WIDEST = 8.0  # The tangent of the largest angle from the optical axis: 83 degrees.
 _OVERLAY = 0.4  # Of the cells. Matches that stay put in fewer are on the vehicle, or a caption.
 _STILL = 0.65  # Of the cells with matches. A turn that explains as many leaves no translation.
@@ -40,14 +39,12 @@ class Link(NamedTuple):
     second_from_first: Its translation has length 1 or, if none can be seen, 0.
     parallax: The median angle between the two rays to a point, in degrees.
     share: Of the matches that are inliers.
-    sample: Some of all the matches, chosen without regard to the lens, which they can test.
     """
 
     points: Float[np.ndarray, "n 4"]
     second_from_first: rigid.Pose
     parallax: float
     share: float
-    sample: Float[np.ndarray, "m 4"] = np.zeros((0, 4), np.float32)
 
     @classmethod
     def none(cls) -> "Link":
@@ -105,10 +102,10 @@ def estimate(
         return Link.none()
     points = points[rng.permutation(len(points))]
     a, b = first.lens.undistort(points[:, :2]), second.lens.undistort(points[:, 2:])
-    sample, usable = points[:_SAMPLE], (np.abs(np.hstack([a, b])) < _WIDEST).all(axis=-1)
+    usable = (np.abs(np.hstack([a, b])) < _WIDEST).all(axis=-1)
     points, a, b = points[usable], a[usable], b[usable]
     if len(points) < 8:
-        return Link.none()._replace(sample=sample)
+        return Link.none()
     limit = _limit(first, second, settings)
     # A fundamental matrix must also absorb the distortion that is not yet known.
     motion, inliers = epipolar.fit_motion(a, b, limit if calibrated else 2 * limit, calibrated)
@@ -120,8 +117,6 @@ def estimate(
         if _prevail(_cells(first, points[:, :2]), turned, inliers):
             motion, inliers = rigid.pose(rotation, np.zeros(3)), turned
     if not inliers.any():
-        return Link.none()._replace(sample=sample)
+        return Link.none()
     apart = np.linalg.norm(a[inliers] @ motion[:3, :3].T - b[inliers], axis=-1)
-    return Link(
-        points[inliers], motion, float(np.degrees(np.median(apart))), float(inliers.mean()), sample
-    )
+    return Link(points[inliers], motion, float(np.degrees(np.median(apart))), float(inliers.mean()))

@@ -23,6 +23,7 @@ _log = logging.getLogger(__name__)
 
 _ALIKE = 0.04  # Of the focal lengths, and of the image's sides for its centre.
 _MOST_KEPT, _MOST_TILES = 8, 400
+_FAINT = 1e-9
 _LEAST_SHARE = 0.2  # Of the training camera's width and height, that an image must fill.
 _Positive = Annotated[float, pydantic.Field(gt=0)]
 
@@ -126,7 +127,10 @@ def redrawn_depth(
     logs = np.mean([np.log(depth_of(batch)) for batch in batches], axis=0)
     blend, weights = tiling.Blend(canvas, 1), tiling.central(tile)
     for one, values in zip(tiles, logs[..., None], strict=True):
-        offsets = (blend.result(np.nan)[one.window()] - values).ravel()
-        known = offsets[np.isfinite(offsets)]
-        blend.add(one, values + (np.median(known) if len(known) else 0), weights)
+        before = blend.result(np.nan)[one.window()]
+        seen = np.isfinite(before)
+        aligned = values + (np.median((before - values)[seen]) if seen.any() else 0)
+        # A tile above or below the training camera's view only adds what that lacks.
+        share = np.where(seen[..., 0], _FAINT, 1) if one.top != tiles[0].top else 1
+        blend.add(one, aligned, weights * share)
     return np.exp(sampling.warp(blend.result()[..., 0], np.linalg.inv(to_canvas), size))
