@@ -19,6 +19,7 @@ import numpy as np
 from croco_jax import config, tasks
 
 TRAINING_ROOMS, UNSEEN_ROOMS = "rooms:100", "rooms:1000-1019@all"
+GAPS = (None, 10, 20)  # Of scored pairs, in frame numbers. None chooses them by their motion.
 
 
 def croco_jax(*arguments):
@@ -47,13 +48,13 @@ def compared(error, trivial):
 
 
 def flow(run, data):
-    for gap in (10, 20):
+    for gap in GAPS:
         result = croco_jax("evaluate", run, f"--data={data}", f"--config.task.frame_gap={gap}")
         yield f"epe, gap {gap}", compared(result["epe"], result["epe_of_zero"])
 
 
 def pose(run, data):
-    for protocol, gap in (("pairs", 10), ("pairs", 20), ("localization", 10)):
+    for protocol, gap in (*(("pairs", gap) for gap in GAPS), ("localization", None)):
         settings = f"--config.task.protocol={protocol}", f"--config.task.frame_gap={gap}"
         result = croco_jax("evaluate", run, f"--data={data}", *settings)
         for name in ("median_rotation_deg", "median_translation_m"):
