@@ -48,6 +48,7 @@ OWN = {
     "flow": {
         "optimizer.learning_rate": 4e-4,
         "task.unit": 1,
+        "task.frame_gap": 10,  # Every rendered pair, however little it overlaps.
         "task.color.recolor": False,
         "task.augment.jolt_chance": 1,
     },

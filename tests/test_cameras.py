@@ -9,7 +9,9 @@ import PIL.Image
 import pytest
 from scipy.spatial.transform import Rotation
 
+import croco_jax
 from croco_jax import tasks
+from croco_jax.data.labelled.dataset import Record
 from croco_jax.errors import InputError
 from croco_jax.geometry import rigid, warping
 from croco_jax.geometry.cameras import Camera, Distortion, Lens
@@ -222,3 +224,31 @@ def test_pose_without_intrinsics_takes_the_training_camera_s():
     task = trained_task("pose", cameras=[(*camera, 320, 320)])
     seen = [task.infer(dict, [image] * 2, given)["first"] for given in (None, list(camera))]
     np.testing.assert_array_equal(*seen)
+    with pytest.raises(InputError, match="give the intrinsics"):
+        trained_task("pose", cameras=[]).infer(dict, [image] * 2)
+
+
+def test_depth_is_scored_on_another_camera_s_images_as_the_training_camera_sees_them():
+    task = trained_task("depth", image_size=(96, 288), short_side=96)
+    camera, size = Camera(1200, 1200, 449.5, 150), (600, 900)
+    image, depth = road(camera, size)
+    sample = {"first": image, "depth": depth[..., None].astype("f4"), "camera": np.array(camera)}
+    found = task.example(Record("", "", (), lambda: sample), None)["depth"][..., 0]
+    expected = by_height_in_the_image(task, "depth")({"first": [0]})["depth"][0]
+    assert 0.2 < np.isfinite(found).mean() < 0.5
+    np.testing.assert_allclose(found[found > 0], expected[found > 0], rtol=0.02)
+
+
+def test_predict_takes_a_photo_s_35_mm_focal_length_and_turns_given_intrinsics(
+    finished_run, tmp_path
+):
+    model, exif = croco_jax.load(finished_run), PIL.Image.Exif()
+    exif[0x112] = 6
+    exif.get_ifd(0x8769).update({0x920A: 18.0, 0xA20E: 2500.0, 0xA210: 3, 0xA002: 6000})
+    PIL.Image.new("RGB", (72, 48)).save(photo := tmp_path / "a.jpg", exif=exif)
+    assert model.intrinsics_of(photo, None) is None  # A resize may have outdated those tags.
+    for given in ((50, 51, 36, 22), (51, 50, 25, 36)):
+        assert model.intrinsics_of(photo, given) == pytest.approx((51, 50, 25, 36))
+    exif.get_ifd(0x8769)[0xA405] = 26
+    PIL.Image.new("RGB", (72, 48)).save(photo, exif=exif)
+    assert model.intrinsics_of(photo, None) == pytest.approx([52, 52, 23.5, 35.5])

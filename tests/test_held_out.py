@@ -6,7 +6,7 @@ import shutil
 import numpy as np
 import pytest
 
-from croco_jax import tasks
+from croco_jax import files, tasks
 from croco_jax.data import splits
 from croco_jax.data.pairs.dataset import PairDataset, read_parts
 from croco_jax.errors import InputError
@@ -54,6 +54,9 @@ def test_a_fine_tuned_model_remembers_what_pre_training_saw(inputs, finished_run
         dataset = run.task.open(str(path), use="test")
         assert held_out.describe(saved, [dataset])["trained_on"] == trained_on
         assert held_out.describe(Saved({}, {}), [dataset])["trained_on"] is None
+    seen = f"{pairs.with_name('wall')}@all"
+    run = inputs("depth/tiny", tmp_path / "wall", seen, init_from=finished_run)
+    assert run.validation_seen and not run.chooses_best
 
 
 def test_validation_that_overlaps_training_is_refused_by_content(inputs, cli, tmp_path):
@@ -133,4 +136,18 @@ def test_numbered_clips_are_scenes_and_a_scene_s_cameras_and_models_are_not():
 
     assert len(set(held_out("/clips/{}.mp4"))) == len(set(held_out("/clips/{}"))) == 2
     assert len(set(held_out("/project/sparse/{}"))) == 1
+    assert len(set(held_out("/place{}/0/images"))) == 2
     assert held_out("/drive{}/left") == held_out("/drive{}/right") == held_out("/drive{}")
+
+
+def test_a_scene_that_0_4_0_held_out_stays_so_when_it_is_renamed(cli, tmp_path):
+    wall, out = write_seven_scenes(tmp_path / "in/wall", XS[:3]), f"--out={tmp_path / 'out'}"
+    cli("pairs", tmp_path / "in", out, "--hold_out_scenes=0.99")
+    [receipt] = tmp_path.glob("out/parts/*-validation/part.json")
+    stored = files.read_json(receipt)
+    files.write_json(
+        receipt, {k: stored[k] for k in stored.keys() - {"identity", "hold_out_scenes"}}
+    )
+    wall.rename(wall.with_name("renamed"))
+    result = cli("pairs", tmp_path / "in", out)
+    assert result["validation_pairs"] == result["pairs"] == 3

@@ -1,5 +1,6 @@
 """Every verb opens a scene the same way, and refuses the same mistakes in it."""
 
+import itertools
 import json
 import shutil
 from pathlib import Path
@@ -11,7 +12,9 @@ import pytest
 
 from croco_jax.data import sources
 from croco_jax.data.footage import selection
+from croco_jax.data.pairs import discovery
 from croco_jax.data.pairs.dataset import PairDataset, read_parts
+from croco_jax.data.readers import photos
 from croco_jax.data.scene import Scene, View
 from croco_jax.errors import InputError
 from croco_jax.formats import images, times
@@ -119,14 +122,29 @@ def test_depth_maps_masks_and_smaller_copies_are_not_mined(cli, tmp_path):
         save(root / f"photos/{n}.png", image)
         save(root / f"photos/{n}_mask.png", grey // 128 * 255)
         save(root / f"half/{n}.jpg", cv2.resize(image, (160, 160), interpolation=cv2.INTER_AREA))
+        save(root / f"photos/{n}.tif", grey.astype(np.uint16) * 9)
+        save(root / f"SegmentationClass/{n}.png", grey // 64)
         save(root / f"z/{n}.png", grey.astype(np.uint16) * 9)
         save(root / f"depth_vis/{n}.png", cv2.applyColorMap(grey, cv2.COLORMAP_TURBO))
         save(root / f"masks/all/m{9 + n}.png", grey // 128 * 255)
         save(root / f"other camera/{n}.png", walks.image(walks.pose(n + 9))[:300, :300])
+    (root / "half/1.jpg").unlink()
     cli("pairs", root, f"--out={tmp_path / 'out'}", "--min_overlap=0.3")
     records = PairDataset.open(tmp_path / "out")[:]
     assert {record.scene for record in records} == {"capture/photos", "capture/other camera"}
-    assert not any("mask" in record.first_name + record.second_name for record in records)
+    assert not any(
+        word in r.first_name + r.second_name for r in records for word in ("mask", "tif")
+    )
+
+
+def test_photos_with_everyday_words_in_their_names_stay(tmp_path):
+    names = ["conf_room/{}", "normal/{}", "dark/{}", "all/kitchen_{}", "all/conf_room_{}"]
+    for seed, (name, n) in enumerate(itertools.product(names, range(2))):
+        save(tmp_path / f"{name.format(n)}.jpg", texture(seed))
+    save(tmp_path / "all/lava flow.jpg", texture(99))
+    (tmp_path / "all/transforms.json").write_text('{"resize": 256}')
+    assert len(discovery.find_sources([str(tmp_path)])) == 4
+    assert len(photos.views(tmp_path / "all", tmp_path)) == 5
 
 
 def nerfstudio(folder, change=lambda pose: pose @ OPENGL):
@@ -150,6 +168,9 @@ def test_a_nerfstudio_project_is_one_scene_with_its_poses(cli, tmp_path):
         np.testing.assert_allclose(view.camera, walks.CAMERA)
     result = cli("pairs", project, f"--out={tmp_path / 'out'}", "--min_overlap=0.3")
     assert result["scenes"] == len(read_parts(tmp_path / "out")) == 1 and result["pairs"] >= 3
+    night = nerfstudio(tmp_path / "night")
+    save(night / "images/frame_00001.png", walks.views(4)[1] // 2)
+    assert len(discovery.find_sources([str(project), str(night)])) == 2
     wrong = nerfstudio(tmp_path / "wrong", lambda pose: pose)
     assert "must have OpenGL's axes" in cli.refuses("pairs", wrong, f"--out={tmp_path / 'out'}")
     (project / "transforms.json").write_text('{"frames": [{}]}')
@@ -160,7 +181,8 @@ def test_a_nerfstudio_project_is_one_scene_with_its_poses(cli, tmp_path):
     ("form", "counted"),
     [
         ("frame_{:08d}.png", True),
-        ("20240131_{:04d}.png", True),
+        ("20240131_12{:02d}.png", False),
+        ("24013112{:04d}.png", False),
         ("{:010d}.png", True),
         ("IMG_20240131_12{:04d}.jpg", False),
     ],

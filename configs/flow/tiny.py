@@ -19,7 +19,7 @@ def get_config() -> ConfigDict:
     config.task.update(
         image_size=(48, 64), short_side=48, loss="l1", unit=2.0, test_overlap=0.7, reach=0.2
     )
-    config.task.min_overlap = 0.7
+    config.task.min_overlap = 0.75
     config.task.augment = Spatial(
         zoom=(1, 1.4),
         mirror=0.5,

@@ -126,7 +126,7 @@ class Scene:
         """The times or else, where their gaps are uneven as in thinned footage, the numbers."""
         numbers = [view.index for view in self.views]
         uneven = len({b - a for a, b in itertools.pairwise(numbers)}) > 1
-        dated = all(frame_names.ends_in_date(view.name) for view in self.views)
+        dated = all(frame_names.has_date(view.name) for view in self.views)
         return self.times or (numbers if uneven and not dated else None)
 
     def consecutive(self) -> list[tuple[int, int]]:
@@ -159,6 +159,8 @@ class Scene:
 
     def with_camera(self, camera: Camera, distortion: Distortion | None = None) -> "Scene":
         known: dict[str, Any] = {"camera": camera, "distortion": distortion or Distortion()}
+        if self.views and self.views[0].camera_assumed:  # The guess for its depth gives way too.
+            known |= {"depth_camera": camera, "camera_assumed": False}
         return dataclasses.replace(
             self, views=[dataclasses.replace(view, **known) for view in self.views]
         )

@@ -103,10 +103,13 @@ def of_capture(count: int) -> list[str]:
 
 
 def _scene_name(parts: Sequence[str], generic: str) -> str:
+    """A bare number, which many folders have below them, comes with the name above it."""
     own = (
         part for part in reversed(parts) if not re.fullmatch(rf"({generic})(\.\w{{3,4}})?", part)
     )
-    return re.sub(r"^(scene\d{4})_\d\d.*", r"\1", next(own, ""))  # ScanNet rescans its rooms.
+    if re.fullmatch(r"\d(\.\w{3,4})?", name := next(own, "")):
+        return f"{next(own, '')}/{name}"
+    return re.sub(r"^(scene\d{4})_\d\d.*", r"\1", name)  # ScanNet rescans its rooms.
 
 
 def of_scene(path: str, share: float, format_1: bool = False) -> str:

@@ -26,11 +26,10 @@ def order_in_time(stems: Sequence[str]) -> list[int] | None:
     return sorted(range(len(keys)), key=keys.__getitem__)
 
 
-def ends_in_date(name: str) -> bool:
-    """Tells whether the last number in a file's name is a date or a time of day, not a count."""
-    day = r"(19|20)\d\d(0[1-9]|1[0-2])(0[1-9]|[12]\d|3[01])"
-    time = r"[_T -]?([01]\d|2[0-3])[0-5]\d[0-5]\d(\d{3})?"
-    return bool(re.search(rf"(?<!\d){day}({time})?\D*$", Path(name).stem))
+def has_date(name: str) -> bool:
+    """Tells whether a file's name has eight digits in a row that are not its zero-padded number."""
+    *others, last = re.findall(r"\d+", Path(name).stem) or [""]
+    return any(len(digits) >= 8 for digits in others) or len(last.lstrip("0")) >= 8
 
 
 class FrameNames:

@@ -8,6 +8,7 @@ import numbers
 import struct
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Literal
 
 import numpy as np
 import PIL.ExifTags
@@ -111,20 +112,19 @@ def read_size(path: Path) -> tuple[int, int]:
         return image.height, image.width
 
 
-def has_photo_pixels(path: Path) -> bool:
-    """Tells from the header whether it is 8-bit colour, which depth maps and masks seldom are."""
+def read_pixel_kind(path: Path) -> Literal["colour", "grey", "values"]:
+    """Tells from the header whether it has 8-bit pixels, or other values, as a depth map does."""
     with _opened(path) as image:
-        return image.mode in ("RGB", "RGBA", "CMYK", "YCbCr")
+        if image.mode in ("1", "P", "F") or image.mode.startswith("I"):
+            return "values"
+        return "grey" if image.mode.startswith("L") else "colour"
 
 
-def is_8_bit(path: Path) -> bool:
-    """Tells from the header whether it is 8-bit grey or colour, without a palette."""
-    with _opened(path) as image:
-        return image.mode not in ("1", "P", "F") and not image.mode.startswith("I")
+def read_exif(path: Path, by_sensor: bool = True) -> tuple[float | None, int]:
+    """The focal length in pixels, if it is stated, and the quarter turns (clockwise) to upright.
 
-
-def read_exif(path: Path) -> tuple[float | None, int]:
-    """The focal length in pixels, if it is stated, and the quarter turns (clockwise) to upright."""
+    The 35 mm equivalent survives a resize. What follows `by_sensor`'s resolution may not.
+    """
     with _opened(path) as image:
         (width, height), exif, tags = image.size, PIL.Image.Exif(), {}
         with contextlib.suppress(SyntaxError, ValueError, struct.error):  # The pixels still serve.
@@ -140,7 +140,7 @@ def read_exif(path: Path) -> tuple[float | None, int]:
     on_sensor = number["FocalLength"] * number["FocalPlaneXResolution"] / millimetres
     focals = (
         number["FocalLengthIn35mmFilm"] * math.hypot(width, height) / math.hypot(36, 24),
-        on_sensor * max(width, height) / captured,
+        on_sensor * max(width, height) / captured if by_sensor else 0,
     )
     focal = next((f for f in focals if 0.1 < f / max(width, height) < 100), None)
     return focal, {3: 2, 6: 1, 8: 3}.get(exif.get(PIL.ExifTags.Base.Orientation, 1), 0)

@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import logging
 import math
 import numbers
 import os
@@ -24,6 +25,8 @@ from croco_jax.models import patches
 from croco_jax.models.encoder import Encoder
 from croco_jax.tasks.compute import Compute, avoid_faulty_cpu_kernels, safe_compiler_options
 from croco_jax.tasks.task import PIXELS_AT_ONCE
+
+_log = logging.getLogger(__name__)
 
 MOST_PATCHES = 65_536  # Of one image: 4096x4096 pixels at patch 16.
 
@@ -98,18 +101,12 @@ class Model:
 
         They may be given for its pixels as stored. Without any, its EXIF focal length is taken.
         """
-        size, (focal, turns) = images.read_size(photo), images.read_exif(photo)
-        upright = size[::-1] if turns % 2 else size
+        size, (focal, turns) = images.read_size(photo), images.read_exif(photo, by_sensor=False)
         if given is None:
-            redraws = self.config["task"].get("name") != "depth" or self.config["task"].get(
-                "cameras"
-            )
-            # A longer one is more often left over from before a resize than true.
-            return (
-                list(Camera.centred(focal, upright))
-                if redraws and focal and focal < 2 * max(size)
-                else None
-            )
+            if not focal or not getattr(self.task, "takes_any_camera", True):
+                return None
+            _log.info(f"{photo}: its EXIF focal length is taken, which is {focal:.0f} pixels")
+            return list(Camera.centred(focal, size[::-1] if turns % 2 else size))
         if not turns or np.shape(given) != (4,) or Camera(*given).fits_rotated(size):
             return given
         return list(Camera(*given).rotated(turns, size))

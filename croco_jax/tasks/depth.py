@@ -7,13 +7,14 @@ import numpy as np
 import pydantic
 from jaxtyping import Array
 
-from croco_jax.data import spatial
+from croco_jax.data import spatial, warps
 from croco_jax.data.labelled.collection import Sample
 from croco_jax.data.labelled.dataset import Record
 from croco_jax.data.pipeline import Example
 from croco_jax.errors import InputError
 from croco_jax.formats import images
 from croco_jax.geometry import warping
+from croco_jax.geometry.cameras import Camera
 from croco_jax.losses import dense as losses
 from croco_jax.metrics import dense as metrics
 from croco_jax.metrics import pooling
@@ -44,11 +45,28 @@ class Depth(Supervised[DepthSettings]):
         known = (camera for own in cameras if all(cameras) for camera in own)
         return {"cameras": training_camera.distinct(known)}
 
+    @property
+    def takes_any_camera(self) -> bool:
+        return bool(self.settings.cameras)
+
+    def _input_camera(self) -> Camera:
+        """Returns the camera of the network's input, a crop of the training camera's image."""
+        camera = self.settings.cameras[0]
+        whole = self.working_size(camera[4:])
+        return camera.at(whole).after(warping.shifting(*np.subtract(self.size, whole)[::-1] / 2))
+
     def blank_labels(self) -> Example:
         return {"depth": np.ones((*self.size, 1), np.float32)}
 
     def example(self, record: Record, rng: np.random.Generator | None) -> Sample:
-        sample = self.fitted(record.load())
+        sample = record.load()
+        if rng is None and self.settings.cameras and "camera" in sample:
+            camera, size = Camera(*sample["camera"]), sample["first"].shape[:2]
+            if not any(one.is_like(camera, size) for one in self.settings.cameras):
+                to_input = self._input_camera().matrix @ np.linalg.inv(camera.matrix)
+                image = warps.warp_image(sample["first"], to_input, self.size, "mirror")
+                return warps.warped(sample, self.size, to_input) | {"first": image}
+        sample = self.fitted(sample)
         if rng is None:
             return spatial.centre_crop(sample, self.size)
         return self.settings.augment.crop(sample, self.size, rng)
@@ -66,7 +84,7 @@ class Depth(Supervised[DepthSettings]):
     def protocol(self) -> dict[str, Any]:
         return {
             "size": self.sizing,
-            "crop": "centre, scored at the input's size",
+            "crop": "centre, scored at the input's size; another camera is redrawn as training's",
             "scaling": "none, and no cap; pixels with truth are pooled",
         }
 
@@ -84,10 +102,7 @@ class Depth(Supervised[DepthSettings]):
         camera = training_camera.camera_of(size, intrinsics, known) if known else None
         if camera is None or any(one.is_like(camera, size) for one in known):
             return {"depth": self.tiled(predict, views, "depth")[..., 0]}
-        # The network's input is a crop of the training camera's image, at the working size.
-        whole = self.working_size(known[0][4:])
-        margin = np.subtract(whole, self.size)[::-1] / 2
-        target = known[0].at(whole).after(warping.shifting(*-margin))
+        target = self._input_camera()
 
         def depth_of(tiles: np.ndarray) -> np.ndarray:
             return predict({"first": tiles})["depth"]

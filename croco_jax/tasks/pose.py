@@ -5,7 +5,6 @@ intrinsics, and turning that camera is an augmentation with an exact label.
 """
 
 import collections
-import logging
 from collections.abc import Sequence
 from typing import Annotated, Any, Literal
 
@@ -32,8 +31,6 @@ from croco_jax.tasks import retrieval, training_camera
 from croco_jax.tasks.supervised import Supervised, SupervisedSettings
 from croco_jax.tasks.task import Batch, Predict, Score
 from croco_jax.tasks.training_camera import TrainingCamera
-
-_log = logging.getLogger(__name__)
 
 _GAP = 10  # Frames.
 _LEAST_COVERAGE = 0.7
@@ -169,10 +166,7 @@ class Pose(Supervised[PoseSettings]):
     def _camera_of(self, size: tuple[int, ...], intrinsics: Any) -> Camera:
         known = self.settings.cameras or [TrainingCamera(*self._camera(size), *size)]
         if intrinsics is None and not self.settings.cameras:
-            _log.warning(
-                "This model does not know its training camera, and takes the images to span "
-                f"{self.settings.field_of_view:g} degrees. Give --intrinsics"
-            )
+            raise InputError("this model does not know its training camera; give the intrinsics")
         camera = training_camera.camera_of(size, intrinsics, known)
         usual = min(self._coverage(Camera(*one[:4]), one[4:]) for one in known)
         # Mirrored parts move the wrong way, and shrink the motion.

@@ -98,15 +98,22 @@ def open_validation(
     return Validation(data, chooses_best=not unnamed_test)
 
 
+def any_seen(datasets: Sequence[pipeline.Dataset], ids: set[int], source: str = "") -> bool:
+    """Tells whether a model that trained on `ids`, of the dataset `source`, has seen these."""
+    seen = bool(ids) and any(
+        _overlaps(d, ids, getattr(d, "path", None) == source) for d in datasets
+    )
+    if seen:
+        _log.warning("The model was trained on images of this data, so its score is not held out")
+    return seen
+
+
 def describe(saved: Saved, datasets: Sequence[pipeline.Dataset]) -> dict[str, Any]:
     """Returns a result's "split", and "trained_on", which is None where the model cannot tell."""
     trained_on = None
     if saved.trained_on is not None:
-        ids = image_ids.decode(saved.trained_on)
-        source = saved.config.get("data", {}).get("path")
-        trained_on = any(_overlaps(d, ids, getattr(d, "path", None) == source) for d in datasets)
+        source = saved.config.get("data", {}).get("path", "")
+        trained_on = any_seen(datasets, image_ids.decode(saved.trained_on), source)
     elif {d.fingerprint for d in datasets} & set(re.findall(r"\w+", saved.training_data)):
         trained_on = True
-    if trained_on:
-        _log.warning("The model was trained on images of this data, so this is no held-out score")
     return {"split": split_names(datasets), "trained_on": trained_on}

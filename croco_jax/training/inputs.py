@@ -32,6 +32,7 @@ class Inputs:
 
     Attributes:
         origin: The model of `init_from`, unless the run resumes.
+        validation_seen: Whether the model of `init_from` has trained on the validation data.
         chooses_best: Whether the validation loss decides the best checkpoint.
         about: What identifies the run. Every checkpoint holds it.
     """
@@ -52,9 +53,9 @@ class Inputs:
         self.data = pipeline.Mixture.open(data.path, data.opener(task), "data.path")
         for key, value in task.settings_from(self.data.datasets).items():
             given = self.config["task"].get(key)
-            if f"task.{key}" in explicit and given and np.any(np.array(given) != value):
+            if f"task.{key}" in explicit and given and value and not np.array_equal(given, value):
                 raise InputError(f"task.{key}={given}: the training data has {value}")
-            self.config["task"][key] = value
+            self.config["task"][key] = value or given or value
         self.task = task = tasks.build(self.config, compute)
         self.total_steps = settings.total_steps(self.data.size)
         if settings.profiled and settings.profiled.start > self.total_steps:
@@ -69,18 +70,20 @@ class Inputs:
         lenient = defaults < resuming.DEFAULTS
         found = held_out.open_validation(data, task, self.data, trained, lenient)
         self.validation = found.data if found else None
-        self.chooses_best = bool(found and found.chooses_best)
         if found:
             identities[held_out.KEY] = found.data.identity()
         elif earlier and lenient and data.validation_path and held_out.KEY in earlier["data"]:
             identities[held_out.KEY] = earlier["data"][held_out.KEY]
         before = earlier.get("trained_on") if earlier else self.origin and self.origin.trained_on
+        inherited = image_ids.decode(before or "") - trained
+        self.validation_seen = bool(found and held_out.any_seen(found.data.datasets, inherited))
+        self.chooses_best = bool(found and found.chooses_best) and not self.validation_seen
         self.about = {
             "config": self.config,
             "data": identities,
             "total_steps": self.total_steps,
             "defaults": defaults,
-            "trained_on": image_ids.encode(trained | image_ids.decode(before or "")),
+            "trained_on": image_ids.encode(trained | inherited),
         }
 
     def stored(self) -> dict[str, Any]:

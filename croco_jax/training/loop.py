@@ -88,7 +88,8 @@ class _Trainer:
             "picture": str(logs.sample_path(self.workdir, total)),
         }
         if validation := self.inputs.validation:
-            result |= {"split": held_out.split_names(validation.datasets), "trained_on": False}
+            result["split"] = held_out.split_names(validation.datasets)
+            result["trained_on"] = self.inputs.validation_seen
         else:  # What an earlier release scored on training data.
             result = {k: v for k, v in result.items() if not k.startswith("validation/")}
         has_best = self._best and self.inputs.chooses_best

@@ -36,7 +36,7 @@ _FREE = {
 DEFAULTS = 2
 # For a run that began with version 1: each changed key's default then and now, and the new keys.
 _CHANGED = {("task", "frame_gap"): (10, None), ("data", "validation_path"): ("", AUTO)}
-_ADDED = ("task.min_overlap", "task.cameras")
+_ADDED = ("task.min_overlap", "task.cameras", "optimizer.accumulate")
 
 
 def defaults_of(stored: dict[str, Any] | None) -> int:

@@ -16,6 +16,7 @@ from croco_jax.data.pairs.settings import PairSettings
 from croco_jax.data.pairs.sources import Capture
 from croco_jax.data.pairs.unposed import Footage
 from croco_jax.data.shards import scratch
+from croco_jax.data.sources import NERFSTUDIO
 from croco_jax.data.splits import TRAIN, VALIDATION
 from croco_jax.errors import InputError
 
@@ -42,6 +43,19 @@ def _refuse_nested(out: Path, sources: Sequence[Source]) -> None:
                 raise InputError(
                     f"{capture.folder}: shares frames with {folder}, which is also a source of "
                     f"{out}; use one of the two, and delete any {made[0]}*"
+                )
+
+
+def _refuse_split_projects(out: Path, sources: Sequence[Source]) -> None:
+    """Release 0.4.0 took each folder of a nerfstudio project for a scene."""
+    for source in sources:
+        if isinstance(source, Footage) and source.location.layout == NERFSTUDIO:
+            places = (f"{f.resolve()}#footage" for f in files.listing(source.location.path))
+            made = (part_folder(out, p, split) for p in places for split in (TRAIN, VALIDATION))
+            if stale := [str(folder) for folder in made if folder.exists()]:
+                raise InputError(
+                    f"{source.location.path}: is one scene, and {out} has its folders as several. "
+                    f"Choose another --out, or delete {', '.join(stale)}"
                 )
 
 
@@ -137,13 +151,14 @@ def build(
             out / dataset.MARKER, files.read_json(out / dataset.MARKER), parts.FORMAT
         )
         _refuse_nested(out, list(sources.values()))
+        _refuse_split_projects(out, list(sources.values()))
         orders = splitting.orders(sources, settings, dataset.read_parts(out, whole=False))
         own_sources = set(share.of(list(sources)))
         own_orders = [order for order in orders if order.identity in own_sources]
         if share.among > 1:
             (out / dataset.UNFINISHED).touch()
         _make_own(out, own_orders, share.among == 1)
-        if not share.finish(out, [[s.name for s in sources.values()], settings.model_dump()]):
+        if not share.finish(out, [list(sources), settings.model_dump()]):
             _log.info("This shard is done. The last one to finish completes the dataset")
             own = (part_folder(out, source.place, o.split) for source, _, o in own_orders)
             made = [parts.Part.read(folder) for folder in own if (folder / parts.RECEIPT).exists()]

@@ -15,7 +15,7 @@ from croco_jax.data.pairs.reconstructed import Reconstructed
 from croco_jax.data.pairs.scanned import Scan
 from croco_jax.data.pairs.sources import Capture, ReadyMade, Room
 from croco_jax.data.pairs.unposed import Footage
-from croco_jax.data.readers import colmap_models, official_pairs, photos
+from croco_jax.data.readers import colmap_models, derived_images, official_pairs, photos
 from croco_jax.data.readers.official_pairs import ListedPair
 from croco_jax.data.rooms import naming
 from croco_jax.data.rooms.scans import SUFFIXES
@@ -62,7 +62,7 @@ def _unposed(folder: Path, entries: list[Path], root: Path) -> Iterator[Source]:
 
 def _without_derived(found: list[Source], root: Path) -> list[Source]:
     folders = {s.location.path: s for s in found if _is_unposed(s) and not s.is_video}
-    derived = sorted(photos.derived_folders(list(folders), root))
+    derived = sorted(derived_images.among_folders({f: photos.in_folder(f) for f in folders}, root))
     if derived:
         _log.info(
             f"{root}: left out {len(derived)} folders of depth maps, masks or smaller copies, such "

@@ -2,6 +2,7 @@
 
 import collections
 import concurrent.futures
+import os
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import NamedTuple, Protocol
@@ -14,6 +15,7 @@ from croco_jax.data.scene import spread
 from croco_jax.data.stage import Stage
 
 PAIRS_A_SCENE = 1000
+_SCENE_FILES = ("png", "jpg", "jpeg", "txt", "json", "bin")
 NO_PARALLAX = "no_parallax"  # Among a workshop's counts.
 
 
@@ -72,6 +74,20 @@ def hashes(paths: Iterable[Path], content: object, names: object) -> tuple[str, 
 def identity_of(paths: Sequence[Path]) -> str:
     """Hashes how many files there are, and some of them, but not their names."""
     return files.digest([len(paths), [image_ids.of_image(path) for path in spread(paths, 16)]])
+
+
+def identity_of_folder(folder: Path) -> str:
+    """Each kind of file is sampled, so that other images, poses or depth make another scene."""
+    kinds = collections.defaultdict(list)
+    for parent, folders, names in os.walk(folder):  # `files.walk` is too slow for millions.
+        folders[:] = sorted(name for name in folders if not name.startswith("."))
+        linked = (name for name in folders if Path(parent, name).is_symlink())
+        names += [f"{name}/{file.name}" for name in linked for file in Path(parent, name).iterdir()]
+        for name in sorted(names, key=lambda name: (len(name), name)):
+            if not name.startswith("."):
+                kinds[name.rpartition(".")[2].lower()].append((parent, name))
+    sampled = ([Path(*one) for one in spread(kinds[kind], 16)] for kind in _SCENE_FILES)
+    return files.digest([[len(kinds[k]) for k in _SCENE_FILES], list(map(identity_of, sampled))])
 
 
 def file_ids(root: Path) -> Callable[[str], int]:

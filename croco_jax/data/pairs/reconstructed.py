@@ -123,9 +123,7 @@ class Reconstructed:
         return self.location.name
 
     def identity(self) -> str:
-        return plans.identity_of(
-            [p for folder in self.project.models for p in files.listing(folder)]
-        )
+        return plans.identity_of_folder(self.project.folder)
 
     @property
     def place(self) -> str:

@@ -1,6 +1,5 @@
 """Sources whose overlap is known: posed captures, built-in rooms and ready-made pairs."""
 
-import collections
 import dataclasses
 import functools
 import itertools
@@ -10,7 +9,6 @@ from pathlib import Path
 
 import numpy as np
 
-from croco_jax import files
 from croco_jax.data import sources, view_pairs
 from croco_jax.data.pairs import plans
 from croco_jax.data.pairs.plans import PAIRS_A_SCENE, Plan, Workshop
@@ -60,12 +58,7 @@ class Capture:
         return str(self.folder.resolve())
 
     def identity(self) -> str:
-        """Each kind of file is sampled, so that other poses or depth make another scene."""
-        kinds = collections.defaultdict(list)
-        for _, entries in files.walk(self.folder):
-            for path in entries:
-                kinds[path.suffix.lower()].append(path)
-        return files.digest([plans.identity_of(kinds[kind]) for kind in (".png", ".jpg", ".txt")])
+        return plans.identity_of_folder(self.folder)
 
     def plan(self, settings: PairSettings) -> Plan:
         [scene] = sources.open_scenes([self.location])

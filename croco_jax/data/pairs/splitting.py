@@ -1,6 +1,8 @@
 """Deciding the parts that each source gets: one for its split, or two if frames are held out."""
 
 import collections
+import contextlib
+import json
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
@@ -56,6 +58,18 @@ def _settings_of(
     ]
 
 
+def _renamed(source: Source, given: PairSettings, orphans: Sequence[Part]) -> list[Part]:
+    """Finds a source's parts among those of release 0.4.0, which knew it by its name alone."""
+    if not isinstance(source, Capture | Footage):  # Only their content hash is a strong one.
+        return []
+    found = []
+    for stored in {json.dumps(part.settings) for part in orphans}:
+        with contextlib.suppress(InputError):  # It is raised again when the part is made.
+            content = source.plan(PairSettings.checked(json.loads(stored), "")).content
+            found += [part for part in orphans if part.content == content]
+    return [part._replace(hold_out_scenes=given.hold_out_scenes) for part in found]
+
+
 def orders(
     sources: Mapping[str, Source], settings: PairSettings, existing: Sequence[Part] = ()
 ) -> list[Order]:
@@ -64,10 +78,13 @@ def orders(
     for part in existing:
         known[part.folder.name.removesuffix("-validation")].append(part)
         known[part.identity].append(part)
-    return [
-        Order(source, identity, own)
-        for identity, source in sources.items()
-        for own in _settings_of(
-            source, settings, known[dataset.part_name(source.place)] or known[identity]
-        )
-    ]
+    named = {p.folder for s in sources.values() for p in known[dataset.part_name(s.place)]}
+    orphans = [part for part in known[""] if part.folder not in named]
+    if not settings.hold_out_scenes and all(part.split == TRAIN for part in orphans):
+        orphans = []  # No split could change.
+    result = []
+    for identity, source in sources.items():
+        earlier = known[dataset.part_name(source.place)] or known[identity]
+        earlier = earlier or _renamed(source, settings, orphans)
+        result += [Order(source, identity, own) for own in _settings_of(source, settings, earlier)]
+    return result

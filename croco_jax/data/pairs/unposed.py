@@ -21,7 +21,7 @@ from croco_jax.data.pairs import keyframes, matched, plans, searching, transform
 from croco_jax.data.pairs.plans import Plan, Workshop
 from croco_jax.data.pairs.records import Record
 from croco_jax.data.pairs.settings import PairSettings
-from croco_jax.data.readers import nerfstudio, photos
+from croco_jax.data.readers import photos
 from croco_jax.data.scene import Scene
 from croco_jax.formats import images, video
 from croco_jax.geometry import sampling
@@ -67,8 +67,8 @@ class Footage:
     def identity(self) -> str:
         path = self.location.path
         if self.location.layout == sources.NERFSTUDIO:
-            return plans.identity_of([files.by_lowercase_name(path)[nerfstudio.FILE]])
-        return plans.identity_of([path] if self.is_video else [p for _, p in photos.numbered(path)])
+            return plans.identity_of_folder(path)
+        return plans.identity_of([path] if self.is_video else photos.in_folder(path))
 
     def _image_id(self, name: str) -> int:
         if self.is_video:

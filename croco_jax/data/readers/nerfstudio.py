@@ -20,7 +20,8 @@ _FROM_OPENGL = np.diag([1.0, -1, -1, 1])
 
 
 def recognizes(folder: Path, entries: list[Path]) -> bool:
-    return any(entry.name.lower() == FILE for entry in entries)
+    named = (entry for entry in entries if entry.name.lower() == FILE and entry.is_file())
+    return any(b'"frames"' in entry.read_bytes() for entry in named)
 
 
 def _image(folder: Path, name: str) -> Path:

@@ -3,6 +3,7 @@
 import functools
 import logging
 import math
+import re
 from collections.abc import Container, Iterator
 from pathlib import Path
 from typing import Any
@@ -152,6 +153,8 @@ def read(folder: Folder, taken: Container[Path]) -> Iterator[Collection]:
         images.read_depth_size, (e.source[1] for e in entries if e.name.lower().endswith(".png"))
     )
     scales = {e.source[2] if e.name.lower().endswith(".png") else 1 for e in entries}
-    is_nyu = chosen == "recordings" or scales == {_PREPARED_UNITS}
+    stated = any(folder.matches(re.escape(UNITS_FILE))) or folder.nearest("", UNITS_FILE)
+    is_nyu = chosen == "recordings" or (scales == {_PREPARED_UNITS} and not stated)
     for found in folder.collect("depth", "NYUv2" if is_nyu else "rgb and depth folders", entries):
-        yield found._replace(depth_scales=list(scales), camera=(_CAMERA, _SIZE) if is_nyu else None)
+        whole = is_nyu and images.read_depth_size(found.entries[0].source[1]) == _SIZE
+        yield found._replace(depth_scales=list(scales), camera=(_CAMERA, _SIZE) if whole else None)
