@@ -23,7 +23,7 @@ def get_config() -> ConfigDict:
         frame_gap=None,
         min_overlap=0.6,
         neighbours=None,
-        turn=4.0,
+        turn=6.0,
         shared_turn=4.0,
         mirror=0.5,
         upside_down=0.5,

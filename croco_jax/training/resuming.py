@@ -35,7 +35,11 @@ _FREE = {
 # A checkpoint says with which version of the recipes' defaults its run began. Release 0.4.0's is 1.
 DEFAULTS = 2
 # For a run that began with version 1: each changed key's default then and now, and the new keys.
-_CHANGED = {("task", "frame_gap"): (10, None), ("data", "validation_path"): ("", AUTO)}
+_CHANGED = {
+    ("task", "frame_gap"): (10, None),
+    ("task", "turn"): (4.0, 6.0),
+    ("data", "validation_path"): ("", AUTO),
+}
 _ADDED = ("task.min_overlap", "task.cameras", "optimizer.accumulate")
 
 

@@ -197,7 +197,8 @@ class CovisiblePairs(FramePairs):
         for tried in ((index + steps * len(self)) % len(self)).astype(int).tolist():
             number, first = self.pairs[tried].tolist()
             positions, partners = self._sequences[number]
-            second = partners.draw(first, tried * steps[1] % 1, self._min_overlap)
+            # Squared, since a model learns to match from near partners before distant ones.
+            second = partners.draw(first, (tried * steps[1] % 1) ** 2, self._min_overlap)
             if second is not None:
                 found = [positions[first], positions[second]]
                 return (
