@@ -21,7 +21,7 @@ def get_config() -> ConfigDict:
         translation_weight=0.5,
         loss="root",
         frame_gap=None,
-        min_overlap=0.6,
+        min_overlap=0.75,
         neighbours=None,
         turn=6.0,
         shared_turn=4.0,
