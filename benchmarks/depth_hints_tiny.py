@@ -9,7 +9,25 @@ import sys
 import time
 from pathlib import Path
 
+import numpy as np
 from tiny import croco_jax
+
+from croco_jax import load
+from croco_jax.data.footage import selection
+
+
+def crop_ratios(run, drive):
+    """Returns the range of the median ratio of a 4:3 crop's depth to the whole frame's."""
+    model, ratios = load(run), []
+    for frame in selection.select(drive, "all", "test")[2][::4]:
+        image, camera = frame.rig.read(frame.files[0], 0), frame.rig.camera
+        width = len(image) * 4 // 3
+        left = (image.shape[1] - width) // 2
+        whole = model.predict(image, intrinsics=camera)["depth"][:, left : left + width]
+        shifted = camera._replace(cx=camera.cx - left)
+        crop = model.predict(image[:, left : left + width], intrinsics=shifted)["depth"]
+        ratios.append(round(float(np.median(crop / whole)), 2))
+    return min(ratios), max(ratios)
 
 
 def main():
@@ -33,6 +51,7 @@ def main():
         for name, data in (("trained", drive), ("other", other)):
             result = croco_jax("evaluate", run, f"--data={data}")
             row[name] = {key: round(result[key], 3) for key in ("abs_rel", "delta1")}
+            row[name]["crop"] = crop_ratios(run, data)
         print(json.dumps(row), flush=True)
 
 

@@ -156,8 +156,8 @@ def test_hosts_that_do_not_belong_together_are_refused(twenty, tmp_path, own, sh
         assert any(shown in member.output for member in job)
 
 
-def test_two_hosts_evaluate_each_example_once(alone, pairs):
-    output = hosts.finish(["evaluate", alone, f"--data={pairs}", "--batch_size=5"], hosts=2)
+def test_two_hosts_evaluate_each_example_once(alone, unseen_pairs):
+    output = hosts.finish(["evaluate", alone, f"--data={unseen_pairs}", "--batch_size=5"], hosts=2)
     result, logged = json.loads(output.splitlines()[-1]), read_metrics(alone)[-1]
     assert result["examples"] == 21
     np.testing.assert_allclose(result["loss"], logged["validation/loss"], rtol=1e-5)

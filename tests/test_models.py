@@ -139,7 +139,7 @@ def test_a_perfect_prediction_is_pictured_as_the_truth(target):
     perfect = scipy.stats.zscore(truth, axis=-1, ddof=1) if target == "standardized" else truth
 
     class Perfect:
-        def apply(self, *_):
+        def apply(self, *_, rngs):
             return perfect
 
     task.module = Perfect()

@@ -141,10 +141,10 @@ def test_nothing_is_read_from_the_device_between_logged_steps(tmp_path, train, c
     assert events[events.index("uint8") :][:8] == (["uint8"] * 3 + ["read"]) * 2
 
 
-def test_evaluate_counts_each_example_once_at_any_batch_size(finished_run, pairs, cli):
+def test_evaluate_counts_each_example_once_at_any_batch_size(finished_run, unseen_pairs, cli):
     logged = read_metrics(finished_run)[-1]
     for model, size in ((finished_run, 21), (finished_run / "checkpoints" / "6", 5)):
-        result = cli("evaluate", model, f"--data={pairs}", f"--batch_size={size}")
+        result = cli("evaluate", model, f"--data={unseen_pairs}", f"--batch_size={size}")
         assert (result["examples"], result["step"]) == (21, 6)
         for name in ("loss", "loss_unrelated_reference"):
             assert result[name] == pytest.approx(logged[f"validation/{name}"], rel=1e-5)
