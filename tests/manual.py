@@ -95,7 +95,7 @@ def take_in(block, names, monkeypatch):
         monkeypatch.setitem(flow._LAYOUTS, "Mine", names["_mine"])
 
 
-def givens(pairs, run):
+def givens(pairs, unseen_pairs, run):
     """For each name, what makes it."""
     return {
         "walk.mp4": _video,
@@ -116,8 +116,7 @@ def givens(pairs, run):
             ["a.jpg", "b.jpg", "left.jpg", "right.jpg", "photo.jpg"],
             lambda path: save(path, labelled.texture(0)),
         ),
-        **dict.fromkeys(
-            ["pairs/habitat", "pairs/unseen", "pairs/mine"], lambda path: path.symlink_to(pairs)
-        ),
+        **dict.fromkeys(["pairs/habitat", "pairs/mine"], lambda path: path.symlink_to(pairs)),
+        "pairs/unseen": lambda path: path.symlink_to(unseen_pairs),
         **dict.fromkeys(["runs/b16", "runs/demo"], lambda path: path.symlink_to(run)),
     }

@@ -40,7 +40,7 @@ def words_of(block):
 def follow(cli, tmp_path, monkeypatch, pairs, cosine_run):
     """Goes through a page in an empty folder, and gives each command's result."""
     monkeypatch.chdir(tmp_path)
-    givens, results = manual.givens(pairs, cosine_run), []
+    givens, results = manual.givens(pairs, unseen_pairs, cosine_run), []
 
     def provide(text):
         for name, make in givens.items():

@@ -171,31 +171,29 @@ class DepthHints(FootageExamples):
                 return [TrainingCamera(*one) for one in self.settings_from(footage)["cameras"]]
         return []
 
+    def _assumed_camera(self, size: tuple[int, int], intrinsics: Any) -> TrainingCamera:
+        """Stands in for the training camera of a model that knows only `task.focal`."""
+        focal = self.settings.focal or 1
+        camera = Camera.centred(focal * size[1], size)
+        given = camera if intrinsics is None else checked_camera(intrinsics, size)
+        if abs(given.fx / camera.fx - 1) < 0.04:
+            return TrainingCamera(*given, *size)
+        _log.warning(
+            "This model does not know the shape of its training frames, and takes it to be that of "
+            "its input. Give --config.task.cameras=[(fx,fy,cx,cy,height,width)]"
+        )
+        return TrainingCamera(*Camera.centred(focal * self.size[1], self.size), *self.size)
+
     def _depth(
         self, predict: Predict, batch: np.ndarray, intrinsics: Any, post_process: bool
     ) -> tuple[np.ndarray, Camera]:
         """Returns metres [b, h, w] at the images' own size, and their camera."""
-        size, known, focal = (
-            (batch.shape[1], batch.shape[2]),
-            self._cameras,
-            self.settings.focal or 1,
-        )
-        if not known:
-            known = [TrainingCamera(*Camera.centred(focal * size[1], size), *size)]
-            if (
-                intrinsics is not None
-                and abs(checked_camera(intrinsics, size).fx / known[0].fx - 1) > 0.04
-            ):
-                _log.warning(
-                    "This model does not know the shape of its training frames, and takes it to be "
-                    "that of its input. Give --config.task.cameras=[(fx,fy,cx,cy,height,width)]"
-                )
-                known = [
-                    TrainingCamera(*Camera.centred(focal * self.size[1], self.size), *self.size)
-                ]
-            elif intrinsics is not None:
-                known = [TrainingCamera(*checked_camera(intrinsics, size), *size)]
-        camera = training_camera.camera_of(size, intrinsics, known)
+        size = batch.shape[1], batch.shape[2]
+        known = self._cameras or [self._assumed_camera(size, intrinsics)]
+        if intrinsics is None and size == self.size:  # It has been resized for the network.
+            camera = known[0].at(size)
+        else:
+            camera = training_camera.camera_of(size, intrinsics, known)
         if any(one.is_like(camera, size) for one in known):
             found = self.inverse_depths(
                 predict, sampling.resize_all(batch, self.size), post_process

@@ -23,7 +23,6 @@ _log = logging.getLogger(__name__)
 
 _ALIKE = 0.04  # Of the focal lengths, and of the image's sides for its centre.
 _MOST_KEPT, _MOST_TILES = 8, 400
-_FAINT = 1e-9
 _LEAST_SHARE = 0.2  # Of the training camera's width and height, that an image must fill.
 _Positive = Annotated[float, pydantic.Field(gt=0)]
 
@@ -89,6 +88,18 @@ def _starts(low: float, high: float, side: int) -> list[int]:
     return sorted(starts, key=abs)
 
 
+def _log_depth(
+    depth_of: Callable[[np.ndarray], np.ndarray], strip: np.ndarray, lefts: np.ndarray, tile: Size
+) -> np.ndarray:
+    """Blends a row of tiles."""
+    tiles = [tiling.Tile(0, left, tile) for left in lefts.tolist()]
+    blend, weights = tiling.Blend(strip.shape[:2], 1), tiling.central(tile)
+    maps = depth_of(np.stack([strip[one.window()] for one in tiles]))
+    for one, depth in zip(tiles, maps, strict=True):
+        blend.add(one, np.log(depth)[..., None], weights)
+    return blend.result()[..., 0]
+
+
 def redrawn_depth(
     depth_of: Callable[[np.ndarray], np.ndarray],
     image: np.ndarray,
@@ -99,8 +110,9 @@ def redrawn_depth(
     """Returns the depth [h, w] of an image from any camera.
 
     What the training camera would see beyond the image is filled in two ways, whose results are
-    averaged. What the image has beyond that camera's view is tiled. There the horizon is not where
-    the network expects it, so each further tile is scaled to agree with those before.
+    averaged. What the image has beyond that camera's view is tiled. Above and below that view, the
+    horizon is not where the network expects it, so each further row of tiles only continues the
+    depth from where the last one ends.
 
     Args:
         depth_of: Gives the depth [n, h, w] of images [n, h, w, 3] of the size `tile`.
@@ -120,17 +132,16 @@ def redrawn_depth(
     canvas = max(tops) - min(tops) + tile[0], max(lefts) - min(lefts) + tile[1]
     to_canvas = warping.shifting(-min(lefts), -min(tops)) @ to_target
     redrawn = [warps.warp_image(image, to_canvas, canvas, fill) for fill in ("mirror", "edge")]
-    tiles = [
-        tiling.Tile(top - min(tops), left - min(lefts), tile) for top in tops for left in lefts
-    ]
-    batches = (np.stack([filled[one.window()] for one in tiles]) for filled in redrawn)
-    logs = np.mean([np.log(depth_of(batch)) for batch in batches], axis=0)
-    blend, weights = tiling.Blend(canvas, 1), tiling.central(tile)
-    for one, values in zip(tiles, logs[..., None], strict=True):
-        before = blend.result(np.nan)[one.window()]
-        seen = np.isfinite(before)
-        aligned = values + (np.median((before - values)[seen]) if seen.any() else 0)
-        # A tile above or below the training camera's view only adds what that lacks.
-        share = np.where(seen[..., 0], _FAINT, 1) if one.top != tiles[0].top else 1
-        blend.add(one, aligned, weights * share)
-    return np.exp(sampling.warp(blend.result()[..., 0], np.linalg.inv(to_canvas), size))
+    result = np.full(canvas, np.nan, np.float32)
+    for top in (top - min(tops) for top in tops):
+        rows = slice(top, top + tile[0])
+        strips = (
+            _log_depth(depth_of, filled[rows], np.subtract(lefts, min(lefts)), tile)
+            for filled in redrawn
+        )
+        strip, known = np.mean(list(strips), axis=0), np.isfinite(result[rows, 0])
+        if known.any():
+            seam = np.flatnonzero(known)[-1 if known[0] else 0]
+            strip += result[rows][seam] - strip[seam]
+        result[rows][~known] = strip[~known]
+    return np.exp(sampling.warp(result, np.linalg.inv(to_canvas), size))
