@@ -37,7 +37,7 @@ def words_of(block):
 
 
 @pytest.fixture
-def follow(cli, tmp_path, monkeypatch, pairs, cosine_run):
+def follow(cli, tmp_path, monkeypatch, pairs, unseen_pairs, cosine_run):
     """Goes through a page in an empty folder, and gives each command's result."""
     monkeypatch.chdir(tmp_path)
     givens, results = manual.givens(pairs, unseen_pairs, cosine_run), []
