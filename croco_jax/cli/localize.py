@@ -32,7 +32,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--config", default="localize/sift_sfm", metavar="C", help="the method (%(default)s)")
     add("--intrinsics", type=values.intrinsics, metavar="fx,fy,cx,cy", help="else they are found")
     add("--distortion", type=values.distortion, metavar="k1,k2,p1,p2", help="as OpenCV has it")
-    add("--fisheye", action="store_true", help="the lens is one, with --distortion=k1,k2,k3,k4")
+    add("--fisheye", action="store_true", help="a fisheye lens, with --distortion=k1,k2,k3,k4")
     add("--times", metavar="FILE", help="seconds, one a line, or a CSV with the frames' names")
     add("--truth", metavar="FILE", help="true poses in KITTI's or TUM's format, to score against")
     add("--mask", metavar="IMAGE", help="black where the vehicle is")

@@ -57,7 +57,7 @@ class Location(NamedTuple):
 
     @property
     def name(self) -> str:
-        """Its path, from the folder that the user named on."""
+        """Its path, beginning with the name of the folder that the user gave."""
         return scene_name(self.path, self.root)
 
 

@@ -31,7 +31,6 @@ _UNIT_FACTORS = (1000, 100, 10, 6.5536, 5, 3.906, 3.28)  # Also NYUv2's, KITTI's
 _FOCAL_FACTORS = (0.45, 0.6, 0.75, 0.87, 1.15, 1.35, 1.7, 2.2)
 _FASTEST = 350.0  # Metres a second.
 _MATCHED_SIDE = 400
-_OPENGL = np.diag([1.0, -1, -1, 1])
 _INVERTED = "its poses are inverted: the files must hold camera-to-world"
 _OPENGL_AXES = "its poses have OpenGL's axes, and must have y down and z forward"
 
@@ -84,8 +83,8 @@ def _conventions(first: View, second: View) -> dict[str, rigid.Pose]:
     return {
         "": given,
         _INVERTED: inverted,
-        _OPENGL_AXES: _OPENGL @ given @ _OPENGL,
-        f"{_INVERTED}; and {_OPENGL_AXES}": _OPENGL @ inverted @ _OPENGL,
+        _OPENGL_AXES: rigid.FLIP_YZ @ given @ rigid.FLIP_YZ,
+        f"{_INVERTED}; and {_OPENGL_AXES}": rigid.FLIP_YZ @ inverted @ rigid.FLIP_YZ,
     }
 
 

@@ -5,6 +5,9 @@ from jaxtyping import Float
 
 Pose = Float[np.ndarray, "*b 4 4"]
 
+# Converts between the camera axes of OpenGL (y up, z backward) and OpenCV, either way.
+FLIP_YZ = np.diag([1.0, -1, -1, 1])
+
 
 def pose(rotation: Float[np.ndarray, "*b 3 3"], translation: Float[np.ndarray, "*b 3"]) -> Pose:
     matrix = np.zeros((*rotation.shape[:-2], 4, 4))

@@ -16,7 +16,6 @@ from croco_jax.formats import calibration, images
 from croco_jax.geometry import rigid, warping
 
 NAME, FILE = "nerfstudio", "transforms.json"
-_FROM_OPENGL = np.diag([1.0, -1, -1, 1])
 
 
 def recognizes(folder: Path, entries: list[Path]) -> bool:
@@ -38,7 +37,7 @@ def _view(file: Path, root: Path, frame: dict[str, Any]) -> View:
     matrix = np.vstack([np.array(frame["transform_matrix"], float)[:3], [0, 0, 0, 1]])
     if not (np.isfinite(matrix).all() and rigid.is_rigid(matrix)):
         raise InputError(f"{file}: the transform_matrix of {image.name} is not a rigid motion")
-    known: dict[str, Any] = {"cam_from_world": np.linalg.inv(matrix @ _FROM_OPENGL)}
+    known: dict[str, Any] = {"cam_from_world": np.linalg.inv(matrix @ rigid.FLIP_YZ)}
     if {"fl_x", "cx", "cy", "w", "h"} <= frame.keys() and image.is_file():
         # As in COLMAP, the first pixel's centre is at (0.5, 0.5).
         pinhole = {"fx": frame["fl_x"], "fy": frame.get("fl_y", frame["fl_x"])}

@@ -74,7 +74,7 @@ def depth_camera(
             )
         return default
     camera = calibration.read_camera(file)
-    if abs(camera.cx / width - 0.5) > 0.15 or abs(camera.cy / height - 0.5) > 0.15:
+    if camera.off_centre((height, width)) > 0.15:
         raise InputError(
             f"{file}: its centre ({camera.cx:g}, {camera.cy:g}) does not fit depth maps of "
             f"{width}x{height}; were they resized?"
