@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 
 from croco_jax.models import attention
-from croco_jax.tasks.compute import Compute
+from croco_jax.models.compute import Compute
 
 # Tokens, heads and their width in ViT-B: the masked view, the reference, the decoder, and
 # with a class token, which is padded to an even number.

@@ -12,7 +12,7 @@ import official_depth_hints
 import torch
 
 from croco_jax import config
-from croco_jax.training.benchmarking import Bench
+from croco_jax.training.benchmark import Bench
 from croco_jax.training.settings import TrainSettings
 
 HEIGHT, WIDTH = 192, 640

@@ -13,13 +13,13 @@ import numpy as np
 from tiny import croco_jax
 
 from croco_jax import load
-from croco_jax.data.footage import selection
+from croco_jax.data import stereo_frames
 
 
 def crop_ratios(run, drive):
     """Returns the range of the median ratio of a 4:3 crop's depth to the whole frame's."""
     model, ratios = load(run), []
-    for frame in selection.select(drive, "all", "test")[2][::4]:
+    for frame in stereo_frames.select(drive, "all", "test")[2][::4]:
         image, camera = frame.rig.read(frame.files[0], 0), frame.rig.camera
         width = len(image) * 4 // 3
         left = (image.shape[1] - width) // 2

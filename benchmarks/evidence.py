@@ -20,7 +20,7 @@ from pathlib import Path
 import matplotlib.figure
 import numpy as np
 
-from croco_jax import files
+from croco_jax.utils import files
 
 # What each start changes in CroCo's pre-training, and the paper's NYUv2 delta1 for it.
 STARTS = {

@@ -21,15 +21,19 @@ import numpy as np
 import official_depth_hints
 import torch
 
-from croco_jax.data.footage import hinting, hints, selection, truth
+from croco_jax.data import hints, stereo_frames
 from croco_jax.metrics import eigen
+from croco_jax.prepare.hints import build
 
 
 def quality(out, frames):
     ratios = []
     for frame in frames:
-        true, rig = eigen.cropped(truth.reader(frame, "")(), 80), frame.rig
-        disparity = hints.read_shares(out / hints.name_of(frame.name)) * rig.size[1]
+        true, rig = (
+            eigen.crop_ground_truth(stereo_frames.ground_truth_reader(frame, "")(), 80),
+            frame.rig,
+        )
+        disparity = hints.read_hint(out / hints.hint_name(frame.name)) * rig.size[1]
         ratios.append((disparity * true / rig.camera.fx / rig.baseline)[np.isfinite(true)])
     ratios = np.concatenate(ratios)
     return {
@@ -44,7 +48,11 @@ def main():
     import precompute_depth_hints as script
 
     script.DataLoader = lambda dataset, **_: torch.utils.data.DataLoader(dataset)
-    frames = [s for s in selection.select(root, drive, "test")[2] if truth.reader(s, "")]
+    frames = [
+        s
+        for s in stereo_frames.select(root, drive, "test")[2]
+        if stereo_frames.ground_truth_reader(s, "")
+    ]
     rows = [
         f"{s.scene.path.relative_to(s.scene.root)} {Path(s.name).stem} {side}"
         for s in frames
@@ -65,7 +73,7 @@ def main():
             )
             matched = script.DepthHintDataset(root, rows, 320, 1024, theirs, True)
             times = [time.perf_counter()]
-            hinting.build(f"{root}@{listed}", ours, hints.HintSettings())
+            build(f"{root}@{listed}", ours, hints.HintSettings())
             times.append(time.perf_counter())
             script.run(options)
             times.append(time.perf_counter())

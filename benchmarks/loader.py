@@ -25,10 +25,11 @@ import cv2
 import numpy as np
 import PIL.Image
 
-from croco_jax import config, files, tasks
+from croco_jax import config, tasks
 from croco_jax.cli.main import main
-from croco_jax.data import augmentation, pipeline
+from croco_jax.data import pipeline, spatial
 from croco_jax.formats import images
+from croco_jax.utils import files
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
 from tests import bucket
@@ -39,13 +40,15 @@ PAIRS, BATCH, BATCHES, ROUNDS = 2000, 32, 64, 5
 
 def write_official_layout(frames, folder, quality):
     paths = [
-        p for p in files.listing(frames) if p.suffix in images.SUFFIXES and "depth" not in p.name
+        p
+        for p in files.list_folder(frames)
+        if p.suffix in images.SUFFIXES and "depth" not in p.name
     ]
     photos, rng = [images.read_image(path) for path in paths[:200]], np.random.default_rng(0)
     names = [[f"scene_{n // 100}/{n:08d}_{view}.jpeg" for view in (1, 2)] for n in range(PAIRS)]
     for name, photo in zip(itertools.chain(*names), itertools.cycle(photos)):
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
-        view = augmentation.window(photo, (256, 256), rng.random())
+        view = spatial.largest_window(photo, (256, 256), rng.random())
         PIL.Image.fromarray(view).save(folder / name, quality=quality)
     (folder / "pairs.txt").write_text("".join(" ".join(pair) + "\n" for pair in names))
 

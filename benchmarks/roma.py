@@ -21,13 +21,13 @@ import PIL.Image
 import torch
 
 from croco_jax import config
-from croco_jax.data.stage import Stage
 from croco_jax.formats import images
 from croco_jax.geometry.cameras import Lens
 from croco_jax.localization import matchers
 from croco_jax.localization.settings import LocalizeSettings
-from croco_jax.matching.effort import CROPS, Linker
-from croco_jax.matching.pictures import Picture
+from croco_jax.matching.matcher import MatchImage
+from croco_jax.matching.two_view import CROPS, PairMatcher
+from croco_jax.utils.stage import Stage
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
 from tests import oracles
@@ -37,7 +37,7 @@ MANIFESTS = {"weights": "roma_outdoor", "dinov2": "dinov2_vitl14", "detector": "
 
 def picture(key, path):
     image = images.read_image(Path(path))
-    return Picture.of(
+    return MatchImage.of(
         key, lambda: image, Lens.centred(image.shape[:2], None)._replace(origin="given")
     )
 
@@ -58,7 +58,7 @@ def main():
             torch.save(states[key], values["matcher"][key])
         settings = LocalizeSettings.checked(values, "")
         matcher = matchers.build(settings, Stage(Path(folder, "stage"), "keypoints"))
-        linker = Linker(matcher, settings.effort, settings.verification, 0)
+        linker = PairMatcher(matcher, settings.effort, settings.verification, 0)
         a, b = picture("a", first), picture("b", second)
         for box in CROPS:  # Compiles, and encodes the earlier frame.
             matcher.warper._encoding(a.cropped(box))

@@ -17,10 +17,10 @@ from pathlib import Path
 from typing import NamedTuple
 
 from croco_jax import config
-from croco_jax.training import costs, hlo
+from croco_jax.training import costs
 from croco_jax.training.accelerators import Accelerator
+from croco_jax.training.plan import Simulator
 from croco_jax.training.settings import TrainSettings
-from croco_jax.training.simulation import Simulator
 
 RATES = {"bf16": 600e12, "tf32": 300e12, "f32": 50e12, "attention": 250e12}
 BANDWIDTH, LAUNCH = 2.8e12, 2e-6
@@ -64,11 +64,11 @@ def product(op):
     return Product(flops, "tf32" if unit == "f32" and not exact else unit)
 
 
-def kernels(program, computation=hlo.ENTRY):
+def kernels(program, computation=costs.ENTRY):
     for op in program[computation]:
         if op.opcode in FREE or op.opcode.endswith("-done"):
             continue
-        if op.opcode.startswith(hlo.COLLECTIVES):
+        if op.opcode.startswith(costs.COLLECTIVES):
             continue
         if op.opcode in ("while", "call", "async-start"):
             yield from list(kernels(program, op.callee)) * op.repeats
@@ -90,7 +90,7 @@ def kernels(program, computation=hlo.ENTRY):
 
 def report(text, examples, rows=12):
     """Prints where the time goes, by kind of kernel and by source, and returns the totals."""
-    found = list(kernels(hlo.parse(text)))
+    found = list(kernels(costs.parse_hlo(text)))
     total = math.fsum(kernel.seconds for kernel in found)
     by_kind, by_source = Counter(), Counter()
     for kernel in found:

@@ -29,15 +29,15 @@ def _build(name, checkout, batch_size, need_gpu):
     else:
         os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"  # The others need the card too.
         from croco_jax import config
-        from croco_jax.training import benchmarking, devices
+        from croco_jax.training import benchmark, devices
         from croco_jax.training.settings import TrainSettings
 
         overrides = [f"data.batch_size={batch_size}", f"model.positions={positions}"]
         settings = TrainSettings.of(config.resolve("pretrain/croco_b16", overrides))
-        _contender = benchmarking.Bench(settings)
+        _contender = benchmark.Bench(settings)
         _contender.peak_memory = devices.peak_memory
         _contender.product_flops_per_second = functools.partial(
-            benchmarking.product_flops_per_second, _contender.compute.dtype
+            benchmark.product_flops_per_second, _contender.compute.dtype
         )
     _contender.seconds(2)
 

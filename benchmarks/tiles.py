@@ -19,8 +19,8 @@ import croco_jax
 from croco_jax import config, tasks
 from croco_jax.formats import images
 from croco_jax.models import patches
-from croco_jax.weights import official, tensor_files
-from croco_jax.weights.saved import Saved
+from croco_jax.weights import croco, tensor_files
+from croco_jax.weights.checkpoints import SavedModel
 
 
 def main():
@@ -35,7 +35,7 @@ def main():
     variables = jax.jit(tasks.build(values, tasks.Compute()).init)(jax.random.key(0))
     with tempfile.TemporaryDirectory() as folder:
         file = Path(folder, "flow.pth")
-        tensor_files.write(file, official.contents(Saved(values, variables)))
+        tensor_files.write(file, croco.to_tensor_file(SavedModel(values, variables)))
         ours, stored = croco_jax.load(file), torch.load(file, weights_only=False)
     args = stored["args"]
     theirs = CroCoDownstreamBinocular(

@@ -13,9 +13,9 @@ import numpy as np
 import psutil
 
 from croco_jax.data.readers import colmap_models, nyu
-from croco_jax.data.rooms import scans
+from croco_jax.data.rooms import meshes
 from croco_jax.errors import InputError
-from croco_jax.formats import displacements, images, kitti, stereo_calibration, video
+from croco_jax.formats import calibration, flow, images, kitti, video
 from croco_jax.weights import tensor_files
 
 SPARE_BYTES = 2**29
@@ -38,7 +38,7 @@ def npy(path):
     with path.open("wb") as file:
         header = {"descr": "<f4", "fortran_order": False, "shape": (10**6, 10**6)}
         np.lib.format.write_array_header_1_0(file, header)
-    displacements.read_npy(path)
+    flow.read_npy(path)
 
 
 def avi(path):
@@ -99,11 +99,11 @@ def _safetensors():
 
 
 def _calibration(path):
-    stereo_calibration.read([path], (16, 16))
+    calibration.read_stereo([path], (16, 16))
 
 
 def _mesh(path):
-    scans.read(path, "z")
+    meshes.read(path, "z")
 
 
 PLY = "ply\nformat {} 1.0\nelement vertex 4000000000\nproperty float x\nend_header\n0\n"
@@ -113,11 +113,11 @@ ROS = f"{ALIASES}camera_matrix: {{data: *a9}}\nprojection_matrix: 0\n".encode()
 FILES = {
     "huge.png": holding(png(10**6), images.read_image),
     "large.png": holding(png(13000), images.read_image),
-    "flow.png": holding(png(10**6), displacements.read_flow),
+    "flow.png": holding(png(10**6), flow.read_flow),
     "huge.jpg": holding(jpeg(65000), images.read_photo),
     "large.jpg": holding(jpeg(13000), images.read_image),
-    "flow.flo": holding(b"PIEH" + struct.pack("<ii", 10**9, 10**9), displacements.read_flow),
-    "disparity.pfm": holding(b"Pf\n999999999 999999999\n-1\n", displacements.read_disparity),
+    "flow.flo": holding(b"PIEH" + struct.pack("<ii", 10**9, 10**9), flow.read_flow),
+    "disparity.pfm": holding(b"Pf\n999999999 999999999\n-1\n", flow.read_disparity),
     "depth.npy": npy,
     "clip.avi": avi,
     "labeled.mat": mat,
@@ -127,7 +127,7 @@ FILES = {
     "binary.ply": holding(PLY.format("binary_little_endian").encode(), _mesh),
     "scene.glb": holding(glb(), _mesh),
     "stereo.yml": holding(OPENCV, _calibration),
-    "left.yaml": holding(ROS, lambda path: stereo_calibration._read_ros(path, (16, 16))),
+    "left.yaml": holding(ROS, lambda path: calibration._read_ros(path, (16, 16))),
     "header.safetensors": holding(struct.pack("<Q", 2**60) + b"{}", tensor_files.read),
     "tensor.safetensors": holding(_safetensors(), tensor_files.read),
 }

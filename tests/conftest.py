@@ -10,9 +10,9 @@ import jax
 import pytest
 import threadpoolctl
 
-from croco_jax import files, host, pools
 from croco_jax.cli.main import main
 from croco_jax.training import devices
+from croco_jax.utils import files, host
 from tests import bucket, oracles
 from tests.helpers import SMALL, copy_folder, flags, write_seven_scenes
 
@@ -80,7 +80,7 @@ def storage():
 def _no_new_processes(request, monkeypatch):
     """Each would spend seconds on imports."""
     if not request.node.get_closest_marker("processes"):
-        monkeypatch.setattr(pools, "process_map", lambda _: contextlib.nullcontext(map))
+        monkeypatch.setattr(host, "process_map", lambda _: contextlib.nullcontext(map))
 
 
 @pytest.fixture

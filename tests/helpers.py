@@ -10,8 +10,9 @@ import numpy as np
 import PIL.Image
 import pytest
 
-from croco_jax import config, files, tasks
+from croco_jax import config, tasks
 from croco_jax.errors import InputError
+from croco_jax.utils import files
 from croco_jax.weights import downloads
 
 DINOV2 = "facebook/dinov2-small"

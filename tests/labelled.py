@@ -3,12 +3,12 @@
 import cv2
 import numpy as np
 
-from croco_jax.data.labelled.dataset import Labelled
+from croco_jax.data.labelled import LabelledDataset
 from tests.helpers import save
 
 
 def opened(path, kind, split="all", short_side=None):
-    return Labelled.open(str(path), [kind], split, "test", short_side, 32)
+    return LabelledDataset.open(str(path), [kind], split, "test", short_side, 32)
 
 
 def samples(path, kind, split="all"):

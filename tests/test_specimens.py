@@ -10,10 +10,10 @@ import numpy as np
 import pytest
 
 import croco_jax
-from croco_jax import files
-from croco_jax.data.footage.dataset import Footage
-from croco_jax.data.pairs.dataset import PairDataset
+from croco_jax.data.hints import StereoDataset
+from croco_jax.data.pair_dataset import PairDataset
 from croco_jax.formats import images
+from croco_jax.utils import files
 from tests import labelled
 from tests.helpers import assert_trees_equal, losses, wall_image, wall_overlap
 
@@ -60,7 +60,7 @@ def test_a_run_resumes_with_its_optimiser(cli):
 
 
 def test_hints(cli):
-    footage = Footage("footage", None, "train", (32, 64), False, "hints")
+    footage = StereoDataset("footage", None, "train", (32, 64), False, "hints")
     for frame in footage.frames:
         hint = footage.hint(frame)
         assert np.mean(hint > 0) > 0.7 and np.median(hint[hint > 0]) == pytest.approx(4, abs=0.01)

@@ -6,14 +6,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from croco_jax.data.footage import selection
+from croco_jax.data import stereo_frames
 from croco_jax.data.readers import ade, captures, flow, nyu, official_pairs, taskonomy, tum
 from croco_jax.data.scene import Scene, View
-from croco_jax.formats import calibration, challenge, kitti, stereo_calibration, times, trajectories
-from croco_jax.formats.frame_names import FrameNames
+from croco_jax.formats import calibration, kitti, timestamps, trajectories
+from croco_jax.formats.timestamps import FrameNames
 from croco_jax.geometry.cameras import Lens
-from croco_jax.localization import extra_pairs
-from croco_jax.matching.pictures import Picture
+from croco_jax.localization import view_graph
+from croco_jax.matching.matcher import MatchImage
 
 FRAMES = FrameNames(["a1.jpg", "a2.jpg", "a3.jpg"], [1, 2, 3], [1, 2, 3])
 DRIVE = "2011_09_26/2011_09_26_drive_0001_sync"
@@ -34,17 +34,19 @@ class Text(NamedTuple):
 
 def _eigen(path):
     views = [View(f"{n:010d}.png", n, None) for n in range(20)]
-    shots = selection._listed(path, [Scene("", Path(DRIVE), Path(), views)])
+    shots = stereo_frames._listed(path, [Scene("", Path(DRIVE), Path(), views)])
     return [[shot.position, shot.side] for shot in shots]
 
 
 def _extra_pairs(path):
-    pictures = [Picture.of("", None, Lens.centred((100, 200), None))] * 3
-    return [[pair, boxes] for pair, boxes in extra_pairs.read(path, FRAMES, pictures).items()]
+    pictures = [MatchImage.of("", None, Lens.centred((100, 200), None))] * 3
+    return [
+        [pair, boxes] for pair, boxes in view_graph.read_extra_pairs(path, FRAMES, pictures).items()
+    ]
 
 
 def _challenge(path):
-    rows = challenge.read(path)
+    rows = trajectories.read_challenge_table(path)
     return [[r.filename, r.drive, r.seconds - rows[0].seconds, r.cam_from_world] for r in rows]
 
 
@@ -54,7 +56,7 @@ def _tum_list(path):
 
 
 def _opencv(path):
-    return stereo_calibration.read([path], (48, 64)).projections
+    return calibration.read_stereo([path], (48, 64)).projections
 
 
 def _projection(name, shift):
@@ -130,14 +132,14 @@ TEXTS = [
         "rectification_matrix:\n  data: [1, 0, 0, 0, 1, 0, 0, 0, 1]\n"
         "projection_matrix:\n  data: [60.5, 0, 32, 0, 0, 60.5, 24, 0, 0, 0, 1, 0]\n",
         None,
-        lambda path: stereo_calibration._read_ros(path, (48, 64))[1],
+        lambda path: calibration._read_ros(path, (48, 64))[1],
         PROJECTIONS[0],
     ),
     Text(
         "times.txt",
         "0.0\n0.25\n1.5\n",
         " ",
-        lambda path: times.read_times(path, FRAMES),
+        lambda path: timestamps.read_timestamps(path, FRAMES),
         [0, 0.25, 1.5],
     ),
     Text(
@@ -145,7 +147,7 @@ TEXTS = [
         "frame,time\na1.jpg,2024-01-31 10:00:00\na2.jpg,2024-01-31 10:00:02\n"
         "a3.jpg,2024-01-31 10:01:00\n",
         ",",
-        lambda path: np.diff(times.read_times(path, FRAMES)),
+        lambda path: np.diff(timestamps.read_timestamps(path, FRAMES)),
         [2, 58],
     ),
     Text(

@@ -9,19 +9,20 @@ import numpy as np
 import PIL.Image
 from scipy.spatial.transform import Rotation
 
-from croco_jax.data.rooms import furnishing, rendering
+from croco_jax.data.rooms import generator, renderer
+from croco_jax.data.rooms.renderer import square_camera
 from croco_jax.geometry import rigid
 from tests import helpers
 
 SIZE = 320
-CAMERA = rendering.camera(SIZE)
+CAMERA = renderer.square_camera(SIZE)
 INTRINSICS = f"--intrinsics={','.join(map(str, CAMERA))}"
 
 
 @functools.cache
 def room(number=0):
-    made = furnishing.furnish(number)
-    return rendering.Renderer(made.mesh), made.walkable.mean(axis=0)
+    made = generator.furnish(number)
+    return renderer.Renderer(made.mesh), made.walkable.mean(axis=0)
 
 
 def pose(step, number=0):
@@ -62,7 +63,7 @@ def through_lens(cam_from_world, rays):
 def save_capture(folder, steps, number=0, size=64, change=lambda pose: pose, units=1000):
     """A posed RGB-D capture in the 7-Scenes layout. `change` spoils each camera-to-world pose."""
     renderer = room(number)[0]
-    helpers.save(folder / "camera-intrinsics.txt", rendering.camera(size).matrix)
+    helpers.save(folder / "camera-intrinsics.txt", square_camera(size).matrix)
     for n, step in enumerate(steps):
         stem, own = folder / "seq-01" / f"frame-{n:06d}", pose(step, number)
         depth = (renderer.depth(own, size) * units).round().astype(np.uint16)

@@ -24,14 +24,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(flags: argparse.Namespace) -> dict[str, Any]:
-    from croco_jax import files
-    from croco_jax.training import benchmarking, inheriting
+    from croco_jax.training import benchmark, warm_start
     from croco_jax.training.settings import TrainSettings
+    from croco_jax.utils import files
 
     if flags.steps < 1:
         raise InputError(f"--steps={flags.steps}: must be positive")
-    settings = inheriting.as_trained(TrainSettings.resolve(flags.config, flags.overrides))
+    settings = warm_start.with_inherited_sizes(TrainSettings.resolve(flags.config, flags.overrides))
     trace = None if flags.trace is None else str(files.local_path(flags.trace))
-    result = benchmarking.benchmark(settings, flags.steps, flags.with_input, trace)
-    _log.info(benchmarking.describe(result))
+    result = benchmark.benchmark(settings, flags.steps, flags.with_input, trace)
+    _log.info(benchmark.describe(result))
     return result | ({"trace": trace} if trace else {})

@@ -11,12 +11,13 @@ import argparse
 import functools
 from typing import Any
 
-from croco_jax.cli import model_flags
+from croco_jax.cli import flags
+from croco_jax.cli.flags import settings
 from croco_jax.errors import InputError
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    model_flags.add_arguments(parser)
+    flags.add_arguments(parser)
     add = parser.add_argument
     add("--data", required=True, metavar="DIR", help="a dataset, or several with commas")
     add("--split", metavar="S", help="such as test, all or 800-995 (the held-out one)")
@@ -31,8 +32,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(flags: argparse.Namespace) -> dict[str, Any]:
     from croco_jax.data.pipeline import Mixture
-    from croco_jax.inference.opening import open_model
-    from croco_jax.training import devices, held_out, sharding
+    from croco_jax.inference.model import open_model
+    from croco_jax.training import devices, evaluation, sharding
     from croco_jax.training.evaluation import Evaluator, predictor
 
     if flags.batch_size < 1:
@@ -41,7 +42,7 @@ def run(flags: argparse.Namespace) -> dict[str, Any]:
         raise InputError("--data: is empty")
     compute = devices.configure(flags.dtype)
     saved, _, task = open_model(
-        flags.model, model_flags.settings(flags), compute, flags.overrides, scoring=True
+        flags.model, settings(flags), compute, flags.overrides, scoring=True
     )
     if task is None:
         raise InputError(f"{flags.model}: is an encoder alone, which has no task to be scored on")
@@ -51,4 +52,4 @@ def run(flags: argparse.Namespace) -> dict[str, Any]:
     score = functools.partial(Evaluator(task, mesh, min(batch_size, data.size)), variables)
     predict = predictor(task, variables, mesh, batch_size)
     result = task.evaluate(data.datasets, score, predict)
-    return result | held_out.describe(saved, data.datasets) | {"step": saved.step}
+    return result | evaluation.describe_split(saved, data.datasets) | {"step": saved.step}

@@ -9,11 +9,12 @@ A .pth file needs the extra `torch`.
 import argparse
 from typing import Any
 
-from croco_jax.cli import model_flags
+from croco_jax.cli import flags
+from croco_jax.cli.flags import settings
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    model_flags.add_arguments(parser)
+    flags.add_arguments(parser)
     add = parser.add_argument
     add(
         "--out",
@@ -26,9 +27,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(flags: argparse.Namespace) -> dict[str, Any]:
-    from croco_jax import files
     from croco_jax.inference.export import export
+    from croco_jax.utils import files
 
     out = files.local_path(flags.out)
-    export(flags.model, out, flags.format, model_flags.settings(flags), flags.overwrite)
+    export(flags.model, out, flags.format, settings(flags), flags.overwrite)
     return {"file": str(out)}

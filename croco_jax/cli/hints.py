@@ -9,7 +9,7 @@ Run it again to continue. Then train with --config.data.hints=DIR.
 import argparse
 from typing import Any
 
-from croco_jax.cli import values
+from croco_jax.cli import flags
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -22,20 +22,20 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--out", required=True, metavar="DIR", help="a folder outside SOURCE")
     add("--nearest", type=float, metavar="METRES", help="of anything seen (3.7 baselines)")
     add("--width", type=int, metavar="PIXELS", help="wider images are shrunk for matching (1024)")
-    values.add_shard_arguments(parser)
+    flags.add_shard_arguments(parser)
 
 
 def run(flags: argparse.Namespace) -> dict[str, Any]:
-    from croco_jax import files
-    from croco_jax.data.footage import hinting
-    from croco_jax.data.footage.hints import HintSettings
-    from croco_jax.data.jobs import Share
+    from croco_jax.data.hints import HintSettings
+    from croco_jax.prepare import hints
+    from croco_jax.utils import files
+    from croco_jax.utils.output_folder import JobShard
 
     given = {
         n: value for n in HintSettings.model_fields if (value := getattr(flags, n)) is not None
     }
     settings, share = (
         HintSettings.checked(given, "--"),
-        Share.checked(flags.shard_index, flags.shard_count),
+        JobShard.checked(flags.shard_index, flags.shard_count),
     )
-    return hinting.build(flags.source, files.local_path(flags.out), settings, share)
+    return hints.build(flags.source, files.local_path(flags.out), settings, share)

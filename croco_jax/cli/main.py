@@ -8,7 +8,6 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import croco_jax
-from croco_jax import host, messages
 from croco_jax.cli import (
     benchmark,
     configs,
@@ -23,6 +22,7 @@ from croco_jax.cli import (
     train,
 )
 from croco_jax.errors import DivergedError, InputError, RunError, StoppedError
+from croco_jax.utils import host, messages
 
 # A verb's module imports its work inside `run`, so that --help answers at once.
 _VERBS = {

@@ -22,10 +22,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(flags: argparse.Namespace) -> dict[str, Any]:
-    from croco_jax import files
-    from croco_jax.data.labelled import packing
-    from croco_jax.data.labelled.dataset import check_examples
-    from croco_jax.data.labelled.discovery import Source
+    from croco_jax.data.labelled import LabelledSource, check_examples
+    from croco_jax.prepare import pack
+    from croco_jax.utils import files
 
     if not 16 <= flags.size <= 2048:
         raise InputError(f"--size={flags.size}: must be between 16 and 2048")
@@ -34,9 +33,11 @@ def run(flags: argparse.Namespace) -> dict[str, Any]:
         str(files.any_path(flags.source))
     ):
         raise InputError(f"--out={flags.out}: is the source, whose files it would hide")
-    found = Source(flags.source, flags.size).all_of((flags.kinds or "").replace(",", " ").split())
+    found = LabelledSource(flags.source, flags.size).all_of(
+        (flags.kinds or "").replace(",", " ").split()
+    )
     for collection in found:
         check_examples(flags.source, collection, collection.entries)
-    packing.pack(found, out)
+    pack.pack(found, out)
     counts = {collection.kind: len(collection.entries) for collection in found}
     return {"examples": sum(counts.values()), "kinds": counts}

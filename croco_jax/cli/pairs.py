@@ -10,7 +10,7 @@ Run it again to continue, or with other sources to add them.
 import argparse
 from typing import Any
 
-from croco_jax.cli import values
+from croco_jax.cli import flags
 from croco_jax.errors import InputError
 
 
@@ -28,9 +28,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--min_overlap", type=float, metavar="X", help="least co-visibility (default 0.5)")
     add("--max_pairs", type=int, metavar="N", help="most for each scene (1000; for a room, 100)")
     add("--size", type=int, metavar="PIXELS", help="short side of the stored images (256)")
-    add(
-        "--frames", type=values.frame_range, metavar="A-B", help="only these frames of each capture"
-    )
+    add("--frames", type=flags.frame_range, metavar="A-B", help="only these frames of each capture")
     add("--spread", type=float, metavar="X", help="of rendered views (1, the paper's)")
     add("--seed", type=int, metavar="N", help="of the choice of pairs (0)")
     add("--method", metavar="M", help="mined (the default), consecutive or transformed")
@@ -42,23 +40,23 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="this share of them is for validation; 0 undoes it",
     )
     add("--hold_out_frames", type=float, metavar="X", help="or this share, at each capture's end")
-    values.add_shard_arguments(parser)
+    flags.add_shard_arguments(parser)
 
 
 def run(flags: argparse.Namespace) -> dict[str, Any]:
-    from croco_jax import files
-    from croco_jax.data.jobs import Share
-    from croco_jax.data.pairs import building, discovery, scanned, sources, splitting, unposed
-    from croco_jax.data.pairs.settings import PairSettings
+    from croco_jax.prepare.pairs import build, from_mesh, from_rgbd, from_video, inputs, parts
+    from croco_jax.prepare.pairs.plan import PairSettings
+    from croco_jax.utils import files
+    from croco_jax.utils.output_folder import JobShard
 
     given = {name: getattr(flags, name, None) for name in PairSettings.model_fields}
     settings = PairSettings.checked({k: v for k, v in given.items() if v is not None}, "--")
-    share = Share.checked(flags.shard_index, flags.shard_count)
-    out, found = files.any_path(flags.out), discovery.find_sources(flags.sources)
+    share = JobShard.checked(flags.shard_index, flags.shard_count)
+    out, found = files.any_path(flags.out), inputs.find_sources(flags.sources)
     uses: dict[str, tuple[Any, str]] = {
-        "frames": (splitting.IN_TIME, "a capture or footage"),
-        "spread": ((sources.Room, scanned.Scan), "a room or a mesh"),
-        "up": (scanned.Scan, "a mesh"),
+        "frames": (parts.IN_TIME, "a capture or footage"),
+        "spread": ((from_rgbd.RoomSource, from_mesh.MeshSource), "a room or a mesh"),
+        "up": (from_mesh.MeshSource, "a mesh"),
     }
     for flag, (kinds, words) in uses.items():
         if given[flag] is not None and not any(
@@ -66,7 +64,7 @@ def run(flags: argparse.Namespace) -> dict[str, Any]:
         ):
             raise InputError(f"--{flag}: applies to {words}, and no source is one")
     if settings.method == "consecutive" and not all(
-        isinstance(s, unposed.Footage) for s in found.values()
+        isinstance(s, from_video.VideoSource) for s in found.values()
     ):
         raise InputError("--method=consecutive: applies only to videos and folders of photos")
-    return building.build(found, out, settings, share)
+    return build.build(found, out, settings, share)

@@ -30,10 +30,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(flags: argparse.Namespace) -> dict[str, Any]:
-    from croco_jax.training import inheriting, planning
+    from croco_jax.training import plan, warm_start
     from croco_jax.training.accelerators import Accelerator
+    from croco_jax.training.plan import Simulator
     from croco_jax.training.settings import TrainSettings
-    from croco_jax.training.simulation import Simulator
 
     given = {k: v for k in ("examples", "utilization") if (v := getattr(flags, k)) is not None}
     if given.get("examples", 1) < 1:
@@ -41,8 +41,8 @@ def run(flags: argparse.Namespace) -> dict[str, Any]:
     if not 0 < given.get("utilization", 1) <= 1:
         raise InputError(f"--utilization={flags.utilization}: must be above 0 and at most 1")
     accelerator = Accelerator.named(flags.accelerator)
-    settings = inheriting.as_trained(TrainSettings.resolve(flags.config, flags.overrides))
+    settings = warm_start.with_inherited_sizes(TrainSettings.resolve(flags.config, flags.overrides))
     settings.check_batch(accelerator.chips)
-    result = planning.plan(settings, Simulator(accelerator), **given)
-    _log.info(planning.describe(result))
+    result = plan.make_plan(settings, Simulator(accelerator), **given)
+    _log.info(plan.describe(result))
     return result

@@ -10,21 +10,22 @@ import argparse
 import logging
 from typing import Any
 
-from croco_jax.cli import model_flags, values
+from croco_jax.cli import flags
+from croco_jax.cli.flags import settings
 from croco_jax.errors import InputError
 
 _log = logging.getLogger(__name__)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    model_flags.add_arguments(parser)
+    flags.add_arguments(parser)
     add = parser.add_argument
     add("first", metavar="IMAGE")
     add("second", metavar="IMAGE", nargs="?", help="the second view, for a two-view model")
     add("--out", required=True, metavar="DIR", help="a folder for the results and their picture")
     add(
         "--intrinsics",
-        type=values.intrinsics,
+        type=flags.intrinsics,
         metavar="fx,fy,cx,cy",
         help="for pose, depth and Depth Hints (EXIF's, or the training camera's)",
     )
@@ -32,10 +33,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(flags: argparse.Namespace) -> dict[str, Any]:
-    from croco_jax import files
     from croco_jax.inference import model, results
-    from croco_jax.inference.opening import open_model
+    from croco_jax.inference.model import open_model
     from croco_jax.training import devices
+    from croco_jax.utils import files
 
     if (flags.seed or 0) < 0:
         raise InputError(f"--seed={flags.seed}: must not be negative")
@@ -43,7 +44,7 @@ def run(flags: argparse.Namespace) -> dict[str, Any]:
     paths = [files.local_path(path) for path in (flags.first, flags.second) if path is not None]
     views, _ = model.read_views(*paths)
     compute = devices.configure("float32")
-    opened = open_model(flags.model, model_flags.settings(flags), compute, flags.overrides)
+    opened = open_model(flags.model, settings(flags), compute, flags.overrides)
     loaded = model.Model(opened, compute)
     given = {
         name: value

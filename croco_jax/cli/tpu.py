@@ -13,12 +13,12 @@ import logging
 import sys
 from typing import Any
 
-from croco_jax import files
 from croco_jax.cli import main as commands
 from croco_jax.errors import InputError, RunError
-from croco_jax.pods import gcloud, reports
-from croco_jax.pods.job import Job, JobFolder, Place, Request
+from croco_jax.pods import gcloud
+from croco_jax.pods.job import Job, JobFolder, LaunchRequest, Place, read_log, reports_folder
 from croco_jax.training.accelerators import Accelerator
+from croco_jax.utils import files
 
 _log = logging.getLogger("croco_jax.cli.tpu")
 
@@ -81,13 +81,15 @@ def _progress(job: Job) -> dict[str, Any]:
 
 def _run(flags: argparse.Namespace, folder: JobFolder) -> dict[str, Any]:
     """Check a run, get a slice, train and watch; or reattach to the run of that name."""
-    from croco_jax.pods import launching
+    from croco_jax.pods import launch
 
     if not flags.train_flags:
         raise InputError("give the flags of `croco-jax train` after --")
     train = commands.parse(["train", *flags.train_flags])
     flags.accelerator = Accelerator.named(flags.accelerator).name
-    request = Request.checked({name: getattr(flags, name) for name in Request.model_fields}, "--")
+    request = LaunchRequest.checked(
+        {name: getattr(flags, name) for name in LaunchRequest.model_fields}, "--"
+    )
     if not flags.dry_run and folder.exists() and not (job := folder.read()).ended:
         old, new = job.request.model_dump(), request.model_dump()
         new["project"] = new["project"] or old["project"]
@@ -96,16 +98,16 @@ def _run(flags: argparse.Namespace, folder: JobFolder) -> dict[str, Any]:
                 f"{request.name}: is running with other flags ({'; '.join(changed)}); stop it first"
             )
         _log.info(f"Reattaching to {request.name}, which keeps the code that it was launched with.")
-        launching.ensure_watcher(folder)
+        launch.ensure_watcher(folder)
     else:
-        draft = launching.Draft.of(request, train.config, train.workdir, train.overrides)
+        draft = launch.Draft.of(request, train.config, train.workdir, train.overrides)
         if flags.dry_run:
-            return launching.rehearse(draft, flags.ignore)
-        job = launching.launch(draft, folder, flags.ignore)
+            return launch.dry_run(draft, flags.ignore)
+        job = launch.launch(draft, folder, flags.ignore)
     if not (flags.detach or job.ended):
         _log.info("Ctrl-C leaves the run going; `launch/tpu.sh stop` ends it.")
         try:
-            job = launching.follow(folder)
+            job = launch.follow(folder)
         except KeyboardInterrupt:
             _log.info(f"\n{request.name} goes on, and its slice still costs money.")
             sys.exit(130)
@@ -131,18 +133,18 @@ def _logs(flags: argparse.Namespace, folder: JobFolder) -> dict[str, Any]:
         raise InputError(f"--worker={worker}: the workers are 0 to {job.hosts - 1}")
     print(f"==> watcher <==\n{folder.log.read_text(errors='replace')}")
     if job.attempt:
-        print(f"==> worker {worker} <==\n{reports.read_log(job, worker)}")
-    return {"watcher": str(folder.log), "workers": job.attempt and str(reports.folder(job))}
+        print(f"==> worker {worker} <==\n{read_log(job, worker)}")
+    return {"watcher": str(folder.log), "workers": job.attempt and str(reports_folder(job))}
 
 
 def _stop(flags: argparse.Namespace, folder: JobFolder) -> dict[str, Any]:
     """Save, end the run, and delete the slice if it was created for it."""
-    from croco_jax.pods import launching
+    from croco_jax.pods import launch
 
     if not (job := folder.read()).ended:
         folder.stop_request.touch()
-        launching.ensure_watcher(folder)
-        job = launching.follow(folder)
+        launch.ensure_watcher(folder)
+        job = launch.follow(folder)
         if job.outcome == "failed":
             raise RunError(job.message)
     return _summary(job)

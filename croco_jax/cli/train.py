@@ -20,11 +20,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(flags: argparse.Namespace) -> dict[str, Any]:
-    from croco_jax import config, files
-    from croco_jax.data.pairs.rendered import render_rooms
-    from croco_jax.training import cluster, devices, loop
+    from croco_jax import config
+    from croco_jax.prepare.pairs.build import render_rooms
+    from croco_jax.training import devices, distributed, loop
     from croco_jax.training.settings import TrainSettings
-    from croco_jax.weights import reading
+    from croco_jax.utils import files
+    from croco_jax.weights import model_files
 
     values = config.resolve(flags.config, flags.overrides)
     explicit = config.explicit_keys(flags.config, flags.overrides)
@@ -34,10 +35,10 @@ def run(flags: argparse.Namespace) -> dict[str, Any]:
     )
     workdir = files.any_path(default if flags.workdir is None else flags.workdir)
     if rooms is not None and not settings.data.path:
-        reading.require_extras(settings.init_from)
+        model_files.require_extras(settings.init_from)
         devices.configure_training(settings)
-        rendered = render_rooms(rooms, workdir / "pairs", write=cluster.leads())
-        cluster.wait_for_all("rooms")
+        rendered = render_rooms(rooms, workdir / "pairs", write=distributed.is_main_process())
+        distributed.wait_for_all("rooms")
         values["data"]["path"] = str(rendered.training)
         values["data"]["validation_path"] = settings.data.named_validation or str(rendered.unseen)
         settings = TrainSettings.of(values, explicit)

@@ -26,7 +26,7 @@ def _hash(content: bytes) -> int:
     return int.from_bytes(hashlib.blake2b(content, digest_size=8).digest(), "little")
 
 
-def of_name(*parts: Any) -> int:
+def name_id(*parts: Any) -> int:
     """Identifies what has no file of its own, such as a rendered room."""
     return _hash(json.dumps(parts).encode())
 
@@ -39,7 +39,7 @@ def _of_stream(file: IO[bytes]) -> int:
     return _hash(b"".join([str(size).encode(), *pieces]))
 
 
-def of_image(image: Path | bytes | np.ndarray) -> int:
+def image_id(image: Path | bytes | np.ndarray) -> int:
     """A file and its bytes have the same id. One that cannot be read goes by its path."""
     if not isinstance(image, Path):
         return _of_stream(io.BytesIO(image if isinstance(image, bytes) else image.tobytes()))
@@ -47,7 +47,7 @@ def of_image(image: Path | bytes | np.ndarray) -> int:
         with image.open("rb") as file:
             return _of_stream(file)
     except OSError:
-        return of_name(str(image))
+        return name_id(str(image))
 
 
 def sample(items: Iterable[_Item], name: Callable[[_Item], str], count: int) -> list[_Item]:

@@ -1,4 +1,10 @@
-"""Batches for training and evaluation.
+"""Processes that fill batches in place.
+
+Each fills its own rows of every batch, in a ring of a few batches. So memory does not grow with the
+number of workers, nothing is copied between processes, and the ring, a file that is unlinked from
+the start, cannot outlive a killed run. Grain's workers offer none of the three.
+
+Batches for training and evaluation.
 
 Order and augmentation depend only on the seed and on an example's position in the stream, so a
 run resumes by seeking, and the number of threads, workers or hosts changes nothing.
@@ -12,17 +18,99 @@ import functools
 import itertools
 import logging
 import math
-from collections.abc import Callable, Generator, Sequence
+import multiprocessing
+import os
+import pickle
+import signal
+import traceback
+from collections.abc import Callable, Generator, Iterator, Sequence
+from multiprocessing.connection import Connection
 from typing import Any, NamedTuple, Protocol, runtime_checkable
 
 import numpy as np
 
-from croco_jax import buckets, files, pools
-from croco_jax.data import workers
-from croco_jax.errors import InputError
+from croco_jax.errors import InputError, RunError
 from croco_jax.formats.images import UnreadableImageError
+from croco_jax.utils import buckets, files, host
 
-Example = workers.Example
+Example = dict[str, np.ndarray]
+Source = Callable[[np.ndarray], Iterator[Example]]  # Gives those rows of batch after batch.
+
+_RING = 4
+
+
+def _as_arrays(memory: dict[str, Any], blank: Example) -> list[Example]:
+    return [
+        {
+            name: np.frombuffer(memory[name], like.dtype).reshape(_RING, -1, *like.shape)[slot]
+            for name, like in blank.items()
+        }
+        for slot in range(_RING)
+    ]
+
+
+def fill_batch(batch: Example, places: range, examples: Iterator[Example]) -> None:
+    for place in places:
+        for name, array in next(examples).items():
+            batch[name][place] = array
+
+
+def _work(parent: Connection, memory: dict[str, Any], job: bytes) -> None:
+    # A scheduler signals every process, and the trainer needs batches until it has saved.
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    host.start_worker()
+    # Before the job is unpickled, which imports JAX and OpenCV.
+    os.environ.update(JAX_PLATFORMS="cpu", CUDA_VISIBLE_DEVICES="", OPENCV_FOR_THREADS_NUM="1")
+    os.environ.pop("JAX_COORDINATOR_ADDRESS", None)
+    with contextlib.suppress(EOFError, ConnectionError):  # The parent is gone.
+        try:
+            source, blank, rows, places = pickle.loads(job)
+            examples = source(rows)
+            for batch in itertools.cycle(_as_arrays(memory, blank)):
+                parent.recv()
+                fill_batch(batch, places, examples)
+                parent.send(None)
+        except Exception as error:
+            error.add_note(f"In a loader process:\n{traceback.format_exc()}")
+            parent.send(error)
+            while True:  # Unread requests would reset the connection, and lose the error.
+                parent.recv()
+
+
+def worker_batches(
+    source: Source, blank: Example, rows: np.ndarray, count: int, workers: int
+) -> Generator[Example, None, None]:
+    """`count` batches of `rows`. Each is overwritten once the next is asked for."""
+    context = multiprocessing.get_context("spawn")
+    memory = {
+        n: context.RawArray("B", _RING * len(rows) * like.nbytes) for n, like in blank.items()
+    }
+    ring, pipes = _as_arrays(memory, blank), []
+    bounds = np.linspace(0, len(rows), min(workers, len(rows)) + 1).astype(int).tolist()
+    with contextlib.ExitStack() as stack:
+        for start, stop in itertools.pairwise(bounds):
+            ours, theirs = context.Pipe()
+            job = pickle.dumps((source, blank, rows[start:stop], range(start, stop)))
+            process = context.Process(target=_work, args=(theirs, memory, job), daemon=True)
+            with theirs:
+                process.start()
+            pipes.append(stack.enter_context(ours))
+            stack.callback(process.join)
+            stack.callback(process.kill)
+        asked = 0
+        for number in range(count):
+            try:
+                for pipe, _ in itertools.product(pipes, range(asked, min(count, number + _RING))):
+                    pipe.send(None)
+                asked, errors = number + _RING, [pipe.recv() for pipe in pipes]
+            except (EOFError, ConnectionError):
+                raise RunError("a loader process has died, perhaps for lack of memory") from None
+            if any(errors):
+                raise next(filter(None, errors))
+            yield ring[number % _RING]
+
+
 Prepare = Callable[[Any, np.random.Generator], Example]
 
 _ORDER, _AUGMENTATION, _SCHEDULE = 0, 1, 2  # Keep the random streams of one seed apart.
@@ -64,7 +152,7 @@ class Mixture(NamedTuple):
             raise InputError(f"{key} is not set; give a dataset with --config.{key}=DIR")
         weighted = any(weight is not None for _, weight in entries)
         weights = [weight or 1.0 for _, weight in entries] if weighted else None
-        in_bucket = any(buckets.holds(path) for path, _ in entries)
+        in_bucket = any(buckets.is_bucket_path(path) for path, _ in entries)
         return cls([open_dataset(path) for path, _ in entries], weights, in_bucket)
 
     @property
@@ -207,12 +295,12 @@ class Stream(NamedTuple):
     ) -> Generator[Example, None, None]:
         """A batch may be overwritten once the next is asked for. `blank` gives the shapes."""
         if processes:
-            yield from workers.batches(self.examples, blank, rows, len(self.steps), processes)
+            yield from worker_batches(self.examples, blank, rows, len(self.steps), processes)
             return
         batch = {name: np.empty((len(rows), *a.shape), a.dtype) for name, a in blank.items()}
         with contextlib.closing(self.examples(rows)) as examples:
             for _ in self.steps:
-                workers.fill(batch, range(len(rows)), examples)
+                fill_batch(batch, range(len(rows)), examples)
                 yield batch
 
 
@@ -234,6 +322,6 @@ def evaluation_batch(
         return example_at(datasets[which], index - starts[which])
 
     distinct, repeats = np.unique(np.minimum(numbers, count - 1), return_inverse=True)
-    examples = pools.for_each(example, distinct.tolist())
+    examples = host.map_in_threads(example, distinct.tolist())
     batch = {name: np.stack([examples[n][name] for n in repeats]) for name in examples[0]}
     return batch | {"real": numbers < count}

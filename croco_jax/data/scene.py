@@ -11,7 +11,7 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 
 from croco_jax.data.stereo_rig import Rig
-from croco_jax.formats import challenge, frame_names, images, times, trajectories
+from croco_jax.formats import images, timestamps, trajectories
 from croco_jax.formats.images import Image
 from croco_jax.formats.video import VideoTags
 from croco_jax.geometry.cameras import Camera, Distortion
@@ -57,7 +57,7 @@ class View:
         return cls(name, index, functools.partial(images.read_image, path), files=(path,), **known)
 
 
-class Selection(NamedTuple):
+class FrameSelection(NamedTuple):
     """Selects the frames whose numbers are in `ranges`, if any, and of these every n-th."""
 
     ranges: Sequence[tuple[int, int]] = ()
@@ -104,12 +104,12 @@ class Scene:
     right_views: Sequence[View] = ()
     rig: Rig | None = None
     video: VideoTags | None = None
-    table: Sequence[tuple[challenge.Entry, int]] = ()
+    table: Sequence[tuple[trajectories.ChallengeRow, int]] = ()
     from_zero: bool = False
 
     @functools.cached_property
-    def names(self) -> frame_names.FrameNames:
-        return frame_names.FrameNames(
+    def names(self) -> timestamps.FrameNames:
+        return timestamps.FrameNames(
             [view.name for view in self.views],
             [view.index for view in self.views],
             self.listed,
@@ -126,7 +126,7 @@ class Scene:
         """The times or else, where their gaps are uneven as in thinned footage, the numbers."""
         numbers = [view.index for view in self.views]
         uneven = len({b - a for a, b in itertools.pairwise(numbers)}) > 1
-        dated = all(frame_names.has_date(view.name) for view in self.views)
+        dated = all(timestamps.has_date(view.name) for view in self.views)
         return self.times or (numbers if uneven and not dated else None)
 
     def consecutive(self) -> list[tuple[int, int]]:
@@ -140,7 +140,7 @@ class Scene:
     def stereo_files(self, position: int) -> tuple[Path, Path]:
         return self.views[position].files[0], self.right_views[position].files[0]
 
-    def selected(self, selection: Selection) -> "Scene":
+    def selected(self, selection: FrameSelection) -> "Scene":
         wanted = selection.filter()
         kept = [n for n, view in enumerate(self.views) if wanted(view.index)]
         moved = {old: new for new, old in enumerate(kept)}
@@ -166,14 +166,14 @@ class Scene:
         )
 
     def with_times(self, path: Path) -> "Scene":
-        return self.with_each("time", times.read_times(path, self.names).tolist())
+        return self.with_each("time", timestamps.read_timestamps(path, self.names).tolist())
 
     def with_kitti_poses(self, path: Path) -> "Scene":
         poses = self.names.rows_of(trajectories.read_kitti_poses(path), path)
         return self.with_each("cam_from_world", poses)
 
 
-class Reading(NamedTuple):
+class ReadOptions(NamedTuple):
     """What a verb asks of a reader.
 
     Attributes:
@@ -182,13 +182,13 @@ class Reading(NamedTuple):
         amend: Adds what the user has said of the scene, before it is validated.
     """
 
-    selection: Selection = Selection()
+    selection: FrameSelection = FrameSelection()
     frames_folder: Path | None = None
     mask: Path | None = None
     amend: Callable[[Scene], Scene] | None = None
 
 
-def spread(items: Sequence[_Item], count: int) -> list[_Item]:
+def evenly_spaced(items: Sequence[_Item], count: int) -> list[_Item]:
     """Returns at most `count` items, evenly spaced from the first on."""
     count = min(count, len(items))
     return [items[n * len(items) // count] for n in range(count)]

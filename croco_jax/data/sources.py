@@ -7,7 +7,6 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from croco_jax import files, pools
 from croco_jax.data import validation
 from croco_jax.data.readers import (
     captures,
@@ -18,13 +17,14 @@ from croco_jax.data.readers import (
     stereo_footage,
     video_frames,
 )
-from croco_jax.data.scene import Reading, Scene, spread
+from croco_jax.data.scene import ReadOptions, Scene, evenly_spaced
 from croco_jax.errors import InputError
+from croco_jax.utils import files, host
 
 _VALIDATED = 8  # Sequences of a published stereo dataset, which has thousands of them.
 
 
-class Layout(NamedTuple):
+class SceneLayout(NamedTuple):
     """A form in which a scene is stored.
 
     Attributes:
@@ -34,24 +34,24 @@ class Layout(NamedTuple):
     """
 
     recognizes: Callable[[Path, list[Path]], bool]
-    read: Callable[[Path, Path, Reading], Scene]
+    read: Callable[[Path, Path, ReadOptions], Scene]
     nested: bool = False
 
 
-RGBD = Layout(captures.recognizes, captures.read_scene)
-COLMAP = Layout(colmap_models.recognizes, colmap_models.read_scene)
-NERFSTUDIO = Layout(nerfstudio.recognizes, nerfstudio.read_scene)
-CHALLENGE = Layout(driving.recognizes_challenge, driving.read_challenge)
-KITTI = Layout(driving.recognizes_kitti, driving.read_kitti)
-STEREO = Layout(stereo_footage.recognizes, stereo_footage.read_scene, nested=True)
-PHOTOS = Layout(photos.recognizes, photos.read_scene, nested=True)
-VIDEO = Layout(video_frames.recognizes, video_frames.read_scene)
+RGBD = SceneLayout(captures.recognizes, captures.read_scene)
+COLMAP = SceneLayout(colmap_models.recognizes, colmap_models.read_scene)
+NERFSTUDIO = SceneLayout(nerfstudio.recognizes, nerfstudio.read_scene)
+CHALLENGE = SceneLayout(driving.recognizes_challenge, driving.read_challenge)
+KITTI = SceneLayout(driving.recognizes_kitti, driving.read_kitti)
+STEREO = SceneLayout(stereo_footage.recognizes, stereo_footage.read_scene, nested=True)
+PHOTOS = SceneLayout(photos.recognizes, photos.read_scene, nested=True)
+VIDEO = SceneLayout(video_frames.recognizes, video_frames.read_scene)
 
 
-class Location(NamedTuple):
+class SceneLocation(NamedTuple):
     """Where a scene lies. It is cheap to find, and can be sent to another process to be opened."""
 
-    layout: Layout
+    layout: SceneLayout
     path: Path
     root: Path
 
@@ -66,14 +66,14 @@ def scene_name(path: Path, root: Path) -> str:
 
 
 def recognize(
-    path: Path, entries: list[Path], root: Path, layouts: Sequence[Layout]
-) -> Location | None:
+    path: Path, entries: list[Path], root: Path, layouts: Sequence[SceneLayout]
+) -> SceneLocation | None:
     """Returns the scene at `path`, by the first of `layouts` that fits."""
     layout = next((layout for layout in layouts if layout.recognizes(path, entries)), None)
-    return Location(layout, path, root) if layout else None
+    return SceneLocation(layout, path, root) if layout else None
 
 
-def find_scenes(root: Path, layouts: Sequence[Layout]) -> Iterator[Location]:
+def find_scenes(root: Path, layouts: Sequence[SceneLayout]) -> Iterator[SceneLocation]:
     """Yields the scenes in a folder and, to any depth, below it."""
     if not root.is_dir():
         raise InputError(f"{root}: {'is not a folder' if root.exists() else 'no such folder'}")
@@ -84,20 +84,22 @@ def find_scenes(root: Path, layouts: Sequence[Layout]) -> Iterator[Location]:
                 entries.clear()
 
 
-def _read(reading: Reading, location: Location) -> Scene:
+def _read(reading: ReadOptions, location: SceneLocation) -> Scene:
     scene = location.layout.read(location.path, location.root, reading)
     if scene.listed is None and scene.video is None:
         scene = dataclasses.replace(scene, listed=[view.index for view in scene.views])
     return reading.amend(scene) if reading.amend else scene
 
 
-def open_scenes(locations: Sequence[Location], reading: Reading | None = None) -> list[Scene]:
+def open_scenes(
+    locations: Sequence[SceneLocation], reading: ReadOptions | None = None
+) -> list[Scene]:
     """Reads scenes and validates them. A mistake that would give wrong results is refused."""
-    with pools.thread_pool() as pool:
+    with host.thread_pool() as pool:
         run = pool.map if len(locations) > 1 else map
-        scenes = list(run(functools.partial(_read, reading or Reading()), locations))
+        scenes = list(run(functools.partial(_read, reading or ReadOptions()), locations))
         published = [scene for scene in scenes if scene.layout in stereo_footage.PUBLISHED]
         own = [scene for scene in scenes if scene.layout not in stereo_footage.PUBLISHED]
-        checked = [*own, *spread(published, _VALIDATED)]
+        checked = [*own, *evenly_spaced(published, _VALIDATED)]
         validation.report(checked, list(run(validation.validate, checked)))
     return scenes

@@ -6,8 +6,8 @@ from collections.abc import Callable, Iterable, Sequence
 from pathlib import PurePosixPath
 from typing import Protocol, TypeVar, runtime_checkable
 
-from croco_jax import files
 from croco_jax.errors import InputError
+from croco_jax.utils import files
 
 _Item = TypeVar("_Item")
 
@@ -50,7 +50,7 @@ def split_in(path: str) -> str | None:
     return next(filter(None, map(split_named, words)), None)
 
 
-def of_path(path: str) -> tuple[str, str | None]:
+def parse_path(path: str) -> tuple[str, str | None]:
     """Parts `DIR@SPLIT`. A folder that exists keeps an @ in its name."""
     folder, _, split = path.rpartition("@")
     is_split = re.fullmatch(r"[\w+-]+", split) or split.lower().endswith(LISTS)
@@ -88,7 +88,7 @@ def select(
     )
 
 
-def of_frames(count: int, held_out: int, split: str, gap: float = 0) -> list[str | None]:
+def split_frames(count: int, held_out: int, split: str, gap: float = 0) -> list[str | None]:
     """Returns each frame's split, when the last `held_out` of a sequence form `split`.
 
     The share `gap` of the frames, just before those, is in no split.
@@ -97,9 +97,9 @@ def of_frames(count: int, held_out: int, split: str, gap: float = 0) -> list[str
     return [*[TRAIN] * trained, *[None] * (count - held_out - trained), *[split] * held_out]
 
 
-def of_capture(count: int) -> list[str]:
+def split_capture(count: int) -> list[str]:
     """Without published lists, the last fifth of ten frames or more is for testing."""
-    return list(filter(None, of_frames(count, count // 5 if count >= 10 else 0, TEST)))
+    return list(filter(None, split_frames(count, count // 5 if count >= 10 else 0, TEST)))
 
 
 def _scene_name(parts: Sequence[str], generic: str) -> str:
@@ -112,7 +112,7 @@ def _scene_name(parts: Sequence[str], generic: str) -> str:
     return re.sub(r"^(scene\d{4})_\d\d.*", r"\1", name)  # ScanNet rescans its rooms.
 
 
-def of_scene(path: str, share: float, format_1: bool = False) -> str:
+def split_scene(path: str, share: float, format_1: bool = False) -> str:
     """Holds out `share` of all scenes, by their names alone, so that adding some moves none.
 
     Args:

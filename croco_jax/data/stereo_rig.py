@@ -11,14 +11,14 @@ from typing import Any
 import cv2
 import numpy as np
 
-from croco_jax import files
 from croco_jax.errors import InputError
 from croco_jax.formats import images
-from croco_jax.formats.stereo_calibration import Calibration, Rectification
+from croco_jax.formats.calibration import Rectification, StereoCalibration
 from croco_jax.geometry import sampling
 from croco_jax.geometry.cameras import Camera, Lens
 from croco_jax.matching import sift
-from croco_jax.matching.pictures import Picture
+from croco_jax.matching.matcher import MatchImage
+from croco_jax.utils import files
 
 _log = logging.getLogger(__name__)
 
@@ -69,7 +69,7 @@ class Rig:
     def read(self, path: Path, side: int) -> images.Image:
         """The rectified image of the left (0) or the right (1) camera."""
         image = _read_stored(path, self.size)
-        return sampling.at(image, *_maps(self, side)) if self.lenses else image
+        return sampling.sample_at(image, *_maps(self, side)) if self.lenses else image
 
     def rectify(self, pixels: np.ndarray, side: int) -> np.ndarray:
         """Returns where pixels [n, 2] of a stored image are in the rectified one."""
@@ -112,7 +112,9 @@ def _camera(where: Path, matrix: np.ndarray, size: tuple[int, int]) -> Camera:
     return camera
 
 
-def rectified(where: Path, left: np.ndarray, right: np.ndarray, size: tuple[int, int]) -> Rig:
+def rig_from_projections(
+    where: Path, left: np.ndarray, right: np.ndarray, size: tuple[int, int]
+) -> Rig:
     """From the projection matrices of images that need no more rectifying."""
     cameras = [_camera(where, matrix, size) for matrix in (left, right)]
     across, down = (left[:2, 3] - right[:2, 3]) / cameras[1][:2]
@@ -149,7 +151,7 @@ def _distinctive(features: sift.Features, chosen: np.ndarray, match: np.ndarray)
 def _cached_matches(pair: tuple[Path, Path], size: tuple[int, int], stamps: Any) -> np.ndarray:
     def features(path: Path) -> sift.Features:
         read, lens = functools.partial(_read_stored, path, size), Lens.centred(size, None)
-        return sift.detect(Picture.of("", read, lens, longest_side=_MATCHED_WIDTH), 800)
+        return sift.detect(MatchImage.of("", read, lens, longest_side=_MATCHED_WIDTH), 800)
 
     try:
         a, b = map(features, pair)
@@ -175,7 +177,7 @@ def _cached_matches(pair: tuple[Path, Path], size: tuple[int, int], stamps: Any)
 
 def _matches(pair: tuple[Path, Path], size: tuple[int, int]) -> np.ndarray:
     """Returns verified matches [n, 4] between the stored images, or none if there are too few."""
-    return _cached_matches(pair, size, tuple(map(files.stamp, pair)))
+    return _cached_matches(pair, size, tuple(map(files.size_and_mtime, pair)))
 
 
 def _offsets(rig: Rig, matches: np.ndarray) -> np.ndarray:
@@ -264,9 +266,9 @@ def _best_reading(
     return next(iter(alike.values()))
 
 
-def of_calibration(
+def rig_from_calibration(
     where: Path,
-    calibration: Calibration,
+    calibration: StereoCalibration,
     size: tuple[int, int],
     pairs: Sequence[tuple[Path, Path]],
     said: Container[str],
@@ -277,7 +279,7 @@ def of_calibration(
         counts = (4,) if lens.fisheye else (0, 4, 5, 8, 12, 14)
         if len(lens.distortion) not in counts or not np.isfinite(lens.distortion).all():
             raise InputError(f"{where}: {lens.distortion.tolist()} is no lens distortion")
-    as_stored = rectified(where, *calibration.projections, size)
+    as_stored = rig_from_projections(where, *calibration.projections, size)
     own = calibration.lenses[0].matrix if calibration.lenses else calibration.projections[0]
     if not calibration.sized and np.abs(own[:2, 2] / size[::-1] - 0.5).max() > 0.1:
         raise InputError(
@@ -298,7 +300,7 @@ def of_calibration(
         if not calibration.model_known and PINHOLE not in said:
             other = calibration.as_fisheye()
             wide = dataclasses.replace(
-                rectified(where, *other.projections, size), lenses=other.lenses
+                rig_from_projections(where, *other.projections, size), lenses=other.lenses
             )
             readings = {RAW: wide} if FISHEYE in said else {PINHOLE: raw, FISHEYE: wide}
     chosen = _best_reading(where, readings, pairs, doubtful=True) if readings else as_stored

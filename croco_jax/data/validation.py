@@ -13,13 +13,13 @@ from typing import NamedTuple
 import numpy as np
 
 from croco_jax.data import stereo_rig
-from croco_jax.data.scene import Scene, View, spread
+from croco_jax.data.scene import Scene, View, evenly_spaced
 from croco_jax.errors import InputError, UnusableFileError
 from croco_jax.formats import images, video
 from croco_jax.geometry import rigid, sampling
 from croco_jax.geometry.cameras import Camera, Lens
 from croco_jax.matching import sift, two_view
-from croco_jax.matching.pictures import Picture
+from croco_jax.matching.matcher import MatchImage
 
 _log = logging.getLogger(__name__)
 
@@ -93,10 +93,10 @@ def _moved_pairs(
 ) -> list[tuple[View, View]]:
     """Pairs some views with a later one that has moved: any convention fits a standstill."""
     posed, pairs = [view for view in views if view.cam_from_world is not None], []
-    for n in spread(range(len(posed) - 1), count):
+    for n in evenly_spaced(range(len(posed) - 1), count):
         later = posed[n + 1 : n + 31]
         poses = np.array([view.cam_from_world for view in (posed[n], *later)])
-        shifts, turns = rigid.separation(poses[0], poses[1:])
+        shifts, turns = rigid.distance_and_angle(poses[0], poses[1:])
         moved = (turns > degrees) | (shifts > distance)
         pairs.append((posed[n], later[moved.argmax() if moved.any() else len(later) // 2]))
     return pairs
@@ -192,11 +192,11 @@ def _check_focal_length(where: Path, view: View, error: float, others: dict[floa
         )
 
 
-def _features(view: View) -> tuple[Picture, sift.Features]:
+def _features(view: View) -> tuple[MatchImage, sift.Features]:
     image = view.read_image()
     size = image.shape[0], image.shape[1]
     lens = Lens(view.camera or Lens.centred(size, None).camera, size, view.distortion)
-    picture = Picture.of("", lambda: image, lens, longest_side=_MATCHED_SIDE)
+    picture = MatchImage.of("", lambda: image, lens, longest_side=_MATCHED_SIDE)
     return picture, sift.detect(picture, 800)
 
 
@@ -210,17 +210,17 @@ def _measured_motion(first: View, second: View) -> rigid.Pose | None:
 
 def _difference(stated: rigid.Pose, measured: rigid.Pose) -> float:
     """It is 0 for the same motion at any scale, and 2 for the opposite rotation or direction."""
-    turn = max(2.0, float(rigid.separation(np.eye(4), stated)[1]))
+    turn = max(2.0, float(rigid.distance_and_angle(np.eye(4), stated)[1]))
     ours, theirs = stated[:3, 3], measured[:3, 3]
     direction = np.arctan2(np.linalg.norm(np.cross(ours, theirs)), ours @ theirs) / (np.pi / 2)
-    return float(rigid.separation(stated, measured)[1] / turn + direction)
+    return float(rigid.distance_and_angle(stated, measured)[1] / turn + direction)
 
 
 def _check_poses_against_images(scene: Scene) -> None:
     errors = collections.defaultdict(list)
     pairs = [pair for views in scene.sequences() for pair in _moved_pairs(views, 4, degrees=3)]
     following = {scene.views[a]: scene.views[b] for a, b in scene.consecutive()}
-    for first, later in spread(pairs, 4):
+    for first, later in evenly_spaced(pairs, 4):
         # A car on a straight road leaves its view behind long before it turns.
         for second in dict.fromkeys([later, following[first]]):
             with contextlib.suppress(images.UnreadableImageError):
@@ -240,7 +240,7 @@ def _check_poses_against_images(scene: Scene) -> None:
 
 def _check_speed(scene: Scene) -> None:
     speeds = [
-        rigid.separation(a.cam_from_world, b.cam_from_world)[0] / abs(b.time - a.time)
+        rigid.distance_and_angle(a.cam_from_world, b.cam_from_world)[0] / abs(b.time - a.time)
         for a, b in ((scene.views[m], scene.views[n]) for m, n in scene.consecutive())
         if a.cam_from_world is not None and b.cam_from_world is not None
         if a.time is not None and b.time is not None and a.time != b.time
@@ -273,7 +273,7 @@ def _check_one_view_a_frame(scene: Scene) -> None:
     frames: list[images.Image] = []
     if scene.video and not scene.views:
         frames = [f.image for f in video.read_frames(scene.path, lambda n: n % 12 == 0, last=24)]
-    for view in spread(scene.views, 3):
+    for view in evenly_spaced(scene.views, 3):
         with contextlib.suppress(images.UnreadableImageError):
             frames.append(images.read_photo(view.files[0], at_least=240))
     arrangements: dict[str, tuple[Callable[[np.ndarray], np.ndarray], str]] = {
@@ -298,10 +298,10 @@ def validate(scene: Scene) -> float | None:
     """Refuses a scene that contradicts itself. Returns its median depth, if it has depth."""
     if scene.rig:
         last = len(scene.views) - 1
-        positions = dict.fromkeys([*spread(range(last), _STEREO_PAIRS - 1), last])
+        positions = dict.fromkeys([*evenly_spaced(range(last), _STEREO_PAIRS - 1), last])
         stereo_rig.check_pairs(scene.path, scene.rig, list(map(scene.stereo_files, positions)))
         return None
-    if maps := list(_depth_maps(spread(scene.views, _VIEWS))):
+    if maps := list(_depth_maps(evenly_spaced(scene.views, _VIEWS))):
         median = check_depth(scene.path, maps)
         for views in scene.sequences():
             _check_poses_against_depth(scene.path, views, median)

@@ -16,10 +16,10 @@ import numpy as np
 from jaxtyping import Float, Int
 
 from croco_jax.data.scene import View
-from croco_jax.data.stage import Stage
 from croco_jax.formats.images import UnreadableImageError
 from croco_jax.geometry import covisibility, rigid
 from croco_jax.geometry.cameras import Camera
+from croco_jax.utils.stage import Stage
 
 _log = logging.getLogger(__name__)
 
@@ -55,8 +55,8 @@ class _Posed(NamedTuple):
         return covisibility.Surface(self.depth, self.camera, self.cam_from_world)
 
 
-def stood_still(first: rigid.Pose, second: rigid.Pose) -> np.ndarray:
-    metres, degrees = rigid.separation(first, second)
+def is_stationary(first: rigid.Pose, second: rigid.Pose) -> np.ndarray:
+    metres, degrees = rigid.distance_and_angle(first, second)
     return (metres < STILL_METRES) & (degrees < STILL_DEGREES)
 
 
@@ -65,7 +65,7 @@ def moving_views(views: list[View]) -> list[View]:
     kept, last = [], None
     for view in views:
         pose = view.cam_from_world
-        if pose is not None and (last is None or not stood_still(last, pose)):
+        if pose is not None and (last is None or not is_stationary(last, pose)):
             kept.append(view)
             last = pose
     return kept
@@ -143,7 +143,7 @@ def _screen(views: list[_Posed], points: np.ndarray, pairs: np.ndarray, least: f
         passes = np.zeros(len(pairs), bool)
         for index, rows in zip(indices, np.split(order, starts)[1:], strict=True):
             _, *geometry = views[index]
-            shares = covisibility.share_maybe_seen(points[pairs[rows, source]], *geometry)
+            shares = covisibility.approximate_overlap(points[pairs[rows, source]], *geometry)
             passes[rows] = shares >= least - SCREEN_SLACK
         pairs = pairs[passes]
     return pairs
@@ -179,7 +179,7 @@ def mine(
     # Where the screen passes much that then fails (depth full of holes), the time stays bounded.
     measures_left = 10 * max(wanted, len(posed))
     for pairs in np.array_split(candidates, math.ceil(len(candidates) / (20 * len(posed))) or 1):
-        pairs = pairs[~stood_still(poses[pairs[:, 0]], poses[pairs[:, 1]])]
+        pairs = pairs[~is_stationary(poses[pairs[:, 0]], poses[pairs[:, 1]])]
         pairs = _screen(posed, points, pairs, min_overlap)[:measures_left]
         measures_left -= len(pairs)
         for start in range(0, len(pairs), 64):
@@ -231,7 +231,7 @@ class Partners:
             return np.zeros(0, int), np.zeros(0), np.zeros(0)
         (_, depth, camera, pose), surface, _ = found
         others = np.arange(max(0, first - _WINDOW), min(len(self.views), first + _WINDOW + 1))
-        others = others[~stood_still(pose, self._poses[others])]
+        others = others[~is_stationary(pose, self._poses[others])]
         points = surface.sample(SCREEN_POINTS)
         here, at = (camera.project(rigid.transform(p, points)) for p in (pose, self._poses[others]))
         in_frame = ((at > -0.5) & (at < np.array(depth.shape[::-1]) - 0.5)).all(axis=-1)

@@ -160,7 +160,7 @@ def read_mask(path: Path) -> np.ndarray:
     return values > (top / 2 if two_toned else 2)  # Else it was painted on a frame.
 
 
-def read_notes(path: Path) -> dict:
+def read_png_text(path: Path) -> dict:
     """The text that a PNG has before its pixels."""
     with _opened(path) as image:
         return dict(image.info)

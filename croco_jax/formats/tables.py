@@ -76,7 +76,7 @@ def _differ_in_one_cell(above: Row, row: Row) -> bool:
     return 2 < len(ours) == len(theirs) and any(ours) and np.not_equal(ours, theirs).sum() < 2
 
 
-def below_titles(rows: list[Row], is_row: Callable[[Row], object]) -> list[Row]:
+def skip_titles(rows: list[Row], is_row: Callable[[Row], object]) -> list[Row]:
     """From the first that `is_row`, or from one above it that looks like a spoilt row."""
     start = next((n for n, row in enumerate(rows) if is_row(row)), len(rows))
     while 0 < start < len(rows) and _differ_in_one_cell(rows[start - 1], rows[start]):
@@ -86,7 +86,7 @@ def below_titles(rows: list[Row], is_row: Callable[[Row], object]) -> list[Row]:
 
 def read_rows(path: Path, columns: int, meaning: str) -> list[Row]:
     """Rows that start with a number. Titles and headers above the first one are passed over."""
-    rows = below_titles(read_fields(path), _starts_with_number)
+    rows = skip_titles(read_fields(path), _starts_with_number)
     if odd := next((row for row in rows if len(row.fields) != columns), None):
         raise InputError(f"{odd.place}: has {len(odd.fields)} values, not {columns} ({meaning})")
     if not rows:
@@ -130,7 +130,7 @@ def read_cells(path: Path, or_words: bool = False) -> list[Row]:
     return rows
 
 
-def as_text(name: str) -> str:
+def escape_formula(name: str) -> str:
     """The same path, in a form that a spreadsheet does not run as a formula."""
     return f"./{name}" if name.lstrip().startswith(("=", "+", "-", "@")) else name
 

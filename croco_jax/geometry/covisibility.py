@@ -43,7 +43,7 @@ def overlap(first: Surface, second: Surface, distance: float = NEIGHBOUR_DISTANC
     return min(first.share_seen_by(second, distance), second.share_seen_by(first, distance))
 
 
-def share_maybe_seen(
+def approximate_overlap(
     points: Float[np.ndarray, "b n 3"],
     depth: Float[np.ndarray, "h w"],
     camera: Camera,

@@ -7,7 +7,7 @@ from jaxtyping import Array, Float
 Motion = Float[Array, "b 3 4"]  # [R | t]
 
 
-def motion_of(vector: Float[Array, "b 6"], invert: bool = False) -> Motion:
+def pose_from_axis_angle(vector: Float[Array, "b 6"], invert: bool = False) -> Motion:
     """From an axis times an angle, and a translation."""
     angle = jnp.sqrt(jnp.square(vector[:, :3]).sum(axis=-1) + 1e-20)[:, None, None]
     cross = jnp.cross(jnp.eye(3), vector[:, None, :3]) / angle
@@ -18,7 +18,7 @@ def motion_of(vector: Float[Array, "b 6"], invert: bool = False) -> Motion:
     return jnp.concatenate([rotation, shift], axis=-1)
 
 
-def sideways(metres: Float[Array, " b"]) -> Motion:
+def baseline_transform(metres: Float[Array, " b"]) -> Motion:
     return jnp.tile(jnp.eye(3, 4), (len(metres), 1, 1)).at[:, 0, 3].set(metres)
 
 

@@ -29,7 +29,7 @@ def is_rigid(matrix: Float[np.ndarray, "4 4"], tolerance: float = 1e-2) -> bool:
     )
 
 
-def separation(a_from_world: Pose, b_from_world: Pose) -> tuple[np.ndarray, np.ndarray]:
+def distance_and_angle(a_from_world: Pose, b_from_world: Pose) -> tuple[np.ndarray, np.ndarray]:
     """The distance between two cameras, and the angle between them in degrees."""
     motion = b_from_world @ np.linalg.inv(a_from_world)
     rotation = motion[..., :3, :3]

@@ -6,20 +6,20 @@ from pathlib import Path
 from typing import Any
 
 from croco_jax.errors import InputError
-from croco_jax.inference.opening import Opened, open_model
-from croco_jax.tasks.compute import Compute
-from croco_jax.weights import monodepth, names, official, tables, tensor_files
-from croco_jax.weights.saved import EXPORT_FORMAT, OURS
+from croco_jax.inference.model import OpenedModel, open_model
+from croco_jax.models.compute import Compute
+from croco_jax.weights import croco, monodepth, name_tables, tensor_files
+from croco_jax.weights.checkpoints import EXPORT_FORMAT, OURS
 
 _log = logging.getLogger(__name__)
 
 
-def _for_croco(opened: Opened) -> tensor_files.TensorFile:
-    if monodepth.is_used_by(opened.saved.config):
-        return monodepth.contents(opened.saved)
-    content, name = official.contents(opened.saved), opened.saved.config["task"].get("name")
+def _for_croco(opened: OpenedModel) -> tensor_files.TensorFile:
+    if monodepth.is_resnet(opened.saved.config):
+        return monodepth.to_tensor_file(opened.saved)
+    content, name = croco.to_tensor_file(opened.saved), opened.saved.config["task"].get("name")
     unscripted = name in ("flow", "stereo") and "args" not in content.extras
-    if unscripted or not official.has_twin(opened.saved.config):
+    if unscripted or not croco.has_official_class(opened.saved.config):
         _log.warning(
             "The official code cannot express this model. The file uses its names where they "
             "exist; docs/pytorch.md lists the others"
@@ -27,9 +27,9 @@ def _for_croco(opened: Opened) -> tensor_files.TensorFile:
     return content
 
 
-def _for_timm(opened: Opened) -> tensor_files.TensorFile:
+def _for_timm(opened: OpenedModel) -> tensor_files.TensorFile:
     encoder = opened.module.encoder
-    if monodepth.is_used_by(opened.saved.config):
+    if monodepth.is_resnet(opened.saved.config):
         raise InputError("--format=timm: is for a ViT, and this encoder is a ResNet")
     if encoder.positions == "rope":
         raise InputError(
@@ -55,7 +55,7 @@ def _for_timm(opened: Opened) -> tensor_files.TensorFile:
     }
     ours = {"format": EXPORT_FORMAT}
     return tensor_files.TensorFile(
-        names.to_torch(variables, tables.timm(encoder.grid)),
+        name_tables.to_torch(variables, name_tables.timm(encoder.grid)),
         {"timm_kwargs": kwargs, "norm_eps": encoder.norm_epsilon, OURS: ours},
     )
 
@@ -63,10 +63,10 @@ def _for_timm(opened: Opened) -> tensor_files.TensorFile:
 FORMATS = {"croco": _for_croco, "timm": _for_timm}
 
 
-def _to_folder(opened: Opened, model: str, out: Path) -> None:
+def _to_folder(opened: OpenedModel, model: str, out: Path) -> None:
     """The official layout of Depth Hints."""
     config = opened.saved.config
-    if not monodepth.is_used_by(config):
+    if not monodepth.is_resnet(config):
         raise InputError(f"{out}: a model's file must end in .pth or .safetensors")
     tensor_files.check_usable(out / "encoder.pth")
     if out.resolve() == Path(model).resolve():

@@ -1,4 +1,7 @@
-"""`croco_jax.load` and the model that it returns."""
+"""Reading a MODEL for use, which needs every one of its weights to be in place.
+
+`croco_jax.load` and the model that it returns.
+"""
 
 import functools
 import inspect
@@ -6,27 +9,111 @@ import logging
 import math
 import numbers
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
+import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
 import PIL.Image
 from jax.typing import DTypeLike
 
+from croco_jax import config, tasks
 from croco_jax.errors import InputError
 from croco_jax.formats import images
 from croco_jax.geometry.cameras import Camera
-from croco_jax.inference.opening import Opened, open_model
 from croco_jax.metrics import pooling
 from croco_jax.models import patches
+from croco_jax.models.compute import Compute, avoid_faulty_cpu_kernels, safe_compiler_options
 from croco_jax.models.encoder import Encoder
-from croco_jax.tasks.compute import Compute, avoid_faulty_cpu_kernels, safe_compiler_options
-from croco_jax.tasks.task import PIXELS_AT_ONCE
+from croco_jax.tasks.architecture import Architecture
+from croco_jax.tasks.depth_hints.task import DepthHints
+from croco_jax.tasks.task import PIXELS_AT_ONCE, Task
+from croco_jax.weights import croco, model_files, monodepth
+from croco_jax.weights.checkpoints import SavedModel
 
 _log = logging.getLogger(__name__)
+
+
+class EncoderAlone(nn.Module):
+    """Gives an encoder the place in the variables that it has in every other model."""
+
+    encoder: Encoder
+
+    def __call__(self, images: jax.Array) -> jax.Array:
+        return self.encoder(images)
+
+
+class OpenedModel(NamedTuple):
+    saved: SavedModel
+    module: Any  # With an `encoder`, and maybe a `decoder`.
+    task: Task | None  # None for an encoder alone.
+
+
+def _some(names: list[str]) -> str:
+    return ", ".join(names[:3]) + (f" and {len(names) - 3} more" if len(names) > 3 else "")
+
+
+def _build(saved: SavedModel, compute: Compute) -> tuple[OpenedModel, Any]:
+    key = jax.random.key(0)
+    if "name" in saved.config["task"]:
+        task = tasks.build(saved.config, compute)
+        if isinstance(task, DepthHints):
+            task.training_footage = saved.config.get("data", {}).get("path", "")
+        return OpenedModel(saved, task.module, task), jax.eval_shape(task.init, key)
+    if monodepth.is_resnet(saved.config):
+        raise InputError("is a ResNet alone, which serves only as init_from for depth_hints")
+    architecture = Architecture.checked(saved.config["model"], "model.")
+    module = EncoderAlone(architecture.make_encoder(croco.grid_of(saved.config), compute))
+    patch = jnp.zeros((1, architecture.patch_size, architecture.patch_size, 3))
+    return OpenedModel(saved, module, None), jax.eval_shape(module.init, key, patch)
+
+
+def _overridden(saved: SavedModel, overrides: Sequence[str], scoring: bool) -> SavedModel:
+    if "name" not in saved.config["task"]:
+        if not overrides:
+            return saved
+        raise InputError("is an encoder alone, which has no task to override")
+    built = tasks.build(saved.config, Compute())
+    settings = built.settings.model_dump() | (getattr(built, "published", {}) if scoring else {})
+    task = config.overridden({"task": settings}, overrides)["task"]
+    return saved._replace(config=saved.config | {"task": saved.config["task"] | task})
+
+
+def open_model(
+    model: str | Path,
+    given: Mapping[str, Any],
+    compute: Compute,
+    overrides: Sequence[str] = (),
+    scoring: bool = False,
+) -> OpenedModel:
+    """`overrides` are words like `--config.task.KEY=VALUE`.
+
+    For `scoring`, they start from the settings of the task's published protocol.
+    """
+    saved = model_files.read_model(model, given)
+    if saved.unplaced:
+        raise InputError(
+            f"{model}: is of another model: CroCo has no {_some(list(saved.unplaced))}. "
+            "--config.init_from can still train from the parts that fit"
+        )
+    try:
+        saved = _overridden(saved, overrides, scoring) if overrides or scoring else saved
+        opened, shapes = _build(saved, compute)
+    except InputError as error:
+        raise InputError(f"{model}: {error}") from error
+    if wrong := model_files.misfits(saved.variables, shapes):
+        details = [
+            f"{name} ({found or 'missing'}, should be {wanted or 'absent'})"
+            for name, (found, wanted) in wrong.items()
+        ]
+        raise InputError(f"{model}: its weights do not fit its architecture: {_some(details)}")
+    if not all(np.isfinite(array).all() for array in jax.tree.leaves(saved.variables)):
+        raise InputError(f"{model}: some of its weights are not finite")
+    return opened
+
 
 MOST_PATCHES = 65_536  # Of one image: 4096x4096 pixels at patch 16.
 
@@ -67,7 +154,7 @@ class Model:
         config: The `model` and `task` sections that describe it.
     """
 
-    def __init__(self, opened: Opened, compute: Compute):
+    def __init__(self, opened: OpenedModel, compute: Compute):
         self._precision = compute.precision()
         self.module, self.config, self.task = opened.module, opened.saved.config, opened.task
         self.variables = jax.device_put(opened.saved.variables)

@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from croco_jax import folders
 from croco_jax.errors import InputError
-from croco_jax.formats import displacements, images
+from croco_jax.formats import flow, images
+from croco_jax.utils import output_folder
 
 _MARKER = ".croco-jax-predict"
 
@@ -36,12 +36,12 @@ def write(
     if contents.pop("points.npy", None):
         contents["points.ply"] = _point_cloud(outputs["points"], image)
     if "flow" in outputs:
-        contents["flow.flo"] = displacements.encode_flo(outputs["flow"])
+        contents["flow.flo"] = flow.encode_flo(outputs["flow"])
     for path in inputs:
         if path.resolve() in {(out / name).resolve() for name in contents}:
             raise InputError(f"{path}: a result would replace it; choose another --out")
-    with folders.held(out, _MARKER, contents):
+    with output_folder.held(out, _MARKER, contents):
         (out / _MARKER).touch()
-        folders.publish(out, contents)
+        output_folder.publish(out, contents)
     numbers = {name: array.item() for name, array in outputs.items() if not array.ndim}
     return {"files": [str(out / name) for name in contents], **numbers}

@@ -9,33 +9,32 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from croco_jax import files
-from croco_jax.data.stage import Stage
 from croco_jax.errors import InputError
 from croco_jax.inference import model as inference
 from croco_jax.localization.settings import (
-    FlowSettings,
+    FlowMatcherSettings,
     LocalizeSettings,
     RomaSettings,
     SiftSettings,
 )
 from croco_jax.losses import dense as losses
-from croco_jax.matching import dense, flow, networks
-from croco_jax.matching.effort import CROPS
-from croco_jax.matching.matcher import Matcher, Recent
-from croco_jax.matching.pictures import Picture, Points
+from croco_jax.matching import dense, networks
+from croco_jax.matching.matcher import Matcher, MatchImage, Points, RecentCache
 from croco_jax.matching.sift import Sift
+from croco_jax.matching.two_view import CROPS
 from croco_jax.models.dedode import DeDoDe
 from croco_jax.models.roma import RoMa
-from croco_jax.tasks import describing
-from croco_jax.tasks.flow import Flow
+from croco_jax.tasks import descriptors
+from croco_jax.tasks.flow_stereo import Flow
 from croco_jax.training import devices
-from croco_jax.weights import checkpoints, reading, transfer
+from croco_jax.utils import files
+from croco_jax.utils.stage import Stage
+from croco_jax.weights import checkpoints, model_files
 from croco_jax.weights import matchers as weights
 
 
 def _require_fit(name: str, kind: str, variables: Any, initialize: Callable[[], Any]) -> None:
-    misfits = transfer.misfits(variables, jax.eval_shape(initialize))
+    misfits = model_files.misfits(variables, jax.eval_shape(initialize))
     if odd := [key for key, (_, wanted) in misfits.items() if wanted]:
         raise InputError(f"{name}: does not hold the weights of {kind}; {odd[0]} does not fit")
 
@@ -48,7 +47,7 @@ def _both_stages(model: nn.Module, image: jax.Array) -> Any:
 def load_roma(settings: RomaSettings) -> tuple[RoMa, dict[str, Any]]:
     compute = devices.configure(settings.dtype)
     variables = weights.read(settings.weights, weights.roma)
-    encoder, of_encoder = describing.read_encoder(settings.dinov2, compute)
+    encoder, of_encoder = descriptors.read_encoder(settings.dinov2, compute)
     if (encoder.width, encoder.patch_size, encoder.layer_scale) != (1024, 14, True):
         raise InputError(f"{settings.dinov2}: is not DINOv2 ViT-L/14, which RoMa needs")
     model = RoMa(encoder.clone(grid_offset=0.1), compute.dtype)
@@ -88,7 +87,7 @@ def _flow_predictor(name: str) -> Callable[[Any, Any], dict[str, Any]]:
 def _state(name: str) -> Any:
     """Of a file, or of a run, which may have trained on since."""
     path = files.any_path(name)
-    return files.stamp(path) or (path.is_dir() and str(checkpoints.latest(path)))
+    return files.size_and_mtime(path) or (path.is_dir() and str(checkpoints.latest(path)))
 
 
 def _models(settings: LocalizeSettings) -> list[str]:
@@ -98,7 +97,7 @@ def _models(settings: LocalizeSettings) -> list[str]:
 
 def require_extras(settings: LocalizeSettings) -> None:
     for name in filter(None, [*_models(settings), settings.revisits.model]):
-        reading.require_extras(name)
+        model_files.require_extras(name)
 
 
 def identity(settings: LocalizeSettings) -> list[Any]:
@@ -110,9 +109,9 @@ def build(settings: LocalizeSettings, keypoints: Stage) -> Matcher:
     own, frames = settings.matcher, max(settings.pairs.neighbours, settings.pairs.reach) + 2
     if isinstance(own, SiftSettings):
         return Sift(own.keypoints, own.ratio, frames)
-    if isinstance(own, FlowSettings):
-        flows = flow.FlowWarper(_flow_predictor(own.model), own.tolerance)
-        corners = Recent(functools.partial(flow.corners, count=own.keypoints), frames)
+    if isinstance(own, FlowMatcherSettings):
+        flows = dense.FlowWarper(_flow_predictor(own.model), own.tolerance)
+        corners = RecentCache(functools.partial(dense.corners, count=own.keypoints), frames)
         return dense.KeypointsThroughWarps(flows, corners, own.min_certainty, own.tolerance)
     parts = 1 if settings.effort.crops == "never" else len(CROPS)
     warper = networks.RomaWarper(*load_roma(own), (own.coarse_size, own.fine_size), frames * parts)
@@ -122,9 +121,9 @@ def build(settings: LocalizeSettings, keypoints: Stage) -> Matcher:
         *load_dedode(own.detector, own.dtype), own.detector_size, own.keypoints
     )
 
-    def stored(picture: Picture) -> Points:
+    def stored(picture: MatchImage) -> Points:
         return keypoints.array(picture.key, lambda: detect(picture))
 
     return dense.KeypointsThroughWarps(
-        warper, Recent(stored, frames), own.min_certainty, own.tolerance
+        warper, RecentCache(stored, frames), own.min_certainty, own.tolerance
     )

@@ -1,4 +1,7 @@
-"""The files that `localize` writes."""
+"""The files that `localize` writes.
+
+The picture of one pair: the user's choice, or else the weakest that was measured.
+"""
 
 import contextlib
 from collections.abc import Mapping, Sequence
@@ -8,15 +11,16 @@ from typing import Any
 import numpy as np
 from scipy.spatial.transform import Rotation
 
-from croco_jax import files, folders
 from croco_jax.data.readers import colmap_models
 from croco_jax.data.scene import Scene
-from croco_jax.formats import challenge, tables, trajectories
+from croco_jax.formats import images, tables, trajectories, visualization
 from croco_jax.geometry import rigid
 from croco_jax.localization import plots
-from croco_jax.localization.motions import Motion
-from croco_jax.localization.scoring import Errors
-from croco_jax.matching.pictures import Picture
+from croco_jax.localization.motions import Motion, MotionErrors
+from croco_jax.localization.view_graph import Graph
+from croco_jax.matching.matcher import MatchImage
+from croco_jax.matching.two_view import PairMatcher
+from croco_jax.utils import files, output_folder
 
 FORMAT = colmap_models.LOCALIZE_FORMAT
 RECEIPT, MOTIONS, TUM, SUBMISSION = (
@@ -42,7 +46,7 @@ def publish(out: Path, results: Mapping[str, bytes | Path], about: Mapping[str, 
     """Replaces an earlier run's results, and nothing that the user has put among them."""
     old = written(out)
     if theirs := [name for name in results if name not in old and (out / name).exists()]:
-        raise folders.not_ours(out, theirs[0])
+        raise output_folder.not_ours(out, theirs[0])
     files.write_json(out / RECEIPT, {"format": FORMAT, "files": sorted({*old, *results})})
     for name, content in results.items():
         files.write_atomically(
@@ -57,14 +61,16 @@ def publish(out: Path, results: Mapping[str, bytes | Path], about: Mapping[str, 
     files.write_json(out / RECEIPT, {"format": FORMAT, **about, "files": sorted(results)})
 
 
-def of_models(models: Sequence[Path]) -> dict[str, Path]:
+def model_files(models: Sequence[Path]) -> dict[str, Path]:
     each = enumerate(models)
     return {
-        f"{MODELS}/{n}/{file.name}": file for n, folder in each for file in files.listing(folder)
+        f"{MODELS}/{n}/{file.name}": file
+        for n, folder in each
+        for file in files.list_folder(folder)
     }
 
 
-def chained(motions: Sequence[Motion], count: int) -> rigid.Pose:
+def chain_motions(motions: Sequence[Motion], count: int) -> rigid.Pose:
     """`world_from_cam`. Each trajectory starts at the origin."""
     poses = np.tile(np.eye(4), (count, 1, 1))
     for motion in motions:
@@ -88,21 +94,21 @@ def _true_positions(scene: Scene, poses: rigid.Pose, scale: float) -> np.ndarray
     return positions
 
 
-def of_motions(
+def motion_files(
     scene: Scene,
     motions: Sequence[Motion],
-    first: Picture,
+    first: MatchImage,
     metric: bool,
-    errors: Errors | None,
+    errors: MotionErrors | None,
 ) -> dict[str, bytes]:
     views, rows = scene.views, []
     for motion in motions:
         matrix = motion.second_from_first
         quaternion = Rotation.from_matrix(matrix[:3, :3]).as_quat(canonical=True, scalar_first=True)
         numbers = (np.concatenate([quaternion, matrix[:3, 3]]).round(9) + 0.0).tolist()
-        names = (tables.as_text(views[n].name) for n in motion.pair)
+        names = (tables.escape_formula(views[n].name) for n in motion.pair)
         rows.append([*names, *numbers, motion.source, motion.inliers])
-    poses = chained(motions, len(views))
+    poses = chain_motions(motions, len(views))
     unit = "metres" if metric else "median steps (no scale)"
     times = [view.index if view.time is None else view.time for view in views]
     truth = _true_positions(scene, poses, errors.scale) if errors else None
@@ -114,5 +120,39 @@ def of_motions(
     }
     if scene.table:
         entries, positions = zip(*scene.table, strict=True)
-        made[SUBMISSION] = challenge.encode(entries, poses[list(positions)])
+        made[SUBMISSION] = trajectories.encode_submission(entries, poses[list(positions)])
     return made | ({ERRORS: plots.errors(motions, errors)} if errors else {})
+
+
+def pair_visualizations(
+    scene: Scene,
+    pictures: Sequence[MatchImage],
+    graph: Graph,
+    linker: PairMatcher,
+    chosen: Sequence[int],
+) -> dict[str, bytes]:
+    measured = [pair for pair in scene.consecutive() if pair in graph]
+    weakest = min(measured, key=lambda pair: graph[pair].inliers, default=(0, 1))
+    pair = (min(chosen), max(chosen)) if chosen else weakest
+    (first, second), names = (
+        (pictures[n] for n in pair),
+        [files.printable(scene.views[n].name) for n in pair],
+    )
+    if pair in graph:
+        points, remark = graph[pair].points(), ""
+    else:
+        link = linker.link(first, second)
+        points, remark = link.points, ", not used"
+    caption = f"{names[0]} and {names[1]}: {len(points)} inliers{remark}"
+    made = {MATCHES: plots.matches(first, second, points, caption)}
+    if chosen and (warper := getattr(linker.matcher, "warper", None)):
+        there, back = warper(first, second)
+        rows = [
+            [first.read(), plots.warped(first, second, there)],
+            [second.read(), plots.warped(second, first, back)],
+        ]
+        sheet = visualization.image_grid(
+            rows, [[name, "the other, warped onto it"] for name in names]
+        )
+        made[WARP] = images.encode_png(sheet)
+    return made

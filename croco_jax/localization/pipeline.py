@@ -13,34 +13,26 @@ from typing import Any
 import numpy as np
 
 import croco_jax
-from croco_jax import files, folders, pools
 from croco_jax.data.scene import Scene
-from croco_jax.data.stage import Stage
 from croco_jax.errors import InputError
 from croco_jax.geometry.cameras import Lens
 from croco_jax.localization import (
-    calibrating,
-    camera_checks,
     colmap,
-    extra_pairs,
-    frames,
-    linking,
+    inputs,
     matchers,
     motions,
     outputs,
-    pieces,
-    retrieving,
-    scaling,
-    scoring,
-    showing,
-    stops,
-    windows,
+    self_calibration,
+    submaps,
+    view_graph,
 )
-from croco_jax.localization.graph import Graph, Pair
-from croco_jax.localization.request import Request
+from croco_jax.localization.inputs import LocalizeInputs
 from croco_jax.localization.settings import LocalizeSettings
-from croco_jax.matching.effort import Linker
-from croco_jax.matching.pictures import Picture
+from croco_jax.localization.view_graph import Graph, Pair
+from croco_jax.matching.matcher import MatchImage
+from croco_jax.matching.two_view import PairMatcher
+from croco_jax.utils import files, host, output_folder
+from croco_jax.utils.stage import Stage
 
 _log = logging.getLogger(__name__)
 
@@ -51,7 +43,7 @@ _FRAMES_COMPARED = 12  # On which doubtful intrinsics are compared with found on
 class _Run:
     out: Path
     scene: Scene
-    pictures: list[Picture]
+    pictures: list[MatchImage]
     settings: LocalizeSettings
 
     def stage(self, name: str, *inputs: Any) -> Stage:
@@ -79,14 +71,14 @@ class _Run:
             images=self.scene.root,
         )
 
-    def sweep(self, linker: Linker, extra: linking.Crops) -> linking.Sweep:
+    def sweep(self, linker: PairMatcher, extra: view_graph.Crops) -> view_graph.SequentialMatcher:
         settings = self.settings
         # How many inliers are enough is decided later, so changing that costs no matching.
         rules = settings.verification.model_dump(include={"threshold", "standstill"})
         stage = self.stage(
             "links", matchers.identity(settings), settings.seed, dict(settings.effort), rules
         )
-        return linking.Sweep(
+        return view_graph.SequentialMatcher(
             self.pictures,
             [view.sequence for view in self.scene.views],
             linker,
@@ -100,7 +92,7 @@ class _Run:
         self.pictures = [dataclasses.replace(picture, lens=lens) for picture, lens in both]
 
     def solve(
-        self, linker: Linker, extra: linking.Crops, revisits: Sequence[Pair]
+        self, linker: PairMatcher, extra: view_graph.Crops, revisits: Sequence[Pair]
     ) -> tuple[Graph, list[Path]]:
         """Matches and reconstructs the frames, and leaves each picture with its final lens."""
         lenses, how, far = [p.lens for p in self.pictures], self.how, {*revisits, *extra}
@@ -108,49 +100,53 @@ class _Run:
         stage = self.stage("lenses", how.noise, how.enough)
         if all(lens.calibrated for lens in lenses):
             models = self.reconstruct(graph, self.sweep(linker, extra), far)
-            if len(set(lenses)) > 1 or not calibrating.may_be_fisheye(lenses[0], models):
+            if len(set(lenses)) > 1 or not self_calibration.may_be_fisheye(lenses[0], models):
                 return graph, models
-            lens = calibrating.with_lens_model(lenses[0], graph, self.names, how, stage)
+            lens = self_calibration.with_lens_model(lenses[0], graph, self.names, how, stage)
             if lens == lenses[0]:
                 return graph, models
             self._take([lens] * len(lenses))
         else:
-            self._take(calibrating.calibrated(lenses, graph, self.names, how, stage))
+            self._take(self_calibration.self_calibrate(lenses, graph, self.names, how, stage))
         if any(picture.lens.distortion.fisheye for picture in self.pictures):
             graph = self.sweep(linker, extra).run(revisits)  # Its rim has passed for outliers.
         else:
-            graph = linking.verified_again(graph, self.pictures, linker)
+            graph = view_graph.verify_again(graph, self.pictures, linker)
         return graph, self.reconstruct(graph, self.sweep(linker, extra), far)
 
-    def reconstruct(self, graph: Graph, sweep: linking.Sweep, far: set[Pair]) -> list[Path]:
+    def reconstruct(
+        self, graph: Graph, sweep: view_graph.SequentialMatcher, far: set[Pair]
+    ) -> list[Path]:
         if not self.settings.sfm.mapper:
             return []
         lenses, how = [picture.lens for picture in self.pictures], self.how
         if len(set(lenses)) > 1:  # Each was found alone, and their small errors must agree.
             how = how._replace(refine_focal=True, refine_distortion=True)
-        graph = stops.bridged(graph, len(lenses), sweep.edge)
+        graph = view_graph.bridge_stops(graph, len(lenses), sweep.edge)
         stage, size = self.stage("models", how[:-1]), self.settings.sfm.window
-        return windows.reconstruct(graph, far, self.names, lenses, size, how, stage)
+        return submaps.reconstruct_windows(graph, far, self.names, lenses, size, how, stage)
 
-    def check_camera(self, models: Sequence[Path], graph: Graph, linker: Linker) -> None:
+    def check_camera(self, models: Sequence[Path], graph: Graph, linker: PairMatcher) -> None:
         lenses, names = [p.lens for p in self.pictures], [view.name for view in self.scene.views]
         check = functools.partial(
-            camera_checks.check_model, lenses=lenses, names=names, how=self.how
+            self_calibration.check_model, lenses=lenses, names=names, how=self.how
         )
-        with pools.thread_pool() as pool:
+        with host.thread_pool() as pool:
             strained = sum(pool.map(check, models))
         if len(set(lenses)) > 1 or lenses[0].origin != "given" or 2 * strained <= len(models):
             return
-        frames = calibrating.most_turning(graph, list(range(len(lenses))), _FRAMES_COMPARED)
+        frames = self_calibration.most_rotating_frames(
+            graph, list(range(len(lenses))), _FRAMES_COMPARED
+        )
         guess = Lens.centred(lenses[0].size, None)
         pictures = [dataclasses.replace(picture, lens=guess) for picture in self.pictures]
         sweep = dataclasses.replace(self.sweep(linker, {}), pictures=pictures)
         pairs = [(a, b) for a, b in itertools.combinations(frames, 2) if b - a <= 2]
         own = {pair: edge for pair in pairs if (edge := sweep.edge(pair))}
-        calibrating.check_by_self_calibration(lenses[0], own, self.names, self.how)
+        self_calibration.check_by_self_calibration(lenses[0], own, self.names, self.how)
 
     def summary(
-        self, found: Sequence[motions.Motion], errors: scoring.Errors | None
+        self, found: Sequence[motions.Motion], errors: motions.MotionErrors | None
     ) -> dict[str, Any]:
         counts, lens = collections.Counter(motion.source for motion in found), self.pictures[0].lens
         result: dict[str, Any] = {
@@ -179,7 +175,7 @@ class _Run:
 
 
 def _localize(
-    request: Request, out: Path, settings: LocalizeSettings, explicit: Collection[str]
+    request: LocalizeInputs, out: Path, settings: LocalizeSettings, explicit: Collection[str]
 ) -> dict[str, Any]:
     scene = request.open(out / outputs.FRAMES)
     if out.resolve() == scene.root.resolve():
@@ -189,30 +185,36 @@ def _localize(
             raise InputError("max_seconds: would have no effect, since the frames have no --times")
         _log.info("The frames have no times, so no pair is dropped for max_seconds")
     shown = [scene.names.require(name, "--show") for name in request.show or ()]
-    run = _Run(out, scene, frames.pictures(scene, settings.picture, request.mask), settings)
-    extra: linking.Crops = {}
+    run = _Run(out, scene, inputs.match_images(scene, settings.picture, request.mask), settings)
+    extra: view_graph.Crops = {}
     if settings.pairs.extra:
-        extra = extra_pairs.read(files.local_path(settings.pairs.extra), scene.names, run.pictures)
+        extra = view_graph.read_extra_pairs(
+            files.local_path(settings.pairs.extra), scene.names, run.pictures
+        )
     outputs.written(out)
 
     matcher = matchers.build(settings, run.stage("keypoints", matchers.identity(settings)))
-    linker = Linker(matcher, settings.effort, settings.verification, settings.seed)
-    revisits = retrieving.revisits(run.pictures, settings.revisits, run.stage)
+    linker = PairMatcher(matcher, settings.effort, settings.verification, settings.seed)
+    revisits = view_graph.loop_closure_pairs(run.pictures, settings.revisits, run.stage)
     graph, models = run.solve(linker, extra, revisits)
     if settings.check_camera:
         run.check_camera(models, graph, linker)
     steps, times = scene.consecutive(), scene.times
-    found = motions.choose(
-        steps, pieces.read(models, settings.sfm.join), graph, run.pictures, times, settings
+    found = motions.choose_motions(
+        steps, submaps.read_submaps(models, settings.sfm.join), graph, run.pictures, times, settings
     )
-    found = scaling.scaled(found, settings.step or 1.0, scene.clock if settings.sfm.join else None)
-    errors = scoring.errors(found, [view.cam_from_world for view in scene.views], not settings.step)
+    found = motions.scale_motions(
+        found, settings.step or 1.0, scene.clock if settings.sfm.join else None
+    )
+    errors = motions.motion_errors(
+        found, [view.cam_from_world for view in scene.views], not settings.step
+    )
 
     result = run.summary(found, errors) | {"models": len(models)}
     made: dict[str, bytes | Path] = {
-        **outputs.of_models(models),
-        **showing.pictures_of_a_pair(scene, run.pictures, graph, linker, shown),
-        **outputs.of_motions(scene, found, run.pictures[0], bool(settings.step), errors),
+        **outputs.model_files(models),
+        **outputs.pair_visualizations(scene, run.pictures, graph, linker, shown),
+        **outputs.motion_files(scene, found, run.pictures[0], bool(settings.step), errors),
     }
     images = os.path.relpath(scene.root.resolve(), out.resolve())
     outputs.publish(
@@ -222,9 +224,9 @@ def _localize(
 
 
 def localize(
-    request: Request, out: Path, settings: LocalizeSettings, explicit: Collection[str] = ()
+    request: LocalizeInputs, out: Path, settings: LocalizeSettings, explicit: Collection[str] = ()
 ) -> dict[str, Any]:
     """Writes all results into `out`. `explicit` are the config keys that the user has set."""
     matchers.require_extras(settings)
-    with folders.held(out, outputs.RECEIPT, (outputs.MOTIONS, outputs.STAGES)):
+    with output_folder.held(out, outputs.RECEIPT, (outputs.MOTIONS, outputs.STAGES)):
         return _localize(request, out, settings, explicit)

@@ -7,12 +7,11 @@ import matplotlib.collections
 import matplotlib.figure
 import numpy as np
 
-from croco_jax.formats import colors, images, sheets
+from croco_jax.formats import images, visualization
 from croco_jax.geometry import rigid, sampling
-from croco_jax.localization.motions import Motion
-from croco_jax.localization.scoring import Errors
+from croco_jax.localization.motions import Motion, MotionErrors
 from croco_jax.matching.dense import Warp
-from croco_jax.matching.pictures import Picture
+from croco_jax.matching.matcher import MatchImage
 
 _COLORS = {"sfm": "tab:blue", "essential": "tab:orange", "none": "tab:red"}
 _WIDEST, _LINES = 1200, 60
@@ -50,10 +49,10 @@ def trajectory(
     axes.set(title="The camera from above", xlabel=unit, ylabel=unit)
     axes.set_aspect("equal", "datalim")
     figure.legend(loc="outside lower center", ncols=5, frameon=False)
-    return sheets.figure_png(figure)
+    return visualization.figure_png(figure)
 
 
-def errors(motions: Sequence[Motion], found: Errors) -> bytes:
+def errors(motions: Sequence[Motion], found: MotionErrors) -> bytes:
     figure = matplotlib.figure.Figure(figsize=(8, 5), layout="constrained")
     rows = (1000 * found.rotation, "rotation", "mrad"), (found.translation, "translation", "m")
     for axes, (values, name, unit) in zip(figure.subplots(2, sharex=True), rows, strict=True):
@@ -70,10 +69,10 @@ def errors(motions: Sequence[Motion], found: Errors) -> bytes:
             ylim=(0, None),
         )
     axes.set_xlabel("pair (blue: sfm, orange: essential, red: none)")
-    return sheets.figure_png(figure)
+    return visualization.figure_png(figure)
 
 
-def _shown(picture: Picture, width: int) -> images.Image:
+def _shown(picture: MatchImage, width: int) -> images.Image:
     """What is masked is dimmed."""
     size = max(1, round(picture.size[0] * width / picture.size[1])), width
     image = sampling.resize(picture.read(), size)
@@ -83,7 +82,7 @@ def _shown(picture: Picture, width: int) -> images.Image:
     return np.where(picture.shows(picture.to_stored(places)).reshape(*size, 1), image, image // 4)
 
 
-def matches(first: Picture, second: Picture, points: np.ndarray, caption: str) -> bytes:
+def matches(first: MatchImage, second: MatchImage, points: np.ndarray, caption: str) -> bytes:
     """One above the other if they are wide, and else side by side. A match has one colour."""
     wide = first.size[1] > 1.5 * first.size[0]
     width = min(_WIDEST // (1 if wide else 2), 3 * first.size[1])
@@ -95,7 +94,9 @@ def matches(first: Picture, second: Picture, points: np.ndarray, caption: str) -
         ((p.place(xy) + 0.5) * width / p.size[1] + shift + [0, 26]).astype(int).tolist()
         for p, xy, shift in ((first, points[:, :2], 0), (second, points[:, 2:], offset))
     )
-    tints = colors.of_values(np.array([[x for x, _ in starts] or [0]], float), 0, width)[0].tolist()
+    tints = visualization.colorize_values(
+        np.array([[x for x, _ in starts] or [0]], float), 0, width
+    )[0].tolist()
     for n, (start, end, tint) in enumerate(zip(starts, ends, tints, strict=False)):
         if n < _LINES:
             cv2.line(sheet, start, end, tint, 1, cv2.LINE_AA)
@@ -105,8 +106,10 @@ def matches(first: Picture, second: Picture, points: np.ndarray, caption: str) -
     return images.encode_png(sheet)
 
 
-def warped(own: Picture, other: Picture, warp: Warp) -> images.Image:
+def warped(own: MatchImage, other: MatchImage, warp: Warp) -> images.Image:
     """`other` as it lies over `own`, fading to white where that is uncertain."""
     x, y = np.moveaxis(((warp.places + 1) * other.size[::-1] - 1) / 2, -1, 0).astype(np.float32)
-    moved = sampling.at(other.read(), x, y) / 255
-    return sampling.resize(colors.of_shares(1 - (1 - moved) * warp.certainty[..., None]), own.size)
+    moved = sampling.sample_at(other.read(), x, y) / 255
+    return sampling.resize(
+        visualization.colorize_fractions(1 - (1 - moved) * warp.certainty[..., None]), own.size
+    )

@@ -6,15 +6,14 @@ import pydantic
 from pydantic import NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
 from croco_jax.config import Settings
-from croco_jax.matching.effort import Effort
-from croco_jax.matching.two_view import Verification
+from croco_jax.matching.two_view import Rematching, Verification
 
 Share = Annotated[float, pydantic.Field(ge=0, le=1)]
 Side = Annotated[int, pydantic.Field(ge=16, le=4096)]
 Count = Annotated[int, pydantic.Field(ge=8, le=100_000)]
 
 
-class PictureSettings(Settings):
+class ImageSettings(Settings):
     quarter_turns: Annotated[int, pydantic.Field(ge=0, le=3)] | None
     crop: tuple[Share, Share, Share, Share]
     longest_side: Side
@@ -54,7 +53,7 @@ class RomaSettings(Settings):
         return size
 
 
-class FlowSettings(Settings):
+class FlowMatcherSettings(Settings):
     name: Literal["flow"]
     model: str
     keypoints: Count
@@ -69,13 +68,13 @@ class FlowSettings(Settings):
         return model
 
 
-class PairSettings(Settings):
+class PairMatchingSettings(Settings):
     neighbours: Annotated[int, pydantic.Field(ge=1, le=32)]
     reach: Annotated[int, pydantic.Field(ge=1, le=256)]
     extra: str | None
 
 
-class RevisitSettings(Settings):
+class LoopClosureSettings(Settings):
     model: str | None
     min_gap: NonNegativeInt
     max_distance: NonNegativeFloat
@@ -98,14 +97,14 @@ class LocalizeSettings(Settings):
     travel: Literal["forwards", "backwards"] | None
     max_seconds: PositiveFloat | None
     check_camera: bool = True
-    picture: PictureSettings
+    picture: ImageSettings
     matcher: Annotated[
-        SiftSettings | RomaSettings | FlowSettings, pydantic.Field(discriminator="name")
+        SiftSettings | RomaSettings | FlowMatcherSettings, pydantic.Field(discriminator="name")
     ]
-    effort: Effort
+    effort: Rematching
     verification: Verification
-    pairs: PairSettings
-    revisits: RevisitSettings
+    pairs: PairMatchingSettings
+    revisits: LoopClosureSettings
     sfm: SfmSettings
 
     @pydantic.model_validator(mode="after")

@@ -88,7 +88,7 @@ def terms(
     return found
 
 
-def doubted(term: Term, raw: Pixels) -> Term:
+def with_uncertainty(term: Term, raw: Pixels) -> Term:
     """Divided by a predicted sigma, plus its logarithm (after Klodt and Vedaldi, 2018).
 
     Sigma is kept between e^-3 and e^3, or an exact match would be worth minus infinity.

@@ -25,7 +25,7 @@ def error(first: Images, second: Images) -> Float[Array, "b h w"]:
     return (0.85 * dissimilarity(first, second) + 0.15 * jnp.abs(first - second)).mean(axis=-1)
 
 
-def roughness(values: Float[Array, "b h w"], image: Images) -> Float[Array, " b"]:
+def smoothness_loss(values: Float[Array, "b h w"], image: Images) -> Float[Array, " b"]:
     """The steps of `values` over their mean, which count less at the image's edges."""
     values = values / (values.mean(axis=(1, 2), keepdims=True) + 1e-7)
     rows, columns = (

@@ -1,12 +1,15 @@
 """Matches from dense warps: keypoints carried through them, or samples of them.
 
 Places in a warp are (x, y) in [-1, 1], from edge to edge of a picture.
+
+An optical flow model as a warper, and corners as its keypoints.
 """
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
+import cv2
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -14,8 +17,9 @@ import scipy.ndimage
 import scipy.spatial
 from jaxtyping import Array, Float, Int
 
-from croco_jax.matching.matcher import Matches
-from croco_jax.matching.pictures import Picture, Points
+from croco_jax.formats import images
+from croco_jax.geometry import sampling
+from croco_jax.matching.matcher import Matches, MatchImage, Points
 from croco_jax.models.correlation import cell_centres
 
 
@@ -35,15 +39,15 @@ class Warp(NamedTuple):
         return np.stack([x, y], axis=-1), certainty
 
 
-Warper = Callable[[Picture, Picture], tuple[Warp, Warp]]  # First to second, and back.
-Detector = Callable[[Picture], Points]  # In the stored image.
+Warper = Callable[[MatchImage, MatchImage], tuple[Warp, Warp]]  # First to second, and back.
+Detector = Callable[[MatchImage], Points]  # In the stored image.
 
 
-def to_places(picture: Picture, stored: Points) -> Points:
+def to_normalized(picture: MatchImage, stored: Points) -> Points:
     return (2 * picture.place(stored) + 1) / picture.size[::-1] - 1
 
 
-def to_stored(picture: Picture, places: Points) -> Points:
+def to_pixels(picture: MatchImage, places: Points) -> Points:
     return picture.to_stored(((places + 1) * picture.size[::-1] - 1) / 2)
 
 
@@ -76,18 +80,18 @@ class KeypointsThroughWarps:
     threads: int = 1
 
     def _carried(
-        self, warp: Warp, own: Picture, points: Points, other: Picture, theirs: Points
+        self, warp: Warp, own: MatchImage, points: Points, other: MatchImage, theirs: Points
     ) -> np.ndarray:
         """For each of `points`, the index of its match among `theirs`, or -1."""
-        places, certainty = warp.at(to_places(own, points))
+        places, certainty = warp.at(to_normalized(own, points))
         sure = np.flatnonzero(certainty >= self.min_certainty)
         within = self.tolerance * max(other.whole.size) * other.shrunk_by
-        found = mutual_nearest(to_stored(other, places[sure]), theirs, within)
+        found = mutual_nearest(to_pixels(other, places[sure]), theirs, within)
         partners = np.full(len(points), -1)
         partners[sure[found[:, 0]]] = found[:, 1]
         return partners
 
-    def match(self, first: Picture, second: Picture) -> Matches:
+    def match(self, first: MatchImage, second: MatchImage) -> Matches:
         a, b = self.detector(first.whole), self.detector(second.whole)
         a, b, warps = a[first.shows(a)], b[second.shows(b)], self.warper(first, second)
         there = self._carried(warps[0], first, a, second, b)
@@ -123,7 +127,7 @@ class SamplesOfWarps:
     seed: int = 0
     threads: int = 1
 
-    def match(self, first: Picture, second: Picture) -> Matches:
+    def match(self, first: MatchImage, second: MatchImage) -> Matches:
         there, back = warps = self.warper(first, second)
         own = [cell_centres(warp.certainty.shape) for warp in warps]
         halves = np.dstack([own[0], there.places]), np.dstack([back.places, own[1]])
@@ -135,6 +139,60 @@ class SamplesOfWarps:
         padded = np.pad(places, ((0, 4 * self.count - len(places)), (0, 0)), constant_values=9)
         crowd = np.asarray(density(padded))[: len(places)]
         places = places[_draw(np.where(crowd < 10, 1e-7, 1 / (crowd + 1)), self.count, rng)]
-        a, b = to_stored(first, places[:, :2]), to_stored(second, places[:, 2:])
+        a, b = to_pixels(first, places[:, :2]), to_pixels(second, places[:, 2:])
         shown = first.shows(a) & second.shows(b)
         return Matches(np.hstack([a, b])[shown], _mean_certainty(warps))
+
+
+_WINDOW, _LEAST_CORRELATION = (15, 15), 0.5
+
+
+def _alike(own: images.Image, warped: images.Image) -> np.ndarray:
+    """Whether the two look the same around each pixel. Where both are plain, they do."""
+    a, b = (cv2.cvtColor(image, cv2.COLOR_RGB2GRAY).astype(np.float32) for image in (own, warped))
+
+    def covariance(x: np.ndarray, y: np.ndarray) -> np.ndarray:
+        return cv2.blur(x * y, _WINDOW) - cv2.blur(x, _WINDOW) * cv2.blur(y, _WINDOW) + 4  # Noise.
+
+    return covariance(a, b) > _LEAST_CORRELATION * np.sqrt(covariance(a, a) * covariance(b, b))
+
+
+@dataclasses.dataclass
+class FlowWarper:
+    """Attributes:
+    predict: Gives "flow" and, if the model has one, its expected "error"; both in pixels.
+    tolerance: The error, as a share of the longer side, at which certainty has fallen to a half.
+    """
+
+    predict: Callable[[images.Image, images.Image], Mapping[str, np.ndarray]]
+    tolerance: float
+
+    def _warp(
+        self, own: Mapping[str, np.ndarray], back: Mapping[str, np.ndarray], *views: images.Image
+    ) -> Warp:
+        """Certain where the model is confident, the flow back returns, and the views agree.
+
+        Without the last, a model that sees no motion anywhere would be sure of a standstill.
+        """
+        flow = own["flow"].astype(np.float32)
+        size, limit = flow.shape[:2], self.tolerance * max(flow.shape[:2])
+        targets = sampling.pixel_grid(size) + flow
+        returned = sampling.sample_at(
+            back["flow"].astype(np.float32), targets[..., 0], targets[..., 1]
+        )
+        errors = np.sum(np.square(flow + returned), axis=-1) + np.square(own.get("error", 0))
+        places = (2 * targets + 1) / np.array(size[::-1], np.float32) - 1
+        inside = (np.abs(places) <= 1).all(axis=-1)
+        alike = _alike(views[0], sampling.sample_at(views[1], targets[..., 0], targets[..., 1]))
+        return Warp(places.clip(-1, 1), (inside & alike) * 0.5 ** (errors / limit**2))
+
+    def __call__(self, first: MatchImage, second: MatchImage) -> tuple[Warp, Warp]:
+        a, b = first.read(), sampling.resize(second.read(), first.size)
+        there, back = self.predict(a, b), self.predict(b, a)
+        return self._warp(there, back, a, b), self._warp(back, there, b, a)
+
+
+def corners(picture: MatchImage, count: int) -> Points:
+    grey = cv2.cvtColor(picture.read(), cv2.COLOR_RGB2GRAY)
+    found = cv2.goodFeaturesToTrack(grey, count, 0.002, max(3, max(picture.size) / 200))
+    return picture.to_stored(np.zeros((0, 2)) if found is None else found[:, 0])

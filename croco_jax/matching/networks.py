@@ -10,13 +10,12 @@ import PIL.Image
 
 from croco_jax.geometry.sampling import Size
 from croco_jax.matching import dense
-from croco_jax.matching.matcher import Recent
-from croco_jax.matching.pictures import Picture, Points
+from croco_jax.matching.matcher import MatchImage, Points, RecentCache
 from croco_jax.models import dedode, patches
 from croco_jax.models.roma import Encoding, RoMa
 
 
-def squashed(image: np.ndarray, size: Size) -> np.ndarray:
+def resize_bicubic(image: np.ndarray, size: Size) -> np.ndarray:
     """By Pillow's bicubic filter, on which both networks were trained."""
     return np.asarray(PIL.Image.fromarray(image).resize(size[::-1], PIL.Image.Resampling.BICUBIC))
 
@@ -26,7 +25,7 @@ class RomaWarper:
 
     def __init__(self, model: RoMa, variables: Any, sizes: tuple[Size, Size], kept: int):
         self._variables, self._sizes = jax.device_put(variables), sizes
-        self._encoding = Recent(self._encode, kept)
+        self._encoding = RecentCache(self._encode, kept)
 
         @jax.jit
         def encode(variables: Any, *both: jax.Array) -> Any:
@@ -40,11 +39,13 @@ class RomaWarper:
 
         self._run_encoder, self._run_decoder = encode, warp
 
-    def _encode(self, picture: Picture) -> Encoding:
+    def _encode(self, picture: MatchImage) -> Encoding:
         image = picture.read()
-        return self._run_encoder(self._variables, *(squashed(image, size) for size in self._sizes))
+        return self._run_encoder(
+            self._variables, *(resize_bicubic(image, size) for size in self._sizes)
+        )
 
-    def __call__(self, first: Picture, second: Picture) -> tuple[dense.Warp, dense.Warp]:
+    def __call__(self, first: MatchImage, second: MatchImage) -> tuple[dense.Warp, dense.Warp]:
         encodings = self._encoding(first), self._encoding(second)
         places, certainty = jax.device_get(self._run_decoder(self._variables, *encodings))
         return dense.Warp(places[0], certainty[0]), dense.Warp(places[1], certainty[1])
@@ -61,9 +62,9 @@ class DedodeDetector:
 
         self._detect = detect
 
-    def __call__(self, picture: Picture) -> Points:
-        stored = dense.to_stored(picture, dense.cell_centres(self._size).reshape(-1, 2))
+    def __call__(self, picture: MatchImage) -> Points:
+        stored = dense.to_pixels(picture, dense.cell_centres(self._size).reshape(-1, 2))
         usable = picture.shows(stored).reshape(self._size)
-        image = squashed(picture.read(), self._size)
+        image = resize_bicubic(picture.read(), self._size)
         x, y = np.asarray(self._detect(self._variables, image, usable)).T
         return stored.reshape(*self._size, 2)[y, x][usable[y, x]]

@@ -7,9 +7,8 @@ import numpy as np
 import scipy.spatial
 from jaxtyping import Float
 
-from croco_jax import host
-from croco_jax.matching.matcher import Matches, Recent, one_to_one
-from croco_jax.matching.pictures import Picture, Points
+from croco_jax.matching.matcher import Matches, MatchImage, Points, RecentCache, one_to_one
+from croco_jax.utils import host
 
 _CONTRAST = 0.01  # A quarter of OpenCV's default, which leaves shaded walls and roads bare.
 _ROWS_AT_ONCE = 256
@@ -21,7 +20,7 @@ class Features(NamedTuple):
     descriptors: Float[np.ndarray, "n 128"]
 
 
-def detect(picture: Picture, count: int) -> Features:
+def detect(picture: MatchImage, count: int) -> Features:
     """The `count` strongest that the picture's mask leaves."""
     sift = cv2.SIFT.create(contrastThreshold=_CONTRAST, enable_precise_upscale=True)
     found, descriptors = sift.detectAndCompute(
@@ -57,10 +56,10 @@ def nearest(first: np.ndarray, second: np.ndarray, ratio: float) -> tuple[np.nda
 class Sift:
     def __init__(self, count: int, ratio: float, frames_kept: int):
         self.threads, self._count, self._ratio = host.cores(), count, ratio
-        self._of_whole = Recent(lambda p: detect(p, count), frames_kept + 2 * self.threads)
-        self._of_part = Recent(self._detect_in_part, 6 * self.threads)
+        self._of_whole = RecentCache(lambda p: detect(p, count), frames_kept + 2 * self.threads)
+        self._of_part = RecentCache(self._detect_in_part, 6 * self.threads)
 
-    def _detect_in_part(self, picture: Picture) -> Features:
+    def _detect_in_part(self, picture: MatchImage) -> Features:
         """A point that the whole picture has too takes its place there, and so joins its tracks."""
         (points, descriptors), known = detect(picture, self._count), self._of_whole(picture.whole)
         distance, at = scipy.spatial.KDTree(known.points).query(points)
@@ -68,7 +67,7 @@ class Sift:
         points[same] = known.points[at[same]]
         return Features(points, descriptors)
 
-    def match(self, first: Picture, second: Picture) -> Matches:
+    def match(self, first: MatchImage, second: MatchImage) -> Matches:
         a, b = ((self._of_part if p.parent else self._of_whole)(p) for p in (first, second))
         of_a, of_b = nearest(a.descriptors, b.descriptors, self._ratio)
         return Matches(one_to_one(np.hstack([a.points[of_a], b.points[of_b]])))

@@ -8,7 +8,7 @@ _ROWS, _COLUMNS = (0.40810811, 0.99189189), (0.03594771, 0.96405229)
 _NEAREST = 1e-3
 
 
-def cropped(truth: np.ndarray, farthest: float) -> np.ndarray:
+def crop_ground_truth(truth: np.ndarray, farthest: float) -> np.ndarray:
     """NaN outside the crop and the range."""
     rows, columns = (
         slice(int(a * n), int(b * n))
@@ -30,7 +30,7 @@ def scores(
     return pooling.pooled(dense.depth(depth.clip(_NEAREST, farthest)[None], truth[None]))
 
 
-def post_processed(inverse: np.ndarray, of_mirror: np.ndarray) -> np.ndarray:
+def post_process(inverse: np.ndarray, of_mirror: np.ndarray) -> np.ndarray:
     """The mean of two inverse depths [..., w], the second of the mirror image, mirrored back.
 
     At each side's edge it is the one that does not have a stereo shadow there.

@@ -18,7 +18,7 @@ _BLOCKS = 8
 _REACH = 25  # Pixels, of the window in which the density of keypoints is taken.
 
 
-class _Refiner(nn.Module):
+class _DetectorRefiner(nn.Module):
     width: int
     context: int
 
@@ -42,7 +42,7 @@ class DeDoDe(nn.Module):
             x, size = maps[stride], maps[stride].shape[1:3]
             if context is not None:
                 x = jnp.concatenate([x, bilinear(context, size)], axis=-1)
-            x = _Refiner(*widths, name=f"refiner_{stride}")(x)
+            x = _DetectorRefiner(*widths, name=f"refiner_{stride}")(x)
             logits, context = bicubic(logits, size) + x[..., :1], x[..., 1:]
         return logits[..., 0]
 

@@ -23,7 +23,7 @@ def _unfold(cells: Float[Array, "b r c k"], side: int) -> Float[Array, "b R C d"
     return unpatchify(cells.reshape(batch, rows * columns, -1), (rows, columns), side)
 
 
-class Linear(nn.Module):
+class LinearHead(nn.Module):
     """Each token gives the pixels of its own patch (arXiv:2210.10716, section 4.3)."""
 
     channels: int
@@ -34,7 +34,7 @@ class Linear(nn.Module):
         return _unfold(output_layer(side**2 * self.channels, _SMALL, "patches")(blocks[-1]), side)
 
 
-class ConvNext(nn.Module):
+class ConvNextHead(nn.Module):
     """Unfolds each token into `cells` x `cells` of `width` channels (arXiv:2204.01678)."""
 
     channels: int
@@ -58,7 +58,7 @@ class ConvNext(nn.Module):
         return bilinear(output_layer(self.channels, _SMALL, "classes")(x), size)
 
 
-class Pose(nn.Module):
+class PoseHead(nn.Module):
     """Gives [R | t]. Its last layer adds to the identity, so training starts from no motion.
 
     Attributes:
@@ -79,7 +79,7 @@ class Pose(nn.Module):
         return jnp.concatenate([rotation, x[:, 9:, None]], axis=-1)
 
 
-class Probe(nn.Module):
+class ProbeHead(nn.Module):
     """A batch norm without affine terms and a classifier, on the mean token (arXiv:2111.06377).
 
     It uses the batch's statistics when "batch_stats" is mutable.

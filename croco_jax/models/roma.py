@@ -90,7 +90,7 @@ class _Classifier(nn.Module):
         return output_layer(_ANCHORS**2 + 1, TORCH_KERNEL)(tokens).reshape(*x.shape[:3], -1)
 
 
-class _Refiner(nn.Module):
+class _WarpRefiner(nn.Module):
     embedding: int
     radius: int
 
@@ -120,7 +120,7 @@ class RoMa(nn.Module):
     def setup(self) -> None:
         self.vgg = Vgg(self.dtype)
         self.project = {str(s): _Projection(width) for s, (width, *_) in _SCALES.items()}
-        self.refiner = {str(s): _Refiner(*sizes) for s, (_, *sizes) in _SCALES.items()}
+        self.refiner = {str(s): _WarpRefiner(*sizes) for s, (_, *sizes) in _SCALES.items()}
         self.places = Dense(_SCALES[16][0], dtype=jnp.float32, precision="highest")
         self.classifier = _Classifier(self.dtype, self.encoder.allow_cudnn)
 

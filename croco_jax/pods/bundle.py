@@ -12,7 +12,7 @@ import numpy as np
 from croco_jax import config
 from croco_jax.errors import InputError
 from croco_jax.pods.job import Job, JobFolder
-from croco_jax.training import environment
+from croco_jax.training import run
 from croco_jax.training.accelerators import Accelerator
 
 CHECKOUT = Path(__file__).parents[2]
@@ -89,7 +89,7 @@ def write(folder: JobFolder, job: Job, config_name: str, values: dict[str, Any])
         reports=job.reports,
         guarded="yes" * job.creates,
         libtpu_flags=libtpu_flags(job),
-        commit=environment.git_commit() or "",
+        commit=run.git_commit() or "",
         arguments=arguments,
     )
     with tarfile.open(folder.path / folder.BUNDLE, "w:gz", dereference=True) as archive:

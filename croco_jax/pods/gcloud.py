@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from croco_jax.errors import InputError, RunError
-from croco_jax.pods.job import Job, JobFolder, Request
+from croco_jax.pods.job import Job, JobFolder, LaunchRequest
 from croco_jax.training.accelerators import Accelerator
 
 LABEL = "croco-jax"
@@ -115,21 +115,21 @@ def default_project() -> str:
     raise InputError("give --project, or set one with `gcloud config set project`")
 
 
-def _command(request: Request, *words: str, **flags: str | bool | None) -> list[str]:
+def _command(request: LaunchRequest, *words: str, **flags: str | bool | None) -> list[str]:
     flags |= {"zone": request.zone, "project": request.project, "quiet": True}
     given = ((f"--{name.replace('_', '-')}", value) for name, value in flags.items() if value)
     rest = [flag if value is True else f"{flag}={value}" for flag, value in given]
     return ["gcloud", "compute", "tpus", *words, *rest]
 
 
-def listings(request: Request) -> list[list[str]]:
+def listings(request: LaunchRequest) -> list[list[str]]:
     # Not `describe`, which fails alike when there is no such slice and when there is no network.
     return [
         _command(request, kind, "list", format="json") for kind in ("queued-resources", "tpu-vm")
     ]
 
 
-def look(request: Request) -> Slice | None:
+def look(request: LaunchRequest) -> Slice | None:
     def ours(command: list[str]) -> dict[str, Any]:
         found = json.loads(run(command))
         return next((item for item in found if item["name"].endswith(f"/{request.name}")), {})

@@ -1,15 +1,19 @@
-"""A launched run, and the folder on the user's machine that remembers it."""
+"""A launched run, and the folder on the user's machine that remembers it.
 
+What the workers of one attempt have put in the run's folder, and what that means.
+"""
+
+import enum
 import fcntl
 import os
 from pathlib import Path
-from typing import IO, Annotated, Literal
+from typing import IO, Annotated, Any, Literal, NamedTuple
 
 import pydantic
 
-from croco_jax import files
 from croco_jax.config import Settings
-from croco_jax.errors import InputError
+from croco_jax.errors import InputError, StoppedError
+from croco_jax.utils import files, host
 
 FORMAT = 1
 
@@ -21,7 +25,7 @@ class Place(Settings):
     zone: Annotated[str, pydantic.Field(pattern=r"^[a-z]+-[a-z]+\d+-[a-z0-9-]+$")]
 
 
-class Request(Place):
+class LaunchRequest(Place):
     """The flags of `launch/tpu.sh run`."""
 
     accelerator: str
@@ -59,7 +63,7 @@ class Job(pydantic.BaseModel):
         outcome: Known once the run is over; the job has `ended` once its slice is gone too.
     """
 
-    request: Request
+    request: LaunchRequest
     workdir: str
     token: str
     creates: bool = True
@@ -126,3 +130,83 @@ class JobFolder:
         if lock := self.lock():
             lock.close()
         return lock is None
+
+
+STOPPED = StoppedError.exit_code
+SILENT_POLLS = 10
+_DOUBTFUL_POLLS = 3  # A preemption can break the trainers before the API admits to it.
+
+
+class Verdict(enum.Enum):
+    RUNNING = "running"
+    FINISHED = "finished"
+    INTERRUPTED = "interrupted"  # By SIGTERM.
+    SILENT = "silent"  # A machine is gone.
+    CRASHED = "crashed"
+
+
+class Exit(NamedTuple):
+    time: float
+    worker: int
+    code: int
+
+
+def reports_folder(job: Job) -> Path:
+    return files.any_path(f"{job.reports}/{job.attempt}")
+
+
+def read_log(job: Job, worker: int) -> str:
+    """With the last state of each progress bar."""
+    try:
+        text = (reports_folder(job) / f"{worker}.log").read_bytes().decode(errors="replace")
+    except FileNotFoundError:
+        return ""
+    return "\n".join(line.rstrip().rpartition("\r")[2] for line in text.rstrip().split("\n"))
+
+
+class Reports:
+    """It counts polls, not seconds, so that a laptop's sleep is not the workers' silence."""
+
+    def __init__(self, job: Job):
+        self._job = job
+        self.exits: list[Exit] = []  # The earliest first.
+        self._uploaded: dict[int, int] = {}
+        self._quiet = dict.fromkeys(range(job.hosts), 0)  # Of those that have not exited.
+        self._polls_since_exit = 0
+
+    def _read(self, worker: int) -> Exit | int:
+        """The worker's exit or, until then, the time of its last upload."""
+        try:
+            code, time = (reports_folder(self._job) / f"{worker}.exit").read_text().split()
+            return Exit(float(time), worker, int(code))
+        except FileNotFoundError:
+            log: Any = reports_folder(self._job) / f"{worker}.log"
+            return log.stat().mtime if log.exists() else 0
+
+    def poll(self) -> Verdict:
+        workers = list(self._quiet)
+        for worker, news in zip(workers, host.map_in_threads(self._read, workers), strict=True):
+            if isinstance(news, Exit):
+                self.exits = sorted([*self.exits, news])
+                del self._quiet[worker]
+            else:
+                self._quiet[worker] = (self._quiet[worker] + 1) * (
+                    self._uploaded.get(worker) == news
+                )
+                self._uploaded[worker] = news
+        self._polls_since_exit += bool(self.exits)
+
+        quietest = max(self._quiet.values(), default=0)
+        if any(done.code == 0 for done in self.exits):  # Hosts succeed together or not at all.
+            return Verdict.FINISHED
+        if quietest >= SILENT_POLLS:
+            return Verdict.SILENT
+        if not self.exits:
+            return Verdict.RUNNING
+        if self.exits[0].code == STOPPED:
+            # One that was stopped before it had joined the others leaves them waiting.
+            saving = self._quiet and self._polls_since_exit < _DOUBTFUL_POLLS
+            return Verdict.RUNNING if saving else Verdict.INTERRUPTED
+        # The peers of a lost machine fail too, so each machine must have been heard from since.
+        certain = self._polls_since_exit - quietest >= _DOUBTFUL_POLLS
+        return Verdict.CRASHED if certain else Verdict.RUNNING

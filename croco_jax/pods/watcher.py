@@ -5,11 +5,10 @@ import logging
 import time
 from typing import Literal
 
-from croco_jax import files
-from croco_jax.pods import gcloud, reports
+from croco_jax.pods import gcloud, job
 from croco_jax.pods.gcloud import GcloudError, Health, Slice
-from croco_jax.pods.job import JobFolder
-from croco_jax.pods.reports import Reports, Verdict
+from croco_jax.pods.job import STOPPED, JobFolder, Reports, Verdict, read_log, reports_folder
+from croco_jax.utils import files
 from croco_jax.weights import checkpoints
 
 _log = logging.getLogger(__name__)
@@ -109,7 +108,7 @@ class Watcher:
             job.attempt, job.hosts = f"{now:%Y%m%d-%H%M%S}-{job.restarts}", len(found.addresses)
             job.phase, self._reports, self._refusals = "starting", Reports(job), 0
             self._folder.write(job)
-            self._say("event", f"Starting {job.hosts} workers; logs go to {reports.folder(job)}")
+            self._say("event", f"Starting {job.hosts} workers; logs go to {reports_folder(job)}")
         commands = gcloud.shipping(job), gcloud.starting(job, found.addresses)
         if all(self._try(command, MOST_REFUSALS) for command in commands):
             job.phase, self._refusals = "training", 0
@@ -117,12 +116,12 @@ class Watcher:
     def _supervise(self, found: Slice | None) -> None:
         job, health = self.job, found.health if found else Health.REMOVED
         verdict = self._reports.poll()
-        self._say("log", reports.read_log(job, 0).rpartition("\n")[2])
+        self._say("log", read_log(job, 0).rpartition("\n")[2])
         exits = self._reports.exits
         if verdict is Verdict.FINISHED:
             self._end("finished", f"The run in {job.workdir} has finished.")
         elif found is None or health is Health.REMOVED:
-            if exits and exits[0].code != reports.STOPPED:
+            if exits and exits[0].code != STOPPED:
                 self._crashed()
             self._deleted()
         elif health is Health.LOST:
@@ -152,7 +151,7 @@ class Watcher:
 
     def _crashed(self) -> None:
         _, worker, code = self._reports.exits[0]
-        lines = reports.read_log(self.job, worker).split("\n")[-_LOG_LINES:]
+        lines = job.read_log(self.job, worker).split("\n")[-_LOG_LINES:]
         self.job.failed_worker = worker
         _log.info("\n".join([f"The end of worker {worker}'s log:", *lines]))
         self._end("failed", f"Worker {worker} failed with exit code {code}: {lines[-1]}")

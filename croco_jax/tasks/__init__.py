@@ -4,16 +4,15 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from croco_jax.errors import InputError
+from croco_jax.models.compute import Compute
 from croco_jax.tasks.completion import Completion
-from croco_jax.tasks.compute import Compute
 from croco_jax.tasks.depth import Depth
-from croco_jax.tasks.depth_hints import DepthHints
-from croco_jax.tasks.flow import Flow
+from croco_jax.tasks.depth_hints.task import DepthHints
+from croco_jax.tasks.flow_stereo import Flow, Stereo
 from croco_jax.tasks.pose import Pose
 from croco_jax.tasks.probe import Probe
 from croco_jax.tasks.relative_improvement import RelativeImprovement
 from croco_jax.tasks.segmentation import Segmentation
-from croco_jax.tasks.stereo import Stereo
 from croco_jax.tasks.task import Task
 from croco_jax.tasks.taskonomy import Taskonomy
 

@@ -6,11 +6,11 @@ import pydantic
 
 from croco_jax.config import Settings
 from croco_jax.errors import InputError
+from croco_jax.models.compute import Compute
 from croco_jax.models.decoder import Decoder
 from croco_jax.models.encoder import Encoder
 from croco_jax.models.patches import patch_grid
 from croco_jax.models.positions import Grid
-from croco_jax.tasks.compute import Compute
 from croco_jax.tasks.heads import HeadSettings
 
 Side = Annotated[int, pydantic.Field(gt=0, le=4096)]

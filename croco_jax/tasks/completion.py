@@ -10,23 +10,21 @@ import pydantic
 from jaxtyping import Array, Float
 
 from croco_jax.config import Settings
-from croco_jax.data import augmentation, color_jitter, splits
-from croco_jax.data.labelled.collection import VIEWS
-from croco_jax.data.pairs.dataset import PairDataset
-from croco_jax.data.pairs.records import Record
-from croco_jax.data.pairs.strides import Curriculum, Strided
+from croco_jax.data import photometric, spatial, splits
+from croco_jax.data.pair_dataset import PairDataset, PairRecord, StrideCurriculum, StridedPairs
 from croco_jax.data.pipeline import Dataset, Example
+from croco_jax.data.samples import VIEWS
 from croco_jax.data.splits import TRAIN
 from croco_jax.errors import InputError
-from croco_jax.formats import images, sheets
+from croco_jax.formats import images, visualization
 from croco_jax.geometry import sampling
 from croco_jax.losses.completion import completion_loss, patch_statistics
 from croco_jax.metrics import pooling
 from croco_jax.models import patches
+from croco_jax.models.compute import Compute
 from croco_jax.models.croco import CroCo
 from croco_jax.models.decoder import start_matching
 from croco_jax.tasks.architecture import Architecture, Side, grid_of
-from croco_jax.tasks.compute import Compute
 from croco_jax.tasks.task import Batch, Predict, Score, Variables
 
 _SEARCH = 1000  # Records to look through for an unrelated view.
@@ -46,7 +44,7 @@ class CompletionSettings(Settings):
     stride_most: pydantic.PositiveInt | None = None
 
 
-def unrelated_view(dataset: Dataset, index: int, own: Record) -> bytes | None:
+def unrelated_view(dataset: Dataset, index: int, own: PairRecord) -> bytes | None:
     """A view from half-way round the dataset that is not one of record `index`'s own.
 
     Records are in order of scene, then of time, so that is another scene or a distant moment.
@@ -91,11 +89,11 @@ class Completion:
         )
 
     def open(self, path: str, split: str | None = None, use: str = "train") -> Dataset:
-        folder, named = splits.of_path(path)
+        folder, named = splits.parse_path(path)
         dataset, own = PairDataset.open(folder, named or split, use), self.settings
         if use == TRAIN and own.stride_every:
-            curriculum = Curriculum(own.stride_every, own.stride_growth or 1, own.stride_most)
-            return Strided(dataset, curriculum, folder)
+            curriculum = StrideCurriculum(own.stride_every, own.stride_growth or 1, own.stride_most)
+            return StridedPairs(dataset, curriculum, folder)
         return dataset
 
     def settings_from(self, datasets: Sequence[Dataset]) -> dict[str, Any]:
@@ -113,19 +111,21 @@ class Completion:
         return Completion
 
     def _view(self, encoded: bytes, along: float, rng: np.random.Generator | None) -> images.Image:
-        image = augmentation.window(images.decode_jpeg(encoded, self._window), self._window, along)
-        return augmentation.crop(image, self.settings.image_size, rng)
+        image = spatial.largest_window(
+            images.decode_jpeg(encoded, self._window), self._window, along
+        )
+        return spatial.crop_image(image, self.settings.image_size, rng)
 
     def _jitter(self, name: str, rng: np.random.Generator) -> Example:
         strength = self.settings.color_jitter
-        return {f"{name}_jitter": color_jitter.draw(strength, rng)} if strength else {}
+        return {f"{name}_jitter": photometric.draw_jitter(strength, rng)} if strength else {}
 
     def _visible(self, rng: np.random.Generator, count: int | None = None) -> np.ndarray:
         """Random indices among `count` patches, by default those of a training image."""
         order = rng.permutation(count or self._patches)
         return np.sort(order[int(self.settings.mask_ratio * len(order)) :]).astype(np.int32)
 
-    def training_example(self, record: Record, rng: np.random.Generator) -> Example:
+    def training_example(self, record: PairRecord, rng: np.random.Generator) -> Example:
         views = [record.first, record.second]
         if self.settings.swap_views and rng.random() < 0.5:
             views.reverse()
@@ -136,9 +136,9 @@ class Completion:
             pair.append(self._view(view, along, rng))
             jitters |= self._jitter(name, rng)
         if self.settings.flip:
-            pair = augmentation.flip(pair, rng)
+            pair = spatial.flip_views(pair, rng)
         if self.settings.recolor:
-            pair = augmentation.recolor(pair, rng)
+            pair = photometric.permute_channels(pair, rng)
         return {"first": pair[0], "second": pair[1], "visible": self._visible(rng), **jitters}
 
     def blank_example(self) -> Example:
@@ -189,7 +189,7 @@ class Completion:
         return {"patches": predicted, "loss": loss, "image": image, "masked": shown(0.0)}
 
     def loss(self, variables: Variables, batch: Batch, key: Array) -> tuple[Array, Variables]:
-        jittered = {name: color_jitter.of_view(batch, name) for name in VIEWS}
+        jittered = {name: photometric.jittered_view(batch, name) for name in VIEWS}
         return self._complete(variables, {**batch, **jittered}, "second", key)["loss"].mean(), {}
 
     def metrics(
@@ -276,4 +276,4 @@ class Completion:
         columns = (batch["second"], outputs["masked"], outputs["image"], batch["first"])
         single = self.module.decoder.kind == "single"
         captions = ["reference" + " (unused)" * single, "masked view", "completion", "truth"]
-        return sheets.grid(list(zip(*columns, strict=True)), [captions])
+        return visualization.image_grid(list(zip(*columns, strict=True)), [captions])

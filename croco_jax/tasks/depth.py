@@ -7,13 +7,13 @@ import numpy as np
 import pydantic
 from jaxtyping import Array
 
-from croco_jax.data import spatial, warps
-from croco_jax.data.labelled.collection import Sample
-from croco_jax.data.labelled.dataset import Record
+from croco_jax.data import spatial
+from croco_jax.data.labelled import Record
 from croco_jax.data.pipeline import Example
+from croco_jax.data.samples import Sample
 from croco_jax.errors import InputError
 from croco_jax.formats import images
-from croco_jax.geometry import warping
+from croco_jax.geometry import sampling
 from croco_jax.geometry.cameras import Camera
 from croco_jax.losses import dense as losses
 from croco_jax.metrics import dense as metrics
@@ -43,7 +43,7 @@ class Depth(Supervised[DepthSettings]):
     def settings_from(self, datasets: Sequence[Any]) -> dict[str, Any]:
         cameras = [dataset.cameras() for dataset in datasets]
         known = (camera for own in cameras if all(cameras) for camera in own)
-        return {"cameras": training_camera.distinct(known)}
+        return {"cameras": training_camera.distinct_cameras(known)}
 
     @property
     def takes_any_camera(self) -> bool:
@@ -53,7 +53,9 @@ class Depth(Supervised[DepthSettings]):
         """Returns the camera of the network's input, a crop of the training camera's image."""
         camera = self.settings.cameras[0]
         whole = self.working_size(camera[4:])
-        return camera.at(whole).after(warping.shifting(*np.subtract(self.size, whole)[::-1] / 2))
+        return camera.at(whole).after(
+            sampling.translation_matrix(*np.subtract(self.size, whole)[::-1] / 2)
+        )
 
     def blank_labels(self) -> Example:
         return {"depth": np.ones((*self.size, 1), np.float32)}
@@ -64,8 +66,8 @@ class Depth(Supervised[DepthSettings]):
             camera, size = Camera(*sample["camera"]), sample["first"].shape[:2]
             if not any(one.is_like(camera, size) for one in self.settings.cameras):
                 to_input = self._input_camera().matrix @ np.linalg.inv(camera.matrix)
-                image = warps.warp_image(sample["first"], to_input, self.size, "mirror")
-                return warps.warped(sample, self.size, to_input) | {"first": image}
+                image = spatial.warp_image(sample["first"], to_input, self.size, "mirror")
+                return spatial.warp_sample(sample, self.size, to_input) | {"first": image}
         sample = self.fitted(sample)
         if rng is None:
             return spatial.centre_crop(sample, self.size)
@@ -108,7 +110,8 @@ class Depth(Supervised[DepthSettings]):
             return predict({"first": tiles})["depth"]
 
         maps = (
-            training_camera.redrawn_depth(depth_of, v, camera, target, self.size) for v in views[0]
+            training_camera.depth_in_training_camera(depth_of, v, camera, target, self.size)
+            for v in views[0]
         )
         return {"depth": np.stack(list(maps))}
 

@@ -8,7 +8,7 @@ from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt
 from croco_jax.config import Settings
 from croco_jax.errors import InputError
 from croco_jax.models import dpt, heads
-from croco_jax.tasks.compute import Compute
+from croco_jax.models.compute import Compute
 
 DENSE = ("dpt", "linear", "convnext")
 _KEYS = {
@@ -49,7 +49,7 @@ class HeadSettings(Settings):
                 raise InputError(f"model.head.taps={taps}: the blocks are 0 to {sum(depths) - 1}")
             return dpt.Dpt(channels, taps, self.widths, self.features, self.last, compute.dtype)
         if self.kind == "convnext":
-            return heads.ConvNext(channels, self.width, self.depth, self.cells, compute.dtype)
+            return heads.ConvNextHead(channels, self.width, self.depth, self.cells, compute.dtype)
         if self.kind == "pose":
-            return heads.Pose(self.token_width, self.hidden, self.unit, compute.dtype)
-        return heads.Linear(channels) if self.kind == "linear" else heads.Probe(channels)
+            return heads.PoseHead(self.token_width, self.hidden, self.unit, compute.dtype)
+        return heads.LinearHead(channels) if self.kind == "linear" else heads.ProbeHead(channels)

@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from croco_jax.formats import colors, sheets
+from croco_jax.formats import visualization
 from croco_jax.formats.images import Image
 
 
@@ -15,16 +15,16 @@ def of_values(
     rows, caption = [], name
     for n in range(len(found)):
         maps = [np.atleast_3d(batch[n])[..., 0] for batch in (found, truth) if batch is not None]
-        low, high = colors.span(maps[-1])
+        low, high = visualization.value_range(maps[-1])
         rows.append(
             [
                 *(batch[n] for batch in views.values()),
-                *(colors.of_values(m, low, high) for m in maps),
+                *(visualization.colorize_values(m, low, high) for m in maps),
             ]
         )
         if len(found) == 1:
             caption = f"{name}, {low:.3g} (blue) to {high:.3g} {unit}"
-    return sheets.grid(rows, [[*views, caption, "truth"][: len(rows[0])]])
+    return visualization.image_grid(rows, [[*views, caption, "truth"][: len(rows[0])]])
 
 
 def of_maps(
@@ -36,4 +36,4 @@ def of_maps(
 ) -> Image:
     maps = [batch for batch in (found, truth) if batch is not None]
     rows = [[image, *(paint(batch[n]) for batch in maps)] for n, image in enumerate(first)]
-    return sheets.grid(rows, [["image", name, "truth"][: len(rows[0])]])
+    return visualization.image_grid(rows, [["image", name, "truth"][: len(rows[0])]])

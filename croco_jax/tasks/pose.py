@@ -1,4 +1,6 @@
-"""The motion between two views (arXiv:2210.10716, section 4.3).
+"""For each test frame, the training frame of its scene that looks most alike.
+
+The motion between two views (arXiv:2210.10716, section 4.3).
 
 Both views are first redrawn as one virtual camera would see them, so the network needs no
 intrinsics, and turning that camera is an augmentation with an exact label.
@@ -14,23 +16,66 @@ import pydantic
 from jaxtyping import Array
 from scipy.spatial.transform import Rotation
 
-from croco_jax.data import spatial, warps
-from croco_jax.data.labelled import frame_pairs
-from croco_jax.data.labelled.collection import VIEWS, Sample
-from croco_jax.data.labelled.dataset import Record
-from croco_jax.data.labelled.frame_pairs import FramePairs
+from croco_jax.data import frame_pairs, spatial
+from croco_jax.data.frame_pairs import FramePairs
+from croco_jax.data.labelled import LabelledDataset, Record
 from croco_jax.data.pipeline import Example
+from croco_jax.data.samples import VIEWS, Sample, decode_sample
 from croco_jax.data.splits import TEST, TRAIN
 from croco_jax.errors import InputError
-from croco_jax.formats import images, sheets
-from croco_jax.geometry import rigid, warping
+from croco_jax.formats import images, visualization
+from croco_jax.geometry import rigid, sampling
 from croco_jax.geometry.cameras import Camera
 from croco_jax.losses.pose import pose_loss
 from croco_jax.metrics import pooling
-from croco_jax.tasks import retrieval, training_camera
+from croco_jax.tasks import training_camera
+from croco_jax.tasks.descriptors import GlobalDescriptor
 from croco_jax.tasks.supervised import Supervised, SupervisedSettings
 from croco_jax.tasks.task import Batch, Predict, Score
 from croco_jax.tasks.training_camera import TrainingCamera
+from croco_jax.utils import messages
+
+
+def retrieve_pairs(queries: LabelledDataset, model: str) -> FramePairs:
+    """(retrieved, query). No query is ever retrieved."""
+    frame_pairs.require_poses(queries)
+    asked, scenes = {e.name for e in queries.entries}, {e.group for e in queries.entries}
+    known = [
+        e
+        for e in queries.collection.entries
+        if TRAIN in e.splits and e.group in scenes and e.name not in asked
+    ]
+    frames = LabelledDataset(
+        queries.path, queries.collection, queries.split, known + queries.entries, None
+    )
+    groups = [
+        np.array(list(g))
+        for g in frame_pairs.posed_frames(frames.entries, lambda e, f: e.group or f.sequence)
+    ]
+    groups = [group for group in groups if group[-1] >= len(known)]
+    if any(group[0] >= len(known) for group in groups):
+        raise InputError(
+            f"{queries.path}: has no training frames outside the split '{queries.split}' to "
+            "localise each scene against. To score pairs of its own frames, add "
+            "--config.task.protocol=pairs"
+        )
+
+    def image(position: int) -> np.ndarray:
+        entry = frames.entries[position]
+        raw = entry.read(*entry.source)
+        return decode_sample(entry.name, {"first": raw["first"]})["first"]
+
+    describe = GlobalDescriptor(model)
+    found: frame_pairs.Pairs = []
+    with messages.progress_bar("retrieve", "image", total=sum(map(len, groups)), delay=3) as bar:
+        for group in groups:
+            vectors = describe(image, group.tolist(), bar.update)
+            stored, wanted = np.split(vectors, [np.searchsorted(group, len(known))])
+            best = [(stored @ vector).argmax() for vector in wanted]
+            found += zip(group[best].tolist(), group[len(stored) :].tolist(), strict=True)
+    rule = f"test frames with the training frame that {model} retrieves"
+    return FramePairs(frames.at_size(queries.short_side), found, rule, queries)
+
 
 _GAP = 10  # Frames.
 _LEAST_COVERAGE = 0.7
@@ -60,8 +105,8 @@ def _turn(degrees: float, rng: np.random.Generator) -> np.ndarray:
 def _errors(found: np.ndarray, truth: np.ndarray) -> dict[str, float]:
     """The medians of how far the second camera is from where it should be."""
     errors = {
-        "": rigid.separation(found, truth),
-        "_of_no_motion": rigid.separation(np.eye(4), truth),
+        "": rigid.distance_and_angle(found, truth),
+        "_of_no_motion": rigid.distance_and_angle(np.eye(4), truth),
     }
     return {
         f"median_{name}{suffix}": float(np.median(values))
@@ -84,18 +129,22 @@ class Pose(Supervised[PoseSettings]):
         settings = self.settings
         frames = self.labelled(path, split, use, settings.short_side)
         if use == TEST and settings.protocol == "localization":
-            return retrieval.pairs(frames, settings.retrieval)
+            return retrieve_pairs(frames, settings.retrieval)
         if use == TRAIN and settings.neighbours:
-            pairs = frame_pairs.nearest(
+            pairs = frame_pairs.nearest_by_pose(
                 frames.entries, settings.frame_gap or _GAP, settings.neighbours
             )
             return FramePairs(
                 frames, pairs, f"pairs among the {settings.neighbours} nearest frames"
             )
-        return frame_pairs.choose(frames, settings.frame_gap, settings.min_overlap, use == TRAIN)
+        return frame_pairs.choose_pairs(
+            frames, settings.frame_gap, settings.min_overlap, use == TRAIN
+        )
 
     def settings_from(self, datasets: Sequence[FramePairs]) -> dict[str, Any]:
-        return {"cameras": training_camera.distinct(c for d in datasets for c in d.cameras())}
+        return {
+            "cameras": training_camera.distinct_cameras(c for d in datasets for c in d.cameras())
+        }
 
     def unused_settings(self) -> dict[str, str]:
         unused = super().unused_settings()
@@ -108,7 +157,7 @@ class Pose(Supervised[PoseSettings]):
 
     def _redrawn(self, image: np.ndarray, camera: Camera, turn: np.ndarray) -> np.ndarray:
         homography = self._camera(self.size).matrix @ turn @ np.linalg.inv(camera.matrix)
-        return warps.warp_image(image, homography, self.size, border="mirror")
+        return spatial.warp_image(image, homography, self.size, border="mirror")
 
     def example(self, record: Record, rng: np.random.Generator | None) -> Sample:
         sample, settings, turns = record.load(), self.settings, np.stack([np.eye(3)] * 2)
@@ -160,7 +209,7 @@ class Pose(Supervised[PoseSettings]):
     def _coverage(self, camera: Camera, size: tuple[int, ...]) -> float:
         """Returns the share of the network's input that an image fills. The rest is mirrored."""
         to_input = self._camera(self.size).matrix @ np.linalg.inv(camera.matrix)
-        corners = warping.moved(to_input, np.array([(0, 0), size[::-1]]) - 0.5) + 0.5
+        corners = sampling.apply_homography(to_input, np.array([(0, 0), size[::-1]]) - 0.5) + 0.5
         return float(np.prod(np.diff((corners / self.size[::-1]).clip(0, 1), axis=0)))
 
     def _camera_of(self, size: tuple[int, ...], intrinsics: Any) -> Camera:
@@ -194,7 +243,7 @@ class Pose(Supervised[PoseSettings]):
 
     def picture(self, batch: Example, outputs: Example) -> images.Image:
         def said(motion: np.ndarray) -> str:
-            metres, degrees = rigid.separation(np.eye(4), motion)
+            metres, degrees = rigid.distance_and_angle(np.eye(4), motion)
             return f"{degrees:.1f}°, {100 * metres:.0f} cm"
 
         rows, captions = [], []
@@ -203,4 +252,4 @@ class Pose(Supervised[PoseSettings]):
             captions.append(["first", f"second: {said(motion)}"])
             if "second_from_first" in batch:
                 captions[-1][0] = f"first; truth: {said(batch['second_from_first'][n])}"
-        return sheets.grid(rows, captions)
+        return visualization.image_grid(rows, captions)

@@ -11,12 +11,12 @@ import pydantic
 from jaxtyping import Array
 
 from croco_jax.data import spatial
-from croco_jax.data.labelled.collection import Sample
-from croco_jax.data.labelled.dataset import Labelled, Record
+from croco_jax.data.labelled import LabelledDataset, Record
 from croco_jax.data.pipeline import Example
+from croco_jax.data.samples import Sample
 from croco_jax.data.splits import TRAIN
 from croco_jax.errors import InputError
-from croco_jax.formats import images, sheets
+from croco_jax.formats import images, visualization
 from croco_jax.geometry import sampling
 from croco_jax.losses.dense import cross_entropy
 from croco_jax.metrics import pooling
@@ -48,14 +48,14 @@ class Probe(Supervised[ProbeSettings]):
     def _numbers(self) -> dict[str, int]:
         return {name: number for number, name in enumerate(self.settings.class_names)}
 
-    def open(self, path: str, split: str | None = None, use: str = TRAIN) -> Labelled:
+    def open(self, path: str, split: str | None = None, use: str = TRAIN) -> LabelledDataset:
         # Small crops need more pixels than the centre crop does.
         dataset = self.labelled(path, split, use, 4 * max(self.size) if use == TRAIN else None)
         if self._numbers and (unknown := set(dataset.collection.classes) - self._numbers.keys()):
             raise InputError(f"{path}: has the class '{min(unknown)}', which the model has not")
         return dataset
 
-    def settings_from(self, datasets: Sequence[Labelled]) -> dict[str, Any]:
+    def settings_from(self, datasets: Sequence[LabelledDataset]) -> dict[str, Any]:
         names = list(dict.fromkeys(name for d in datasets for name in d.collection.classes))
         if len(names) < 2:
             raise InputError(f"{datasets[0].path}: has only the class '{names[0]}'")
@@ -114,4 +114,4 @@ class Probe(Supervised[ProbeSettings]):
             said = f"{self._name(number)} {outputs['probabilities'][row, number]:.0%}"
             wrong = "class" in batch and batch["class"][row] != number
             captions.append([f"{said}, is {self._name(batch['class'][row])}" if wrong else said])
-        return sheets.grid([[image] for image in batch["first"]], captions)
+        return visualization.image_grid([[image] for image in batch["first"]], captions)

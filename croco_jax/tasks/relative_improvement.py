@@ -11,15 +11,15 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float
 
-from croco_jax.data import color_jitter
+from croco_jax.data import photometric
 from croco_jax.data.pipeline import Example
 from croco_jax.errors import InputError
-from croco_jax.formats import colors, images, sheets
+from croco_jax.formats import images, visualization
 from croco_jax.geometry import sampling
 from croco_jax.losses.completion import patch_statistics
 from croco_jax.models import patches
+from croco_jax.models.compute import Compute
 from croco_jax.tasks.completion import Completion
-from croco_jax.tasks.compute import Compute
 from croco_jax.tasks.task import LOGGED, Batch, Predict, Variables
 
 Pixels = Float[Array, "b n pixels"]
@@ -57,7 +57,7 @@ class RelativeImprovement(Completion):
 
     def loss(self, variables: Variables, batch: Batch, key: Array) -> tuple[Array, Variables]:
         first, second = (
-            patches.normalize(color_jitter.of_view(batch, n)) for n in ("first", "second")
+            patches.normalize(photometric.jittered_view(batch, n)) for n in ("first", "second")
         )
         truth = patches.patchify(first, self._patch_size)
         mean, deviation = patch_statistics(truth)
@@ -93,7 +93,7 @@ class RelativeImprovement(Completion):
         return outputs | {"covisibility": np.stack(maps)}
 
     def picture(self, batch: Example, outputs: Example) -> images.Image:
-        maps = [colors.of_shares(one[..., None]) for one in outputs["covisibility"]]
+        maps = [visualization.colorize_fractions(one[..., None]) for one in outputs["covisibility"]]
         columns = batch["second"], outputs["masked"], outputs["image"], batch["first"], maps
         captions = ["reference", "masked view", "completion", "truth", "co-visibility"]
-        return sheets.grid(list(zip(*columns, strict=True)), [captions])
+        return visualization.image_grid(list(zip(*columns, strict=True)), [captions])

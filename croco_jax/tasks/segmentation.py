@@ -8,13 +8,13 @@ import numpy as np
 import pydantic
 from jaxtyping import Array
 
-from croco_jax.data import spatial, warps
-from croco_jax.data.labelled.collection import Sample
-from croco_jax.data.labelled.dataset import Labelled, Record
+from croco_jax.data import spatial
+from croco_jax.data.labelled import LabelledDataset, Record
 from croco_jax.data.pipeline import Example
+from croco_jax.data.samples import Sample
 from croco_jax.data.splits import TRAIN
 from croco_jax.errors import InputError
-from croco_jax.formats import colors, images
+from croco_jax.formats import images, visualization
 from croco_jax.geometry import sampling
 from croco_jax.losses import dense as losses
 from croco_jax.metrics import dense as metrics
@@ -44,13 +44,13 @@ class Segmentation(Supervised[SegmentationSettings]):
     def channels(self) -> int:
         return self.settings.classes
 
-    def open(self, path: str, split: str | None = None, use: str = TRAIN) -> Labelled:
+    def open(self, path: str, split: str | None = None, use: str = TRAIN) -> LabelledDataset:
         dataset = super().open(path, split, use)
         self._require_own(dataset, self.settings.class_names)
         return dataset
 
     @staticmethod
-    def _require_own(dataset: Labelled, ours: Sequence[str]) -> None:
+    def _require_own(dataset: LabelledDataset, ours: Sequence[str]) -> None:
         theirs = dataset.collection.classes
         if ours and theirs and tuple(ours) != tuple(theirs):
             raise InputError(
@@ -58,7 +58,7 @@ class Segmentation(Supervised[SegmentationSettings]):
                 f"are not the model's {len(ours)} ({', '.join(ours[:3])}, ...)"
             )
 
-    def settings_from(self, datasets: Sequence[Labelled]) -> dict[str, Any]:
+    def settings_from(self, datasets: Sequence[LabelledDataset]) -> dict[str, Any]:
         names = next((d.collection.classes for d in datasets if d.collection.classes), ())
         for dataset in datasets:
             self._require_own(dataset, names)
@@ -73,7 +73,7 @@ class Segmentation(Supervised[SegmentationSettings]):
         return max(1, round(size[0] * scale)), max(1, round(size[1] * scale))
 
     def _padded(self, sample: Sample) -> Sample:
-        sample = warps.resized(sample, self._inner_size(sample["first"].shape[:2]))
+        sample = spatial.resize_sample(sample, self._inner_size(sample["first"].shape[:2]))
         rows, columns = np.subtract(self.size, sample["first"].shape[:2]).tolist()
         return {
             name: np.pad(
@@ -146,5 +146,5 @@ class Segmentation(Supervised[SegmentationSettings]):
             most = [n for n in np.argsort(-counts)[:4].tolist() if counts[n]]
             caption = "most: " + ", ".join(names[n - 1] for n in most)
         return pictures.of_maps(
-            batch["first"], found, batch.get("labels"), caption, colors.of_labels
+            batch["first"], found, batch.get("labels"), caption, visualization.colorize_labels
         )

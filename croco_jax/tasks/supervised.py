@@ -10,21 +10,21 @@ import numpy as np
 from jaxtyping import Array
 
 from croco_jax.config import Settings
-from croco_jax.data import color_jitter, warps
-from croco_jax.data.labelled.collection import VIEWS, Sample
-from croco_jax.data.labelled.dataset import Labelled, Record
+from croco_jax.data import photometric, spatial
+from croco_jax.data.labelled import LabelledDataset, Record
 from croco_jax.data.photometric import Photometric
 from croco_jax.data.pipeline import Example
+from croco_jax.data.samples import VIEWS, Sample
 from croco_jax.data.splits import TEST, TRAIN
 from croco_jax.errors import InputError
 from croco_jax.geometry import sampling
 from croco_jax.metrics import pooling
 from croco_jax.models import patches
+from croco_jax.models.compute import Compute
 from croco_jax.models.decoder import start_matching
 from croco_jax.models.downstream import Downstream
 from croco_jax.tasks import heads, tiling
 from croco_jax.tasks.architecture import Architecture, Side, grid_of
-from croco_jax.tasks.compute import Compute
 from croco_jax.tasks.task import Batch, Predict, Score, Variables
 
 _MOST_ENLARGED = 4096**2
@@ -101,10 +101,12 @@ class Supervised(abc.ABC, Generic[_Settings]):
     def protocol(self) -> dict[str, Any]:
         """How `evaluate` sizes, crops and scales."""
 
-    def labelled(self, path: str, split: str | None, use: str, short_side: int | None) -> Labelled:
+    def labelled(
+        self, path: str, split: str | None, use: str, short_side: int | None
+    ) -> LabelledDataset:
         split = split or (self.settings.test_split if use == TEST else None)
         room_size = self.settings.short_side or max(self.size)
-        return Labelled.open(path, self.kinds, split, use, short_side, room_size)
+        return LabelledDataset.open(path, self.kinds, split, use, short_side, room_size)
 
     def open(self, path: str, split: str | None = None, use: str = TRAIN) -> Any:
         return self.labelled(path, split, use, self.settings.short_side)
@@ -129,7 +131,7 @@ class Supervised(abc.ABC, Generic[_Settings]):
         side = self.settings.short_side
         height, width = sampling.with_short_side(size, side) if side else size
         fits = height >= self.size[0] and width >= self.size[1]
-        height, width = (height, width) if fits else sampling.covering(size, self.size)
+        height, width = (height, width) if fits else sampling.size_covering(size, self.size)
         if height * width > max(_MOST_ENLARGED, size[0] * size[1]):
             raise InputError(
                 f"an image of {size[1]}x{size[0]} is too narrow: to hold the network's input it "
@@ -138,7 +140,7 @@ class Supervised(abc.ABC, Generic[_Settings]):
         return height, width
 
     def fitted(self, sample: Sample) -> Sample:
-        return warps.resized(sample, self.working_size(sample["first"].shape[:2]))
+        return spatial.resize_sample(sample, self.working_size(sample["first"].shape[:2]))
 
     def _chosen(self, sample: Sample) -> Example:
         typed = {
@@ -165,7 +167,7 @@ class Supervised(abc.ABC, Generic[_Settings]):
         return variables
 
     def _apply(self, variables: Variables, batch: Batch, **options: Any) -> Any:
-        views = (patches.normalize(color_jitter.of_view(batch, name)) for name in self.views)
+        views = (patches.normalize(photometric.jittered_view(batch, name)) for name in self.views)
         return self.module.apply(variables, *views, **options)
 
     def loss(self, variables: Variables, batch: Batch, key: Array) -> tuple[Array, Variables]:

@@ -9,11 +9,11 @@ import pydantic
 from jaxtyping import Array
 
 from croco_jax.data import spatial
-from croco_jax.data.labelled.collection import TASKONOMY, Sample
-from croco_jax.data.labelled.dataset import Record
+from croco_jax.data.labelled import Record
 from croco_jax.data.pipeline import Example
 from croco_jax.data.readers.taskonomy import CHANNELS_OF_8_BIT
-from croco_jax.formats import colors, images
+from croco_jax.data.samples import TASKONOMY, Sample
+from croco_jax.formats import images, visualization
 from croco_jax.losses import dense as losses
 from croco_jax.metrics import pooling
 from croco_jax.tasks import pictures
@@ -92,4 +92,6 @@ class Taskonomy(Supervised[TaskonomySettings]):
         name, truth = self.settings.target, batch.get("target")
         if self.channels == 1:
             return pictures.of_values({"image": batch["first"]}, outputs[name], truth, name, "")
-        return pictures.of_maps(batch["first"], outputs[name], truth, name, colors.of_shares)
+        return pictures.of_maps(
+            batch["first"], outputs[name], truth, name, visualization.colorize_fractions
+        )

@@ -12,9 +12,9 @@ from typing import Annotated, Any, NamedTuple
 import numpy as np
 import pydantic
 
-from croco_jax.data import warps
+from croco_jax.data import spatial
 from croco_jax.errors import InputError
-from croco_jax.geometry import sampling, warping
+from croco_jax.geometry import sampling
 from croco_jax.geometry.cameras import Camera, checked_camera
 from croco_jax.geometry.sampling import Size
 from croco_jax.tasks import tiling
@@ -39,7 +39,7 @@ class TrainingCamera(NamedTuple):
 
     def at(self, size: tuple[int, ...]) -> Camera:
         """Returns the camera of its image, resized to `size`."""
-        return Camera(*self[:4]).after(warping.scaling(self[4:], size))
+        return Camera(*self[:4]).after(sampling.resize_matrix(self[4:], size))
 
     def is_like(self, camera: Camera, size: tuple[int, ...]) -> bool:
         """Tells whether an image of that camera shows the same field of view."""
@@ -48,7 +48,7 @@ class TrainingCamera(NamedTuple):
         return bool(np.abs([*focal, *centre / size[::-1]]).max() < _ALIKE)
 
 
-def distinct(cameras: Iterable[tuple[Camera, tuple[int, int]]]) -> list[list[float]]:
+def distinct_cameras(cameras: Iterable[tuple[Camera, tuple[int, int]]]) -> list[list[float]]:
     """Returns the value of `task.cameras`, from cameras with their sizes, the commonest first."""
     kept: list[TrainingCamera] = []
     for camera, size in cameras:
@@ -69,7 +69,9 @@ def camera_of(size: tuple[int, ...], intrinsics: Any, known: Sequence[TrainingCa
             return camera.at(size)
     scale = max(size[0] / known[0].height, size[1] / known[0].width)
     whole = round(known[0].height * scale), round(known[0].width * scale)
-    crop = known[0].at(whole).after(warping.shifting(*np.subtract(size, whole)[::-1] / 2))
+    crop = (
+        known[0].at(whole).after(sampling.translation_matrix(*np.subtract(size, whole)[::-1] / 2))
+    )
     _log.warning(
         f"An image of {size[1]}x{size[0]} has no intrinsics, and is taken for a crop from the "
         f"training camera, {crop.field_of_view(size[1]):.0f} degrees across. Give --intrinsics "
@@ -100,7 +102,7 @@ def _log_depth(
     return blend.result()[..., 0]
 
 
-def redrawn_depth(
+def depth_in_training_camera(
     depth_of: Callable[[np.ndarray], np.ndarray],
     image: np.ndarray,
     camera: Camera,
@@ -122,7 +124,7 @@ def redrawn_depth(
         tile: Height and width.
     """
     size, to_target = image.shape[:2], target.matrix @ np.linalg.inv(camera.matrix)
-    low, high = warping.moved(to_target, np.array([(0, 0), size[::-1]]) - 0.5) + 0.5
+    low, high = sampling.apply_homography(to_target, np.array([(0, 0), size[::-1]]) - 0.5) + 0.5
     lefts, tops = (_starts(low[n], high[n], tile[1 - n]) for n in (0, 1))
     if ((high - low) / tile[::-1]).min() < _LEAST_SHARE or len(lefts) * len(tops) > _MOST_TILES:
         raise InputError(
@@ -130,8 +132,8 @@ def redrawn_depth(
             f"degrees, too far from the {target.field_of_view(tile[1]):.0f} of the training camera"
         )
     canvas = max(tops) - min(tops) + tile[0], max(lefts) - min(lefts) + tile[1]
-    to_canvas = warping.shifting(-min(lefts), -min(tops)) @ to_target
-    redrawn = [warps.warp_image(image, to_canvas, canvas, fill) for fill in ("mirror", "edge")]
+    to_canvas = sampling.translation_matrix(-min(lefts), -min(tops)) @ to_target
+    redrawn = [spatial.warp_image(image, to_canvas, canvas, fill) for fill in ("mirror", "edge")]
     result = np.full(canvas, np.nan, np.float32)
     for top in (top - min(tops) for top in tops):
         rows = slice(top, top + tile[0])

@@ -1,18 +1,111 @@
-"""What a step costs: arithmetic, memory and traffic between devices."""
+"""Reading the text of a program that XLA has compiled.
+
+What a step costs: arithmetic, memory and traffic between devices.
+"""
 
 import collections
 import functools
 import math
-from collections.abc import Mapping
-from typing import Any
+import re
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
 
 import jax
 import jax.extend
 import numpy as np
 
 from croco_jax import tasks
-from croco_jax.training import hlo, step
+from croco_jax.training import step
 from croco_jax.training.settings import TrainSettings
+
+COLLECTIVES = ("all-reduce", "all-gather", "reduce-scatter", "all-to-all", "collective-permute")
+ENTRY = "ENTRY"
+
+_COMPUTATION = re.compile(r"(ENTRY )?%([\w.\-]+) .*\{$")
+_INSTRUCTION = re.compile(r"\s+(?:ROOT )?%([\w.\-]+) = (.*?) ([a-z][\w\-]*)\((.*?)\)(,.*)?$")
+_OPERAND = re.compile(r"%([\w.\-]+)(?:#(\d+))?")  # A dump writes a tuple's element as %tuple#1.
+_SHAPE = re.compile(r"\b(pred|[a-z]+\d\w*)\[([\d,]*)\]")
+
+
+class Shape(NamedTuple):
+    dtype: str  # Such as "bf16".
+    dims: tuple[int, ...]
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.dims)
+
+    @property
+    def bytes(self) -> int:
+        bits = re.search(r"\d+", self.dtype)
+        return self.size * (int(bits[0]) if bits else 8) // 8
+
+
+class Instruction(NamedTuple):
+    name: str
+    opcode: str
+    outputs: list[Shape]
+    inputs: list[Shape]
+    attributes: str
+
+    def find(self, pattern: str) -> str:
+        """Returns the group of `pattern` where it first matches the attributes, or no text."""
+        match = re.search(pattern, self.attributes)
+        return match[1] if match else ""
+
+    @property
+    def callee(self) -> str:
+        """The computation that this fusion, loop or call runs."""
+        keys = "to_apply" if self.opcode == "call" else "calls|body"
+        return self.find(rf"\b(?:{keys})=%([\w.\-]+)")
+
+    @property
+    def repeats(self) -> int:
+        """How often it runs its callee."""
+        return int(self.find(r'"known_trip_count":\{"n":"(\d+)"') or 1)
+
+
+Program = dict[str, list[Instruction]]  # Each computation by its name, and the main one as ENTRY.
+
+
+def parse_hlo(text: str) -> Program:
+    program: Program = {}
+    shapes: dict[str, list[Shape]] = {}
+    for line in text.splitlines():
+        if header := _COMPUTATION.match(line):
+            instructions = program[ENTRY if header[1] else header[2]] = []
+        elif match := _INSTRUCTION.match(line):
+            name, result, opcode, operands, attributes = match.groups("")
+            shapes[name] = [
+                Shape(dtype, tuple(int(n) for n in dims.split(",") if n))
+                for dtype, dims in _SHAPE.findall(result)
+            ]
+            inputs = [
+                shape
+                for operand, element in _OPERAND.findall(operands)
+                for shape in ([shapes[operand][int(element)]] if element else shapes[operand])
+            ]
+            instructions.append(Instruction(name, opcode, shapes[name], inputs, attributes))
+    return program
+
+
+def executed_instructions(
+    program: Program, computation: str = ENTRY, times: int = 1
+) -> Iterator[tuple[Instruction, int]]:
+    """Yields each instruction, and how often one run of the program executes it."""
+    for instruction in program[computation]:
+        yield instruction, times
+        if instruction.callee:
+            yield from executed_instructions(
+                program, instruction.callee, times * instruction.repeats
+            )
+
+
+def _find_collectives(program: Program) -> Iterator[tuple[str, list[Shape], int]]:
+    """Yields each collective's kind, the arrays it leaves on a device, and how often it runs."""
+    for instruction, times in executed_instructions(program):
+        if (kind := instruction.opcode.removesuffix("-done")) in COLLECTIVES:
+            yield kind, instruction.outputs, times
 
 
 def product_flops(jaxpr: Any) -> int:
@@ -55,6 +148,6 @@ def memory(compiled: Any) -> Mapping[str, int]:
 def collectives(compiled: Any) -> dict[str, dict[str, int]]:
     """For each kind, how many one step runs and the bytes that they leave on one device."""
     found: dict[str, collections.Counter] = collections.defaultdict(collections.Counter)
-    for kind, arrays, times in hlo.collectives(hlo.parse(compiled.as_text())):
+    for kind, arrays, times in _find_collectives(parse_hlo(compiled.as_text())):
         found[kind].update(count=times, bytes=times * sum(array.bytes for array in arrays))
     return {kind: dict(found[kind]) for kind in sorted(found)}

@@ -7,11 +7,11 @@ from pathlib import Path
 
 import jax
 
-from croco_jax import host
 from croco_jax.errors import InputError
-from croco_jax.tasks.compute import Compute, Target, avoid_faulty_cpu_kernels
-from croco_jax.training import cluster
+from croco_jax.models.compute import Compute, Target, avoid_faulty_cpu_kernels
+from croco_jax.training import distributed
 from croco_jax.training.settings import TrainSettings
+from croco_jax.utils import host
 
 _log = logging.getLogger(__name__)
 
@@ -55,7 +55,7 @@ def _name_missing_extras() -> None:
 def _start(deterministic: bool) -> None:
     set_flags(deterministic)
     _name_missing_extras()
-    cluster.join()
+    distributed.join()
     if jax.config.values["jax_compilation_cache_dir"] is None:
         jax.config.update("jax_compilation_cache_dir", str(host.cache_folder() / "xla"))
     if host.in_cluster() and jax.default_backend() == "cpu":

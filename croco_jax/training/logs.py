@@ -1,17 +1,31 @@
-"""What a run reports: `metrics.jsonl`, TensorBoard events and sample sheets."""
+"""What a run reports: `metrics.jsonl`, TensorBoard events and sample sheets.
 
+How fast a run trains: the figures in its log, and a profile of some of its steps.
+"""
+
+import collections
 import concurrent.futures
+import contextlib
 import json
+import logging
 import re
 import shutil
 import sys
 import tempfile
 import time
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
-from croco_jax import buckets, files
+import jax
+
 from croco_jax.formats import images
+from croco_jax.tasks.task import Batch
+from croco_jax.training import accelerators, costs, devices
+from croco_jax.training.settings import TrainSettings
+from croco_jax.utils import buckets, files, host
+
+_log = logging.getLogger(__name__)
 
 OUTPUTS = METRICS, EVENTS, SAMPLES, PROFILE = "metrics.jsonl", "tensorboard", "samples", "profile"
 _UPLOAD_SECONDS = 30
@@ -76,13 +90,13 @@ class Logs:
     """Continues after `step`. What an earlier attempt logged beyond it is dropped."""
 
     def __init__(self, run: Path, step: int):
-        self._mirror = _Mirror(run) if buckets.holds(run) else None
+        self._mirror = _Mirror(run) if buckets.is_bucket_path(run) else None
         self._folder = self._mirror.folder if self._mirror else run
         self.profile_folder = self._folder / PROFILE
         lines = (run / METRICS).read_bytes().splitlines() if (run / METRICS).exists() else []
         kept = b"".join(line + b"\n" for line in lines if _is_up_to(line, step))
         files.write_atomically(self._folder / METRICS, kept)
-        for sheet in files.listing(run / SAMPLES) if (run / SAMPLES).is_dir() else ():
+        for sheet in files.list_folder(run / SAMPLES) if (run / SAMPLES).is_dir() else ():
             if (number := re.fullmatch(r"step-(\d+)\.png", sheet.name)) and int(number[1]) > step:
                 sheet.unlink()
         self._metrics = (self._folder / METRICS).open("a", encoding="utf-8")
@@ -125,3 +139,126 @@ class Logs:
         if self._mirror:
             self.flush()
             self._mirror.close()
+
+
+# A shorter wait for input may be only the loader's processes starting.
+_WAIT_WORTH_A_WARNING = 5.0
+
+
+def input_remedy(settings: TrainSettings, in_bucket: bool) -> str:
+    """Says how to load examples faster."""
+    workers, cores = devices.loader_workers(settings.data.workers), host.cores()
+    remedy = (
+        f"Its {workers} loader processes already use most of this host's {cores} cores, so use a "
+        "host with more cores or a faster disk, or store smaller images."
+    )
+    more = min(cores - 1, max(8, 2 * workers))
+    if more > 1.25 * workers:
+        remedy = (
+            f"It has {workers} loader processes on {cores} cores, so run the same command with "
+            f"--config.data.workers={more}."
+        )
+    if in_bucket and settings.data.block_size < 32:
+        remedy += (
+            " Each block of records is also a request to the bucket: copy the data to a local "
+            "disk, or start a new run with --config.data.block_size=32."
+        )
+    return remedy
+
+
+def start_trace(folder: str | Path) -> None:
+    """Profiles the devices, for Perfetto or XProf, until `jax.profiler.stop_trace`."""
+    options = jax.profiler.ProfileOptions()
+    options.python_tracer_level = 0  # It would slow the host and flood the trace.
+    jax.profiler.start_trace(folder, create_perfetto_trace=True, profiler_options=options)
+
+
+def _time_when_ready(arrays: Any) -> float:
+    jax.block_until_ready(arrays)
+    return time.perf_counter()
+
+
+class SpeedMeter:
+    """Measures a run's speed between two lines of its log.
+
+    The host runs ahead of the devices, so its own wait for a batch costs nothing while they are
+    busy. Only the part of the wait in which they have finished their last step is counted.
+    """
+
+    def __init__(self, settings: TrainSettings, dtype: str, in_bucket: bool):
+        self._batch_size, self._remedy = settings.data.batch_size, input_remedy(settings, in_bucket)
+        self._ideal_step_seconds = None
+        if chip := accelerators.chip_of(jax.devices()[0].device_kind):
+            peak = chip.peak_flops(dtype, devices.matmul_precision()) * jax.device_count()
+            self._ideal_step_seconds = costs.flops_per_example(settings) * self._batch_size / peak
+        self._watcher = concurrent.futures.ThreadPoolExecutor(1)
+        self._step_end: concurrent.futures.Future[float] | None = None
+        self._totals: dict[str, float] = collections.defaultdict(float)
+        self._warned = False
+        self.restart()
+
+    def restart(self) -> None:
+        """Begins an interval, leaving out what came before, such as validation."""
+        self._start, self._steps, self._waited = time.perf_counter(), 0, 0.0
+
+    def timed(self, batches: Iterable[Batch]) -> Iterator[Batch]:
+        """Yields `batches`. The first interval begins when the loader has started."""
+        asked = time.perf_counter()
+        for batch in batches:
+            if self._step_end is None:
+                self.restart()
+            elif self._step_end.done():
+                self._waited += time.perf_counter() - max(asked, self._step_end.result())
+            yield batch
+            asked = time.perf_counter()
+
+    def count_step(self, outputs: Any) -> None:
+        """Takes outputs of the step that has just been dispatched."""
+        self._steps += 1
+        self._step_end = self._watcher.submit(_time_when_ready, outputs)
+
+    def read(self) -> dict[str, float]:
+        """Returns the interval's figures. Call it when its last step has finished."""
+        seconds = time.perf_counter() - self._start
+        values = {
+            "examples_per_second": round(self._steps * self._batch_size / seconds, 2),
+            "input_wait_share": round(self._waited / seconds, 3),
+            "peak_memory_bytes": devices.peak_memory(),
+        }
+        if self._ideal_step_seconds:
+            values["model_flops_utilization"] = self._steps * self._ideal_step_seconds / seconds
+        self._totals["waited"] += self._waited
+        self._totals["all"] += seconds
+        waited, share = self._totals["waited"], self._totals["waited"] / self._totals["all"]
+        if share > 0.5 and waited > _WAIT_WORTH_A_WARNING and not self._warned:
+            _log.warning(f"This run has waited for input {share:.0%} of the time. {self._remedy}")
+            self._warned = True
+        return values
+
+    def close(self) -> None:
+        self._watcher.shutdown(wait=False, cancel_futures=True)
+
+
+class Profiler:
+    """Writes one trace of `steps` into `folder`, for Perfetto or XProf."""
+
+    def __init__(self, steps: range, folder: Path):
+        self._steps, self._folder, self._tracing = steps, folder, False
+
+    @contextlib.contextmanager
+    def step(self, number: int, state: Any) -> Iterator[None]:
+        """Goes around the dispatch of step `number`, whose input is `state`."""
+        if (number in self._steps) != self._tracing:
+            jax.block_until_ready(state)  # The steps before this one must have ended.
+            if self._tracing:
+                self.close()
+            else:
+                start_trace(self._folder)
+                self._tracing = True
+        with jax.profiler.StepTraceAnnotation("train", step_num=number):
+            yield
+
+    def close(self) -> None:
+        if self._tracing:
+            self._tracing = False
+            jax.profiler.stop_trace()

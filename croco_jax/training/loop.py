@@ -1,41 +1,116 @@
-"""The training loop, the same for every task and any number of hosts."""
+"""What a config means for a mesh: the state, the batches and the step.
+
+The training loop, the same for every task and any number of hosts.
+"""
 
 import contextlib
+import functools
 import logging
 import time
+from collections.abc import Generator
 from pathlib import Path
 from typing import Any
 
 import jax
 import numpy as np
 
-from croco_jax import files, folders, host, messages
+from croco_jax.data import pipeline
 from croco_jax.errors import DivergedError, StoppedError
-from croco_jax.tasks.task import Variables
+from croco_jax.tasks.task import Batch, Task, Variables
 from croco_jax.training import (
-    cluster,
+    costs,
     devices,
-    environment,
-    held_out,
-    inputs,
+    distributed,
+    evaluation,
     logs,
+    run,
     sharding,
-    starting,
+    warm_start,
 )
-from croco_jax.training.evaluation import Evaluator, Sampler
-from croco_jax.training.interruptions import STEPS_AHEAD, StopRequest, Watchdog
-from croco_jax.training.performance import Profiler, SpeedMeter
-from croco_jax.training.recipe import Recipe
+from croco_jax.training.distributed import STEPS_AHEAD, StopRequest, Watchdog
+from croco_jax.training.evaluation import Evaluator, Visualizer
+from croco_jax.training.logs import Profiler, SpeedMeter
+from croco_jax.training.optimizer import make_optimizer, make_schedule
 from croco_jax.training.settings import TrainSettings
-from croco_jax.training.step import State
+from croco_jax.training.step import State, initial_state, make_step
+from croco_jax.utils import files, host, messages, output_folder
 from croco_jax.weights import checkpoints
 
 _log = logging.getLogger(__name__)
 
+_MOST_KEPT = 2**30  # Bytes. More would add too much to the peak, which is during a save.
+
+
+class Recipe:
+    """`mesh` may be abstract, for a step that is only lowered."""
+
+    def __init__(self, settings: TrainSettings, task: Task, mesh: Any, total_steps: int):
+        settings.check_batch(mesh.size)
+        self.settings, self.task, self.mesh = settings, task, mesh
+        self.total_steps = total_steps
+        self.schedule = make_schedule(settings.optimizer, settings.data.batch_size, total_steps)
+        self.optimizer = make_optimizer(settings.optimizer, self.schedule, settings.frozen)
+
+    def _initialize(self, key: jax.Array) -> State:
+        return initial_state(self.task.init(key), self.optimizer)
+
+    @functools.cached_property
+    def state_shapes(self) -> State:
+        """With their shardings."""
+        return sharding.with_layout(jax.eval_shape(self._initialize, jax.random.key(0)), self.mesh)
+
+    @property
+    def batch_shapes(self) -> dict[str, jax.ShapeDtypeStruct]:
+        size, split = self.settings.data.batch_size, sharding.batch_sharding(self.mesh)
+        return {
+            name: jax.ShapeDtypeStruct((size, *array.shape), array.dtype, sharding=split)
+            for name, array in self.task.blank_example().items()
+        }
+
+    @property
+    def parameters(self) -> int:
+        return sum(array.size for array in jax.tree.leaves(self.state_shapes.variables["params"]))
+
+    def new_state(self) -> State:
+        initialize = jax.jit(self._initialize, out_shardings=sharding.layout_of(self.state_shapes))
+        return initialize(jax.random.key(self.settings.seed))
+
+    def state_at(self, step: int, variables: Any, optimizer: Any) -> State:
+        state = State(np.asarray(step, np.int32), variables, optimizer)  # type: ignore[arg-type]
+        return sharding.place(state, sharding.layout_of(self.state_shapes))
+
+    def batches(self, mixture: pipeline.Mixture, steps: range) -> Generator[Batch, None, None]:
+        """On the devices. Close it to stop its threads and workers."""
+        data, seed, task = self.settings.data, self.settings.seed, self.task
+        stream = pipeline.Stream(
+            mixture, task.training_example, data.batch_size, seed, steps, data.block_size
+        )
+        rows = sharding.local_rows(self.mesh, data.batch_size)
+        workers = devices.loader_workers(data.workers)
+        return sharding.prefetch_to_device(
+            stream.batches(task.blank_example(), rows, workers), self.mesh
+        )
+
+    def make_step(self) -> Any:
+        settings, layout = self.settings, sharding.layout_of(self.state_shapes)
+        options = settings.seed, settings.optimizer.accumulate, settings.frozen
+        return make_step(self.task, self.optimizer, self.mesh, *options, layout, self.total_steps)
+
+    def lower_step(self) -> Any:
+        return self.make_step().lower(self.state_shapes, self.batch_shapes)
+
+    def compile_step(self) -> Any:
+        """Compiles the step to be run in this process."""
+        compiled = self.lower_step().compile()
+        host.release_memory()  # For ViT-B, the compiler leaves most of a gigabyte.
+        if jax.default_backend() == "cpu" and costs.memory(compiled)["working"] < _MOST_KEPT:
+            host.keep_memory()  # XLA frees a step's working memory after each.
+        return compiled
+
 
 def train(settings: TrainSettings, workdir: Path) -> dict[str, Any]:
     """Trains, or continues to, and returns the last line of the metrics."""
-    cluster.join()  # It has a time limit of its own.
+    distributed.join()  # It has a time limit of its own.
     with Watchdog(settings.hang_timeout) as watchdog:  # Starting a device can hang too.
         return _Trainer(settings, workdir, watchdog).run()
 
@@ -54,24 +129,24 @@ class _Trainer:
             watchdog.stop()  # There, one step of a large model can take hours.
         self.mesh = mesh = sharding.make_mesh(settings.fsdp)
         watchdog.feed(extra_seconds=3600 if settings.init_from else 0)  # It may be downloaded.
-        self.inputs = given = inputs.Inputs(settings, workdir, self.compute)
+        self.inputs = given = run.RunSetup(settings, workdir, self.compute)
         watchdog.feed()
         self.recipe = Recipe(settings, given.task, mesh, given.total_steps)
         piece = data.batch_size // settings.optimizer.accumulate
         self.evaluator = Evaluator(given.task, mesh, piece, data.validation_examples)
-        self.sampler = Sampler(given.task, (given.validation or given.data).datasets, mesh)
+        self.sampler = Visualizer(given.task, (given.validation or given.data).datasets, mesh)
         self._stop, self._watchdog = StopRequest(mesh), watchdog
 
     def run(self) -> dict[str, Any]:
         total = self.inputs.total_steps
         with self._stop, contextlib.ExitStack() as stack:
-            if cluster.leads():
-                stack.enter_context(folders.held(self.workdir, inputs.MARKER, inputs.OUTPUTS))
-            cluster.wait_for_all("lock")
+            if distributed.is_main_process():
+                stack.enter_context(output_folder.held(self.workdir, run.MARKER, run.OUTPUTS))
+            distributed.wait_for_all("lock")
             stored = self.inputs.stored()
             step, self._last, self._best = stored["step"], stored["scalars"], stored["best"]
             self._began -= self._last.get("wall_seconds", 0)  # It counts on after a resume.
-            cluster.require_same(
+            distributed.require_same(
                 [self.inputs.about, step], "the hosts differ in their config, data or checkpoints"
             )
             if step < total:
@@ -88,7 +163,7 @@ class _Trainer:
             "picture": str(logs.sample_path(self.workdir, total)),
         }
         if validation := self.inputs.validation:
-            result["split"] = held_out.split_names(validation.datasets)
+            result["split"] = evaluation.split_names(validation.datasets)
             result["trained_on"] = self.inputs.validation_seen
         else:  # What an earlier release scored on training data.
             result = {k: v for k, v in result.items() if not k.startswith("validation/")}
@@ -98,13 +173,13 @@ class _Trainer:
     def _prepare(self, start: int, stack: contextlib.ExitStack) -> State:
         """Opens the run's checkpoints and logs, and gives the state at `start`."""
         state = None if start else self._new_state()
-        if cluster.leads():
-            (self.workdir / inputs.MARKER).touch()
-            files.write_json(self.workdir / inputs.CONFIG, self.inputs.config)
-            environment.record(self.workdir, start, str(self.compute.dtype))
-        cluster.wait_for_all("marker")
-        cluster.require_same(
-            (self.workdir / inputs.MARKER).exists(),
+        if distributed.is_main_process():
+            (self.workdir / run.MARKER).touch()
+            files.write_json(self.workdir / run.CONFIG, self.inputs.config)
+            run.record_environment(self.workdir, start, str(self.compute.dtype))
+        distributed.wait_for_all("marker")
+        distributed.require_same(
+            (self.workdir / run.MARKER).exists(),
             f"{self.workdir}: is not one folder for all hosts; use gs:// or a shared file system",
         )
         keep = self.settings.keep
@@ -113,14 +188,14 @@ class _Trainer:
         if state is None:
             _, *shapes = self.recipe.state_shapes
             state = self.recipe.state_at(start, *self._saver.restore(start, *shapes))
-        if cluster.leads():
+        if distributed.is_main_process():
             self._logs = stack.enter_context(contextlib.closing(logs.Logs(self.workdir, start)))
         self._announce(start)
         return state
 
     def _new_state(self) -> State:
         state, given = self.recipe.new_state(), self.inputs
-        variables = starting.start_from(
+        variables = warm_start.warm_start(
             given.origin, state.variables, given.config, self.settings.frozen
         )
         given.origin = None  # Frees its copy of the weights.

@@ -45,7 +45,7 @@ def replicated(mesh: Any) -> NamedSharding:
     return NamedSharding(mesh, PartitionSpec())
 
 
-def by_example(mesh: Any) -> NamedSharding:
+def batch_sharding(mesh: Any) -> NamedSharding:
     return NamedSharding(mesh, PartitionSpec(AXES))
 
 
@@ -70,13 +70,13 @@ def layout_of(tree: Any) -> Any:
     return jax.tree.map(lambda array: array.sharding, tree)
 
 
-def examples_stay(mesh: Any) -> contextlib.AbstractContextManager:
+def shard_activations(mesh: Any) -> contextlib.AbstractContextManager:
     """Trace a model under this, or XLA may send activations to the kernels' shards instead."""
 
     def constrain(call: Callable, arguments: tuple, keywords: dict, context: Any) -> Any:
         def stay(x: jax.Array) -> jax.Array:
             split = x.ndim > 1 and len(x) % mesh.size == 0
-            return jax.lax.with_sharding_constraint(x, by_example(mesh)) if split else x
+            return jax.lax.with_sharding_constraint(x, batch_sharding(mesh)) if split else x
 
         if isinstance(context.module, nn.Dense | nn.Conv) and context.method_name == "__call__":
             return stay(call(*map(stay, arguments), **keywords))
@@ -96,7 +96,7 @@ def place(tree: Any, layout: Any) -> Any:
     return jax.tree.map(put, tree, jax.tree.broadcast(layout, tree))
 
 
-def own_rows(mesh: Mesh, batch_size: int) -> np.ndarray:
+def local_rows(mesh: Mesh, batch_size: int) -> np.ndarray:
     """The examples of a batch that this host's devices take, in order."""
     ours = [device.process_index == jax.process_index() for device in mesh.devices.flat]
     return np.arange(batch_size).reshape(mesh.size, -1)[ours].ravel()
@@ -104,10 +104,12 @@ def own_rows(mesh: Mesh, batch_size: int) -> np.ndarray:
 
 def to_devices(share: Any, mesh: Mesh) -> Any:
     """A global batch, from each host's `own_rows` of it."""
-    return jax.make_array_from_process_local_data(by_example(mesh), share)
+    return jax.make_array_from_process_local_data(batch_sharding(mesh), share)
 
 
-def send_ahead(shares: Generator[Any, None, None], mesh: Mesh) -> Generator[Batch, None, None]:
+def prefetch_to_device(
+    shares: Generator[Any, None, None], mesh: Mesh
+) -> Generator[Batch, None, None]:
     """Puts batches on the devices before they are asked for. Closing it closes `shares`."""
 
     def send() -> Batch | None:

@@ -83,7 +83,7 @@ def make_step(
     def train_step(state: State, batch: Batch) -> tuple[State, dict[str, Array]]:
         key = jax.random.fold_in(jax.random.key(seed), state.step)
         batch = {**batch, PROGRESS: jnp.full(len(batch["first"]), state.step / steps)}
-        with sharding.examples_stay(mesh):
+        with sharding.shard_activations(mesh):
             loss, collections, grads = gradients(
                 task, state.variables, batch, key, accumulate, frozen
             )
@@ -96,7 +96,7 @@ def make_step(
     everywhere = sharding.replicated(mesh)
     return jax.jit(
         train_step,
-        in_shardings=(layout or everywhere, sharding.by_example(mesh)),
+        in_shardings=(layout or everywhere, sharding.batch_sharding(mesh)),
         out_shardings=(layout or everywhere, everywhere),
         donate_argnums=0,
     )

@@ -1,4 +1,6 @@
-"""Orbax checkpoints: `<run>/checkpoints/<step>/{variables,optimizer,about}`.
+"""A model as it comes out of any file or folder.
+
+Orbax checkpoints: `<run>/checkpoints/<step>/{variables,optimizer,about}`.
 
 A step's folder holds the config too, so it is a whole model wherever it is copied.
 """
@@ -7,15 +9,40 @@ import contextlib
 import itertools
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 import orbax.checkpoint as ocp
 
-from croco_jax import buckets, files, pools
 from croco_jax.errors import InputError, RunError
-from croco_jax.weights.saved import Saved
+from croco_jax.utils import buckets, files, host
+
+EXPORT_FORMAT = 1
+OURS = "croco_jax"  # In an exported file, the entry for what the official layout cannot say.
+
+
+class SavedModel(NamedTuple):
+    """Not yet checked against its own architecture.
+
+    Attributes:
+        config: The `model` and `task` sections. An encoder alone has no decoder, and of `task`
+            only the `image_size`.
+        variables: Flax collections of NumPy arrays.
+        step: Of the run that it comes from.
+        unplaced: Names of tensors in the file that no model here has.
+        trained_on: The encoded ids of the images that it, and the models that it started from,
+            trained on. None for official weights, and for those of release 0.4.0.
+        training_data: A run's datasets and their fingerprints, in words.
+    """
+
+    config: dict[str, Any]
+    variables: dict[str, Any]
+    step: int | None = None
+    unplaced: tuple[str, ...] = ()
+    trained_on: str | None = None
+    training_data: str = ""
+
 
 FORMAT = 1
 FOLDER = "checkpoints"
@@ -38,8 +65,8 @@ def _reading(folder: Path) -> Iterator[None]:
 def check_folder(run: Path | str) -> None:
     # Orbax reads the path as a glob pattern, and then saves unreadable checkpoints without a word.
     # It also reads a bucket's path as a URL, and drops what follows a # or a ?.
-    names = [run] if buckets.holds(run) else [Path(run).absolute(), Path(run).resolve()]
-    for sign in "[#?*" if buckets.holds(run) else "[":
+    names = [run] if buckets.is_bucket_path(run) else [Path(run).absolute(), Path(run).resolve()]
+    for sign in "[#?*" if buckets.is_bucket_path(run) else "[":
         if any(sign in str(name) for name in names):
             raise InputError(
                 f"{names[0]}: checkpoints cannot be saved under a path with '{sign}' in it"
@@ -48,10 +75,10 @@ def check_folder(run: Path | str) -> None:
 
 def saved_steps(run: Path) -> list[int]:
     """Only finished ones. Orbax renames a finished local step, and marks one in a bucket."""
-    entries = files.listing(run / FOLDER) if (run / FOLDER).is_dir() else []
+    entries = files.list_folder(run / FOLDER) if (run / FOLDER).is_dir() else []
     steps = [entry for entry in entries if entry.name.isdecimal()]
-    if buckets.holds(run):
-        done = pools.for_each(lambda step: (step / _COMMITTED).exists(), steps)
+    if buckets.is_bucket_path(run):
+        done = host.map_in_threads(lambda step: (step / _COMMITTED).exists(), steps)
         steps = list(itertools.compress(steps, done))
     return [int(step.name) for step in steps]
 
@@ -62,27 +89,27 @@ def latest(run: Path) -> Path | None:
     return run / FOLDER / str(steps[-1]) if steps else None
 
 
-def read_about(folder: Path) -> dict[str, Any]:
+def read_metadata(folder: Path) -> dict[str, Any]:
     with _reading(folder):
         about = files.read_json(folder / "about" / "metadata")
     files.check_format(folder, about, FORMAT)
     return about
 
 
-def read_run(path: Path) -> Saved:
+def read_run(path: Path) -> SavedModel:
     """The latest step of a run's folder, or the step whose folder is given."""
     last = latest(path)
     folder = files.absolute(last or path)
     if not last and not (folder / "about").is_dir():
         raise InputError(f"{path}: is neither a run's folder with a checkpoint nor a step in one")
-    about = read_about(folder)
+    about = read_metadata(folder)
     with _reading(folder), ocp.PyTreeCheckpointer() as reader:
         shapes = reader.metadata(folder / "variables").item_metadata.tree
         # As NumPy arrays, because the devices that saved them may not be here.
         as_numpy = jax.tree.map(lambda _: ocp.RestoreArgs(restore_type=np.ndarray), shapes)
         variables = reader.restore(folder / "variables", restore_args=as_numpy)
     data = about.get("trained_on"), about.get("data", {}).get("data.path", "")
-    return Saved(about["config"], variables, about["step"], (), *data)
+    return SavedModel(about["config"], variables, about["step"], (), *data)
 
 
 def _validation_loss(metrics: dict[str, float]) -> float:

@@ -5,8 +5,8 @@ import os
 import re
 from pathlib import Path
 
-from croco_jax import host
 from croco_jax.errors import InputError
+from croco_jax.utils import host
 from croco_jax.weights import tensor_files
 
 _log = logging.getLogger(__name__)

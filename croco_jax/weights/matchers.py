@@ -5,13 +5,21 @@ from typing import Any
 
 import numpy as np
 
-from croco_jax import files
 from croco_jax.errors import InputError
-from croco_jax.weights import downloads, names, tables, tensor_files
-from croco_jax.weights.names import CONV, CONV_1X1, Arrays, Entry, Table, batch_norm, dense
+from croco_jax.utils import files
+from croco_jax.weights import downloads, name_tables, tensor_files
+from croco_jax.weights.name_tables import (
+    CONV,
+    CONV_1X1,
+    Arrays,
+    NameMapping,
+    Table,
+    batch_norm,
+    dense,
+)
 
 
-def _vgg(theirs: str) -> list[Entry]:
+def _vgg(theirs: str) -> list[NameMapping]:
     """Convolutions and norms share one sequence, in which each norm follows its convolution."""
     convolutions = (0, 3, 7, 10, 14, 17, 20, 23, 27, 30, 33, 36)
     return [
@@ -24,7 +32,7 @@ def _vgg(theirs: str) -> list[Entry]:
     ]
 
 
-def _refiner(ours: str, theirs: str, entry_layout: names.Layout) -> list[Entry]:
+def _refiner(ours: str, theirs: str, entry_layout: name_tables.ArrayLayout) -> list[NameMapping]:
     table = dense(f"{ours}/out", f"{theirs}.out_conv", layout=CONV_1X1)
     for at, block, layout in (
         (f"{ours}/entry", f"{theirs}.block1", entry_layout),
@@ -40,7 +48,7 @@ def _roma_table() -> Table:
     table = [
         *_vgg("encoder.cnn.layers"),
         *dense("places", "decoder.gps.16.pos_conv", layout=CONV_1X1),
-        *tables.block("classifier/block_#", "decoder.embedding_decoder.blocks.#"),
+        *name_tables.block("classifier/block_#", "decoder.embedding_decoder.blocks.#"),
         *dense("classifier/out", "decoder.embedding_decoder.to_out"),
         *dense("project_#/mix", "decoder.proj.#.0", layout=CONV_1X1),
         *batch_norm("project_#/norm", "decoder.proj.#.1"),
@@ -58,14 +66,14 @@ def roma(state: Arrays) -> dict[str, Any]:
         for name, kernel in state.items()
         if name.endswith("attn.qkv.weight")
     }
-    return names.from_torch(no_biases | state, _roma_table())[0]
+    return name_tables.from_torch(no_biases | state, _roma_table())[0]
 
 
 def dedode(state: Arrays) -> dict[str, Any]:
     table = _vgg("encoder.layers")
     for stride in (8, 4, 2, 1):
         table += _refiner(f"refiner_{stride}", f"decoder.layers.{stride}", CONV_1X1)
-    return names.from_torch(state, table)[0]
+    return name_tables.from_torch(state, table)[0]
 
 
 def read(model: str, convert: Callable[[Arrays], dict[str, Any]]) -> dict[str, Any]:

@@ -7,11 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from croco_jax import files, folders
 from croco_jax.errors import InputError
-from croco_jax.weights import names, tables, tensor_files
-from croco_jax.weights.names import Arrays
-from croco_jax.weights.saved import EXPORT_FORMAT, OURS, Saved
+from croco_jax.utils import files, output_folder
+from croco_jax.weights import name_tables, tensor_files
+from croco_jax.weights.checkpoints import EXPORT_FORMAT, OURS, SavedModel
+from croco_jax.weights.name_tables import Arrays
 from croco_jax.weights.tensor_files import TensorFile
 
 SETTINGS = f"{OURS}.json"
@@ -19,7 +19,7 @@ FILES = ("encoder", "depth", "pose_encoder", "pose")
 _KITTI = {"unit": 5.4, "focal": 0.58, "shared_focal_y": 1.92}  # What the official weights assume.
 
 
-def is_used_by(config: Mapping[str, Any]) -> bool:
+def is_resnet(config: Mapping[str, Any]) -> bool:
     return "resnet" in config["model"]
 
 
@@ -29,7 +29,7 @@ def _variables(path: Path, tensors: Arrays) -> tuple[dict[str, Any], dict[str, A
         raise InputError(f"{path}: is no ResNet; its tensors are named like {list(tensors)[:3]}")
     used = {n: t for n, t in tensors.items() if ".fc." not in n and "num_batches_tracked" not in n}
     try:
-        variables, unplaced = names.from_torch(used, tables.monodepth())
+        variables, unplaced = name_tables.from_torch(used, name_tables.monodepth())
     except ValueError as error:
         raise InputError(f"{path}: its tensors make no ResNet ({error})") from error
     encoder = variables["params"]["encoder"]
@@ -52,27 +52,27 @@ def with_pose_encoder(variables: dict[str, Any]) -> dict[str, Any]:
     return both
 
 
-def read_timm(path: Path) -> Saved:
+def read_timm(path: Path) -> SavedModel:
     tensors = {f"encoder.encoder.{name}": t for name, t in tensor_files.read(path).tensors.items()}
     model, variables, unplaced = _variables(path, tensors)
     if unplaced:
         raise InputError(f"{path}: is not a plain ResNet; it has {unplaced[0]}")
-    return Saved({"model": model, "task": {}}, variables)
+    return SavedModel({"model": model, "task": {}}, variables)
 
 
-def read_file(path: Path, content: TensorFile) -> Saved:
+def read_file(path: Path, content: TensorFile) -> SavedModel:
     files.check_format(path, content.extras[OURS], EXPORT_FORMAT)
     model, variables, unplaced = _variables(path, content.tensors)
     ours = content.extras[OURS]
     config = {"model": model, "task": ours["task"]}
-    return Saved(config, variables, None, tuple(unplaced), ours.get("trained_on"))
+    return SavedModel(config, variables, None, tuple(unplaced), ours.get("trained_on"))
 
 
-def holds(folder: Path) -> bool:
+def is_official_folder(folder: Path) -> bool:
     return (folder / "encoder.pth").is_file()
 
 
-def read_folder(folder: Path) -> Saved:
+def read_folder(folder: Path) -> SavedModel:
     if not (folder / "depth.pth").is_file():
         raise InputError(f"{folder}: has encoder.pth but no depth.pth")
     posed = all((folder / f"{name}.pth").is_file() for name in FILES)
@@ -94,9 +94,9 @@ def read_folder(folder: Path) -> Saved:
     return saved
 
 
-def contents(saved: Saved) -> TensorFile:
+def to_tensor_file(saved: SavedModel) -> TensorFile:
     """Each name starts with that of its official file."""
-    tensors = names.to_torch(saved.variables, tables.monodepth())
+    tensors = name_tables.to_torch(saved.variables, name_tables.monodepth())
     ours = {"format": EXPORT_FORMAT, "task": saved.config["task"], "trained_on": saved.trained_on}
     return TensorFile(tensors, {OURS: ours})
 
@@ -121,18 +121,18 @@ def _official_file(file: str, tensors: Arrays, task: Mapping[str, Any]) -> bytes
     return buffer.getvalue()
 
 
-def write_folder(folder: Path, saved: Saved) -> None:
-    (tensors, extras), every = contents(saved), [f"{file}.pth" for file in FILES]
+def write_folder(folder: Path, saved: SavedModel) -> None:
+    (tensors, extras), every = to_tensor_file(saved), [f"{file}.pth" for file in FILES]
     made = {
         f"{file}.pth": _official_file(file, tensors, saved.config["task"])
         for file in reversed(FILES)
         if any(name.startswith(f"{file}.") for name in tensors)
     }
-    with folders.held(folder, SETTINGS, every):
-        earlier = folders.ours(folder, every)
+    with output_folder.held(folder, SETTINGS, every):
+        earlier = output_folder.ours(folder, every)
         if theirs := [name for name in every if name not in earlier and (folder / name).exists()]:
-            raise folders.not_ours(folder, theirs[0])
+            raise output_folder.not_ours(folder, theirs[0])
         for name in earlier:  # All first, so that a stopped export is not half of an earlier one.
             (folder / name).unlink(missing_ok=True)
         files.write_json(folder / SETTINGS, extras[OURS])
-        folders.publish(folder, made)
+        output_folder.publish(folder, made)

@@ -15,9 +15,9 @@ import numpy as np
 import safetensors
 import safetensors.numpy
 
-from croco_jax import files
 from croco_jax.errors import InputError
-from croco_jax.weights.names import Arrays
+from croco_jax.utils import files
+from croco_jax.weights.name_tables import Arrays
 
 PICKLES, SAFETENSORS = (".pth", ".pt"), ".safetensors"
 
@@ -103,7 +103,7 @@ def read(path: Path) -> TensorFile:
 
 
 def write(path: Path, content: TensorFile) -> None:
-    with files.replacing(path) as partial:
+    with files.atomic_file(path) as partial:
         if path.suffix.lower() in PICKLES:
             import torch
 

@@ -7,8 +7,8 @@ from pathlib import Path
 
 import numpy as np
 
-from croco_jax.data.labelled.collection import Collection, Entry, Raw
 from croco_jax.data.readers.folder import Folder
+from croco_jax.data.samples import Collection, Entry, Raw
 from croco_jax.errors import InputError
 from croco_jax.formats import images, tables
 

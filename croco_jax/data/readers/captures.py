@@ -4,12 +4,12 @@ import re
 from pathlib import Path
 from types import ModuleType
 
-from croco_jax import files
 from croco_jax.data.readers import scannet, seven_scenes, tum
-from croco_jax.data.scene import Reading, Scene
+from croco_jax.data.scene import ReadOptions, Scene
 from croco_jax.data.splits import TEST, TRAIN
 from croco_jax.errors import InputError
 from croco_jax.formats import tables
+from croco_jax.utils import files
 
 LAYOUTS = (seven_scenes, scannet, tum)
 NAMES = tuple(layout.NAME for layout in LAYOUTS)
@@ -24,8 +24,8 @@ def recognizes(folder: Path, entries: list[Path]) -> bool:
     return layout_of(entries) is not None
 
 
-def read_scene(folder: Path, root: Path, reading: Reading) -> Scene:
-    layout = layout_of(files.listing(folder))
+def read_scene(folder: Path, root: Path, reading: ReadOptions) -> Scene:
+    layout = layout_of(files.list_folder(folder))
     assert layout
     return Scene(layout.NAME, folder, root, layout.read(folder, root)).selected(reading.selection)
 

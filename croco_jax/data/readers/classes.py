@@ -9,12 +9,12 @@ from typing import Any
 
 import numpy as np
 
-from croco_jax import files
-from croco_jax.data.labelled import stored
-from croco_jax.data.labelled.collection import Collection, Entry, Raw, of_files
+from croco_jax.data import packed
 from croco_jax.data.readers.folder import IMAGE, Folder
+from croco_jax.data.samples import Collection, Entry, Raw, collection_of_files
 from croco_jax.data.splits import TRAIN, VALIDATION, split_named
 from croco_jax.errors import InputError
+from croco_jax.utils import files
 
 _log = logging.getLogger(__name__)
 
@@ -61,10 +61,10 @@ def read(folder: Folder) -> Iterator[Collection]:
             Entry(n, splits, _read, (folder.root, n, numbers[label])) for n in names if label
         ]
     if entries:
-        yield of_files("classes", "a folder a class", entries, classes, _files_of)
+        yield collection_of_files("classes", "a folder a class", entries, classes, _files_of)
 
 
-def _read_record(records: stored.Records, image: str, label: str, index: int) -> Raw:
+def _read_record(records: packed.Records, image: str, label: str, index: int) -> Raw:
     fields = records[index]
     return {
         "first": fields[image].bytes_list.value[0],
@@ -99,7 +99,7 @@ def read_tfds(path: Path) -> Collection:
     entries = []
     for name, split in info.splits.items():
         lengths = dict(zip(map(str, split.filepaths), split.shard_lengths, strict=True))
-        records, splits = stored.Records(lengths), (split_named(name) or name.lower(),)
+        records, splits = packed.Records(lengths), (split_named(name) or name.lower(),)
         if split.num_examples and _read_record(records, image, label, 0)["class"] >= 0:
             entries += [
                 Entry(f"{name}#{n}", splits, _read_record, (records, image, label, n))

@@ -7,10 +7,10 @@ from typing import Any, NamedTuple
 import natsort
 import numpy as np
 
-from croco_jax import files
 from croco_jax.data.readers import photos
-from croco_jax.data.scene import Reading, Scene, View
+from croco_jax.data.scene import ReadOptions, Scene, View
 from croco_jax.errors import InputError
+from croco_jax.utils import files
 
 LOCALIZE_RECEIPT, LOCALIZE_FORMAT = "localize.json", 1
 _HOLDERS = ("sparse", "colmap")
@@ -50,7 +50,7 @@ def find(folder: Path) -> Project | None:
         if _is_model(holder):
             return Project(folder, [holder])
         numbered = (
-            [f for f in files.listing(holder) if f.name.isdecimal()] if holder.is_dir() else []
+            [f for f in files.list_folder(holder) if f.name.isdecimal()] if holder.is_dir() else []
         )
         if models := list(filter(_is_model, numbered)):
             return Project(folder, models)
@@ -92,7 +92,7 @@ def recognizes(folder: Path, entries: list[Path]) -> bool:
     return folder.is_dir() and find(folder) is not None
 
 
-def read_scene(folder: Path, root: Path, reading: Reading) -> Scene:
+def read_scene(folder: Path, root: Path, reading: ReadOptions) -> Scene:
     """Each model is a sequence, since it has a frame and a scale of its own."""
     project = find(folder)
     assert project

@@ -3,12 +3,12 @@
 import functools
 from pathlib import Path
 
-from croco_jax import files
 from croco_jax.data.readers import photos
-from croco_jax.data.scene import Reading, Scene, View
+from croco_jax.data.scene import ReadOptions, Scene, View
 from croco_jax.errors import InputError
-from croco_jax.formats import challenge, kitti
+from croco_jax.formats import kitti, trajectories
 from croco_jax.geometry.cameras import Camera
+from croco_jax.utils import files
 
 _BLANK_SUBMISSION = "submission_format.csv"
 # In order of preference: left before right, and colour before grey in the raw drives.
@@ -28,9 +28,9 @@ def recognizes_kitti(folder: Path, entries: list[Path]) -> bool:
     return _kitti_camera(folder, entries) is not None
 
 
-def read_kitti(path: Path, root: Path, reading: Reading) -> Scene:
+def read_kitti(path: Path, root: Path, reading: ReadOptions) -> Scene:
     """Takes the calibration, times and poses from where the odometry or the raw set has them."""
-    folder = _kitti_camera(path, files.listing(path))
+    folder = _kitti_camera(path, files.list_folder(path))
     assert folder
     own, sequence = files.by_lowercase_name(folder), folder.absolute().parent
     frames, number = own.get("data", folder), folder.name[6:]
@@ -54,9 +54,9 @@ def recognizes_challenge(path: Path, entries: list[Path]) -> bool:
     return is_table or any(entry.name.lower() == _BLANK_SUBMISSION for entry in entries)
 
 
-def read_challenge(path: Path, root: Path, reading: Reading) -> Scene:
+def read_challenge(path: Path, root: Path, reading: ReadOptions) -> Scene:
     path = files.by_lowercase_name(path)[_BLANK_SUBMISSION] if path.is_dir() else path
-    rows, beside = challenge.read(path), files.by_lowercase_name(path.parent)
+    rows, beside = trajectories.read_challenge_table(path), files.by_lowercase_name(path.parent)
     first_row = {row.drive: -n for n, row in enumerate(reversed(rows))}
     order = sorted(range(len(rows)), key=lambda n: (first_row[rows[n].drive], rows[n].seconds))
     in_folder, views = functools.cache(files.by_lowercase_name), {}

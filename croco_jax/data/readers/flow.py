@@ -4,11 +4,12 @@ import functools
 from collections.abc import Iterator
 from pathlib import Path
 
-from croco_jax.data.labelled.collection import Collection, Entry, Raw
 from croco_jax.data.readers.folder import Folder
+from croco_jax.data.samples import Collection, Entry, Raw
 from croco_jax.data.splits import TRAIN, VALIDATION, split_in
 from croco_jax.errors import InputError
-from croco_jax.formats import displacements, tables
+from croco_jax.formats import tables
+from croco_jax.formats.flow import read_flow
 
 _SINTEL_VALIDATION = ("temple_2", "temple_3")  # CroCo-Flow's choice.
 
@@ -17,7 +18,7 @@ def _read(first: Path, second: Path, flow: Path) -> Raw:
     return {
         "first": first,
         "second": second,
-        "flow": functools.partial(displacements.read_flow, flow),
+        "flow": functools.partial(read_flow, flow),
     }
 
 

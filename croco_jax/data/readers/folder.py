@@ -6,11 +6,11 @@ import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from croco_jax import files
-from croco_jax.data.labelled.collection import Collection, Entry, of_files
+from croco_jax.data.samples import Collection, Entry, collection_of_files
 from croco_jax.data.splits import TRAIN, split_in
 from croco_jax.errors import InputError
 from croco_jax.formats import images
+from croco_jax.utils import files
 
 _log = logging.getLogger(__name__)
 
@@ -102,4 +102,4 @@ class Folder:
                 f"such as {lacking}"
             )
         if whole:
-            yield of_files(kind, layout, whole, classes)
+            yield collection_of_files(kind, layout, whole, classes)

@@ -8,12 +8,12 @@ from typing import Any
 import natsort
 import numpy as np
 
-from croco_jax import files
 from croco_jax.data.readers import photos
-from croco_jax.data.scene import Reading, Scene, View
+from croco_jax.data.scene import ReadOptions, Scene, View
 from croco_jax.errors import InputError
 from croco_jax.formats import calibration, images
-from croco_jax.geometry import rigid, warping
+from croco_jax.geometry import rigid, sampling
+from croco_jax.utils import files
 
 NAME, FILE = "nerfstudio", "transforms.json"
 
@@ -43,13 +43,13 @@ def _view(file: Path, root: Path, frame: dict[str, Any]) -> View:
         pinhole = {"fx": frame["fl_x"], "fy": frame.get("fl_y", frame["fl_x"])}
         pinhole |= {"cx": frame["cx"] - 0.5, "cy": frame["cy"] - 0.5, "p1": frame.get("p1", 0)}
         numbers = {k: v for k, v in frame.items() if not k.endswith("_path")} | pinhole
-        camera, known["distortion"] = calibration.camera_of(file, numbers)
+        camera, known["distortion"] = calibration.parse_camera(file, numbers)
         size = images.read_size(image)
-        known["camera"] = camera.after(warping.scaling((frame["h"], frame["w"]), size))
+        known["camera"] = camera.after(sampling.resize_matrix((frame["h"], frame["w"]), size))
     return View.of_file(image, os.path.relpath(image, root), 0, **known)
 
 
-def read_scene(folder: Path, root: Path, reading: Reading) -> Scene:
+def read_scene(folder: Path, root: Path, reading: ReadOptions) -> Scene:
     stored = files.read_json(file := files.by_lowercase_name(folder)[FILE])
     try:
         shared = {key: value for key, value in stored.items() if key != "frames"}

@@ -11,14 +11,14 @@ from typing import Any
 import numpy as np
 import scipy.io
 
-from croco_jax import pools
-from croco_jax.data.labelled.collection import Collection, Entry, Raw, metres
 from croco_jax.data.readers.folder import Folder
-from croco_jax.data.scene import spread
+from croco_jax.data.samples import Collection, Entry, Raw, depth_label
+from croco_jax.data.scene import evenly_spaced
 from croco_jax.data.splits import TEST, TRAIN, split_named
 from croco_jax.errors import InputError
-from croco_jax.formats import displacements, images, tables
+from croco_jax.formats import flow, images, tables
 from croco_jax.geometry.cameras import Camera
+from croco_jax.utils import host
 
 _log = logging.getLogger(__name__)
 
@@ -43,7 +43,7 @@ def _read_mat(path: Path, index: int) -> Raw:
             measured = file["rawDepths"][index].T > 0 if "rawDepths" in file else True
     except (OSError, KeyError, IndexError) as error:
         raise InputError(f"{path}: image {index + 1} cannot be read ({error})") from error
-    return {"first": np.ascontiguousarray(image), "depth": metres(depth * measured)}
+    return {"first": np.ascontiguousarray(image), "depth": depth_label(depth * measured)}
 
 
 def _mat(folder: Folder) -> Iterator[Entry]:
@@ -62,13 +62,13 @@ def _mat(folder: Folder) -> Iterator[Entry]:
 
 def _read_depth(path: Path, units: float, mask: Path | None) -> np.ndarray:
     is_array = path.suffix.lower() == ".npy"
-    depth = displacements.read_npy(path)[..., 0] if is_array else images.read_depth(path, units)
+    depth = flow.read_npy(path)[..., 0] if is_array else images.read_depth(path, units)
     if mask:
         valid = np.atleast_3d(images.read_values(mask))[..., 0] > 0
         if valid.shape != depth.shape:
             raise InputError(f"{mask}: differs in size from {path}")
         depth = depth * valid
-    return metres(depth)
+    return depth_label(depth)
 
 
 def _read(image: Path, depth: Path, units: float, mask: Path | None = None) -> Raw:
@@ -93,7 +93,7 @@ def _require_nyu(folder: Folder, top: str, maps: list[Path], masked: bool) -> No
     if not named and not (masked and images.read_depth_size(maps[0]) == _SIZE):
         images.read_depth_size(maps[0])  # 8-bit maps are the worse mistake.
         raise InputError(f"{folder.root}: the unit of its depth maps is unknown. {advice}")
-    some = [images.read_depth(path, _PREPARED_UNITS) for path in spread(maps, 16)]
+    some = [images.read_depth(path, _PREPARED_UNITS) for path in evenly_spaced(maps, 16)]
     known = np.concatenate([depth[depth > 0] for depth in some])
     if known.size and np.median(known) < _LEAST_MEDIAN:
         raise InputError(
@@ -149,7 +149,7 @@ def read(folder: Folder, taken: Container[Path]) -> Iterator[Collection]:
         yield from read_mat(folder)
         return
     entries: Any = forms[chosen]
-    pools.for_each(
+    host.map_in_threads(
         images.read_depth_size, (e.source[1] for e in entries if e.name.lower().endswith(".png"))
     )
     scales = {e.source[2] if e.name.lower().endswith(".png") else 1 for e in entries}

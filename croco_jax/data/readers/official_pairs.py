@@ -6,10 +6,10 @@ from collections.abc import Iterator
 from pathlib import Path, PurePosixPath
 from typing import NamedTuple
 
-from croco_jax import files
 from croco_jax.data.readers import photos
 from croco_jax.errors import InputError
 from croco_jax.formats import tables
+from croco_jax.utils import files
 
 _IMAGE = re.compile(r"(.+)_([12])\.(jpe?g)", re.IGNORECASE)
 _INDEX_FILES = ("pairs.txt", "listing.txt")

@@ -8,12 +8,12 @@ import os
 from collections.abc import Iterable
 from pathlib import Path
 
-from croco_jax import files
 from croco_jax.data.scene import View
 from croco_jax.errors import InputError
 from croco_jax.formats import calibration, images
 from croco_jax.geometry.cameras import Camera
 from croco_jax.geometry.rigid import Pose
+from croco_jax.utils import files
 
 _log = logging.getLogger(__name__)
 

@@ -2,11 +2,11 @@
 
 from pathlib import Path
 
-from croco_jax import files
 from croco_jax.data.readers import rgbd
 from croco_jax.data.scene import View
 from croco_jax.errors import InputError
 from croco_jax.formats import calibration
+from croco_jax.utils import files
 
 NAME = "ScanNet"
 _SUFFIXES = {"color": (".jpg", ".jpeg", ".png"), "depth": (".png",), "pose": (".txt",)}
@@ -24,7 +24,7 @@ def read(folder: Path, root: Path) -> list[View]:
         (int(path.stem), kind, path)
         for kind, suffixes in _SUFFIXES.items()
         if kind in entries
-        for path in files.listing(entries[kind])
+        for path in files.list_folder(entries[kind])
         if path.stem.isdecimal() and path.suffix.lower() in suffixes
     ]
     if not found:

@@ -3,10 +3,10 @@
 import re
 from pathlib import Path
 
-from croco_jax import files
 from croco_jax.data.readers import rgbd
 from croco_jax.data.scene import View
 from croco_jax.geometry.cameras import Camera
+from croco_jax.utils import files
 
 NAME = "7-Scenes"
 _FILE = re.compile(
@@ -28,7 +28,7 @@ def _has_frames(entries: list[Path]) -> bool:
 
 def _sequences(entries: list[Path]) -> list[Path]:
     folders = (entry for entry in entries if SEQUENCE.fullmatch(entry.name) and entry.is_dir())
-    return [folder for folder in folders if _has_frames(files.listing(folder))]
+    return [folder for folder in folders if _has_frames(files.list_folder(folder))]
 
 
 def _is_published(sequence: Path) -> bool:
@@ -42,10 +42,10 @@ def recognizes(entries: list[Path]) -> bool:
 
 def read(folder: Path, root: Path) -> list[View]:
     """One sequence, or all of a scene, which share a world frame. Names are relative to `root`."""
-    entries = files.listing(folder)
+    entries = files.list_folder(folder)
     views = []
     for sequence in [folder] * _has_frames(entries) + _sequences(entries):
-        matches = ((_FILE.match(path.name), path) for path in files.listing(sequence))
+        matches = ((_FILE.match(path.name), path) for path in files.list_folder(sequence))
         frames = rgbd.numbered_frames(
             sequence, ((int(match[1]), match[2].lower(), path) for match, path in matches if match)
         )

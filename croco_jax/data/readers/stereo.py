@@ -7,17 +7,17 @@ from pathlib import Path
 
 import numpy as np
 
-from croco_jax.data.labelled.collection import Collection, Entry, Raw
 from croco_jax.data.readers.folder import Folder
+from croco_jax.data.samples import Collection, Entry, Raw
 from croco_jax.data.splits import TRAIN, split_in
-from croco_jax.formats import displacements, images
+from croco_jax.formats import flow, images
 
 _SIZES = {"q": "quarter", "h": "half", "f": "full"}
 _FULL_WIDTH = 1300  # About that of Middlebury 2005 and 2006.
 
 
 def _read(left: Path, right: Path, label: Path, units_per_pixel: float = 256) -> Raw:
-    disparity = functools.partial(displacements.read_disparity, label, units_per_pixel)
+    disparity = functools.partial(flow.read_disparity, label, units_per_pixel)
     return {"first": left, "second": right, "disparity": disparity}
 
 

@@ -8,14 +8,15 @@ from pathlib import Path
 
 import natsort
 
-from croco_jax import files
 from croco_jax.data import stereo_rig
 from croco_jax.data.readers.folder import IMAGE
-from croco_jax.data.scene import Reading, Scene, View, spread
+from croco_jax.data.scene import ReadOptions, Scene, View, evenly_spaced
 from croco_jax.data.stereo_rig import Rig
 from croco_jax.errors import InputError
-from croco_jax.formats import frame_names, images, kitti, stereo_calibration
+from croco_jax.formats import calibration, images, kitti, timestamps
+from croco_jax.formats.calibration import read_stereo
 from croco_jax.geometry.cameras import Camera
+from croco_jax.utils import files
 
 _log = logging.getLogger(__name__)
 
@@ -57,7 +58,7 @@ def _paired(folder: Path, sides: list[list[Path]]) -> list[tuple[Path, Path]]:
             if found.setdefault(_SIDE.sub("", path.stem).lower(), path).stem != path.stem:
                 raise InputError(f"{path}: is the same frame as another file beside it")
     both = natsort.natsorted(left.keys() & right.keys())
-    both = [both[n] for n in frame_names.order_in_time(both) or range(len(both))]
+    both = [both[n] for n in timestamps.order_in_time(both) or range(len(both))]
     if not both:
         raise InputError(f"{folder}: no left image has a right one of the same name")
     if alone := [(left | right)[key] for key in sorted(left.keys() ^ right.keys())]:
@@ -74,7 +75,7 @@ def kitti_file(folder: Path, name: str) -> Path:
 
 
 def _calibration_files(folder: Path) -> list[Path]:
-    return [path for path in files.listing(folder) if stereo_calibration.is_calibration(path)]
+    return [path for path in files.list_folder(folder) if calibration.is_stereo_calibration(path)]
 
 
 def _own_rig(folder: Path, root: Path, size: tuple[int, int], some: list[tuple[Path, Path]]) -> Rig:
@@ -82,10 +83,10 @@ def _own_rig(folder: Path, root: Path, size: tuple[int, int], some: list[tuple[P
     for parent in (folder, *(p for p in folder.parents if p not in root.parent.parents)):
         if paths := _calibration_files(parent):
             calibration, said = (
-                stereo_calibration.read(paths, size),
+                read_stereo(paths, size),
                 files.by_lowercase_name(parent),
             )
-            return stereo_rig.of_calibration(folder, calibration, size, some, said)
+            return stereo_rig.rig_from_calibration(folder, calibration, size, some, said)
     raise InputError(
         f"{folder}: has no stereo calibration; put OpenCV's (.yml, .xml or .json) or ROS's "
         "left.yaml and right.yaml beside left/ and right/"
@@ -111,18 +112,18 @@ def _rig(
         )
         if tuple(sides[::-1]) != size:
             raise InputError(f"{some[0][0]}: is not of the size S_rect_02 in {path}")
-        return KITTI, stereo_rig.rectified(path, projections[0], projections[1], size)
+        return KITTI, stereo_rig.rig_from_projections(path, projections[0], projections[1], size)
     if re.search(r"(?i)/frames_(clean|final)pass", str(folder)) and size == (540, 960):
         focal = 450.0 if "15mm_focallength" in str(folder) else 1050.0
         return SCENE_FLOW, Rig(Camera(focal, focal, 479.5, 269.5), 1.0, size)
     return OWN, _own_rig(folder, root, size, some)
 
 
-def read_scene(folder: Path, root: Path, reading: Reading) -> Scene:
+def read_scene(folder: Path, root: Path, reading: ReadOptions) -> Scene:
     """The views are the stored images, which the scene's rig rectifies."""
-    is_kitti, sides = _cameras(files.listing(folder))
+    is_kitti, sides = _cameras(files.list_folder(folder))
     pairs = _paired(folder, sides)
-    layout, rig = _rig(folder, root, is_kitti, spread(pairs, 3))
+    layout, rig = _rig(folder, root, is_kitti, evenly_spaced(pairs, 3))
     left, right = (
         [View.of_file(path, os.path.relpath(path, root), n) for n, path in enumerate(paths)]
         for paths in zip(*pairs, strict=True)

@@ -7,8 +7,8 @@ from pathlib import Path
 
 import numpy as np
 
-from croco_jax.data.labelled.collection import Collection, Entry, Raw
 from croco_jax.data.readers.folder import Folder
+from croco_jax.data.samples import Collection, Entry, Raw
 from croco_jax.data.splits import TEST, TRAIN, VALIDATION
 from croco_jax.errors import InputError
 from croco_jax.formats import images, tables
@@ -49,7 +49,7 @@ def _is_view(row: tables.Row) -> bool:
 
 
 def _read_list(path: Path) -> list[_View]:
-    rows = tables.below_titles(tables.read_cells(path, or_words=True), _is_view)
+    rows = tables.skip_titles(tables.read_cells(path, or_words=True), _is_view)
     if odd := next((row for row in rows if not _is_view(row)), None):
         raise InputError(f"{odd.place}: is not 'building,point,view'")
     if not rows:

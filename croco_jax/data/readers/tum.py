@@ -5,12 +5,12 @@ from pathlib import Path
 import numpy as np
 import scipy.spatial
 
-from croco_jax import files
 from croco_jax.data.readers import rgbd
 from croco_jax.data.scene import View
 from croco_jax.errors import InputError
 from croco_jax.formats import tables, trajectories
 from croco_jax.geometry.cameras import Camera
+from croco_jax.utils import files
 
 NAME = "TUM"
 _LISTS = ("rgb.txt", "depth.txt", "groundtruth.txt")

@@ -4,9 +4,9 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from croco_jax import files, folders, messages
-from croco_jax.data.scene import Reading, Scene, View
+from croco_jax.data.scene import ReadOptions, Scene, View
 from croco_jax.formats import images, video
+from croco_jax.utils import files, messages, output_folder
 
 _RECEIPT = "frames.json"
 
@@ -18,9 +18,12 @@ def _extract(
 
     It is done once for a video and a `choice`, which must tell what `wanted` does.
     """
-    receipt, signature = folder / _RECEIPT, files.digest([path.name, files.stamp(path), choice])
-    if folder.exists() and not receipt.exists() and (theirs := files.listing(folder)):
-        raise folders.not_ours(folder, theirs[0].name)
+    receipt, signature = (
+        folder / _RECEIPT,
+        files.digest([path.name, files.size_and_mtime(path), choice]),
+    )
+    if folder.exists() and not receipt.exists() and (theirs := files.list_folder(folder)):
+        raise output_folder.not_ours(folder, theirs[0].name)
     old = files.read_json(receipt) if receipt.exists() else {"frames": []}
 
     def file(number: int) -> Path:
@@ -47,7 +50,7 @@ def recognizes(path: Path, entries: list[Path]) -> bool:
     return path.suffix.lower() in video.SUFFIXES and path.is_file()
 
 
-def read_scene(path: Path, root: Path, reading: Reading) -> Scene:
+def read_scene(path: Path, root: Path, reading: ReadOptions) -> Scene:
     selection, folder, views = reading.selection, reading.frames_folder, []
     if folder:
         saved = _extract(path, folder, selection.filter(), selection.last, selection)

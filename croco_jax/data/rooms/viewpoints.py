@@ -8,9 +8,10 @@ import scipy.spatial
 from scipy.spatial.transform import Rotation
 
 from croco_jax.data import view_pairs
-from croco_jax.data.rooms import furnishing, rendering
+from croco_jax.data.rooms import generator, renderer
+from croco_jax.data.rooms.renderer import square_camera
 from croco_jax.data.scene import View
-from croco_jax.geometry import covisibility, rigid
+from croco_jax.geometry import cameras, covisibility, rigid
 
 _UP = np.array([0.0, 0.0, 1.0])
 _HEIGHTS = (1.2, 1.8)
@@ -56,10 +57,10 @@ class Walker:
 
 
 def _posed_pairs(
-    renderer: rendering.Renderer, walker: Walker, min_overlap: float
+    renderer: renderer.Renderer, walker: Walker, min_overlap: float
 ) -> Iterator[tuple[rigid.Pose, rigid.Pose, float]]:
-    def look(pose: rigid.Pose, side: int) -> tuple[np.ndarray, rendering.Camera, rigid.Pose]:
-        return renderer.depth(pose, side), rendering.camera(side), pose
+    def look(pose: rigid.Pose, side: int) -> tuple[np.ndarray, cameras.Camera, rigid.Pose]:
+        return renderer.depth(pose, side), square_camera(side), pose
 
     least = min_overlap - view_pairs.SCREEN_SLACK
     failures = 0
@@ -75,10 +76,12 @@ def _posed_pairs(
             second = walker.second(first, centroid)
             glance = look(second, _COARSE_SIDE)
             if (
-                view_pairs.stood_still(first, second)
+                view_pairs.is_stationary(first, second)
                 or np.mean(glance[0] > 0) < _LEAST_SEEN
-                or covisibility.share_maybe_seen(points, *glance) < least
-                or covisibility.share_maybe_seen(covisibility.Surface(*glance).points, *first_look)
+                or covisibility.approximate_overlap(points, *glance) < least
+                or covisibility.approximate_overlap(
+                    covisibility.Surface(*glance).points, *first_look
+                )
                 < least
             ):
                 continue
@@ -90,9 +93,9 @@ def _posed_pairs(
 
 
 def pairs(
-    scene: str, renderer: rendering.Renderer, walker: Walker, size: int, min_overlap: float
+    scene: str, renderer: renderer.Renderer, walker: Walker, size: int, min_overlap: float
 ) -> Iterator[view_pairs.MinedPair]:
-    camera = rendering.camera(size)
+    camera = square_camera(size)
 
     def view(index: int, pose: rigid.Pose) -> View:
         return View(
@@ -123,6 +126,6 @@ def room_pairs(
             paper's; less gives closer views.
         seed: Of the viewpoints. The room depends on its number alone.
     """
-    room = furnishing.furnish(number)
+    room = generator.furnish(number)
     walker = Walker(room.walkable, spread, np.random.default_rng([seed, number, 1]))
-    return pairs(f"room-{number:05d}", rendering.Renderer(room.mesh), walker, size, min_overlap)
+    return pairs(f"room-{number:05d}", renderer.Renderer(room.mesh), walker, size, min_overlap)

@@ -1,1 +1,0 @@
-"""Stereo footage without labels, and the hints that are computed from it."""

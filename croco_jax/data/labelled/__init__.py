@@ -1,1 +1,0 @@
-"""Datasets with labels: finding, splitting, checking and packing them."""

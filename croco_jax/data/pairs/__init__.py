@@ -1,1 +1,0 @@
-"""From sources to a dataset of co-visible pairs."""

@@ -1,0 +1,111 @@
+"""ArrayRecord files of a TFDS dataset: writing them, and reading them as one sequence."""
+
+import bisect
+import itertools
+import os
+import threading
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+from croco_jax.errors import InputError
+from croco_jax.utils import buckets, files, host
+
+_LOCAL = "readahead_buffer_size:0,max_parallelism:0"
+# Neighbouring records come in one request, of up to this size. ArrayRecord's own data source
+# cannot be told so.
+_IN_BUCKET = "readahead_buffer_size:8M,max_parallelism:0,footer_prefetch_bytes:128k"
+_SPLIT = "train"
+
+
+def shard_path(folder: Path, dataset: str, index: int, count: int) -> Path:
+    return folder / f"{dataset}-{_SPLIT}.array_record-{index:05d}-of-{count:05d}"
+
+
+def require_shard(shard: Path) -> None:
+    if not shard.exists():
+        raise InputError(f"{shard}: is missing from the dataset")
+
+
+def scratch(out: Path, name: str) -> Path:
+    """Where to write the shards of `out` first. ArrayRecord cannot write to a bucket."""
+    if buckets.is_bucket_path(out):
+        return host.cache_folder() / "uploads" / files.digest(str(out))
+    return out / name
+
+
+def write_shard(shard: Path, records: Iterable[bytes]) -> None:
+    from array_record.python.array_record_module import ArrayRecordWriter
+
+    shard.parent.mkdir(exist_ok=True)
+    # A record a group allows random access. What is stored does not compress further.
+    writer = ArrayRecordWriter(str(shard), "group_size:1,uncompressed")
+    try:
+        for record in records:
+            writer.write(record)
+    finally:
+        writer.close()
+    with shard.open("rb") as file:
+        os.fsync(file.fileno())
+
+
+def write_tfds_metadata(
+    folder: Path, dataset: str, version: int, features: Any, description: str, lengths: list[int]
+) -> None:
+    """Writes what makes a folder of shards a TFDS dataset."""
+    import tensorflow_datasets as tfds
+
+    identity = tfds.core.DatasetIdentity(
+        dataset, tfds.core.Version(f"{version}.0.0"), str(folder), module_name=""
+    )
+    info = tfds.core.DatasetInfo(builder=identity, features=features, description=description)
+    info.set_file_format("array_record")
+    template = tfds.core.ShardedFileTemplate(
+        data_dir=folder, dataset_name=dataset, split=_SPLIT, filetype_suffix="array_record"
+    )
+    size = sum(
+        shard_path(folder, dataset, n, len(lengths)).stat().st_size for n in range(len(lengths))
+    )
+    split = tfds.core.SplitInfo(_SPLIT, lengths, size, filename_template=template)
+    info.set_splits(tfds.core.SplitDict([split]))
+    info.write_to_directory(folder)
+
+
+class ShardReader:
+    """On disk or in a bucket, for any threads. Files are opened when first read, also in a copy."""
+
+    def __init__(self, lengths: dict[str, int]):
+        from array_record.python.array_record_module import ArrayRecordReader
+
+        self._lengths, self._paths, self._open = lengths, list(lengths), ArrayRecordReader
+        self._starts = [0, *itertools.accumulate(lengths.values())]
+        self._readers: list[Any] = [None] * len(lengths)
+        self._locks = [threading.Lock() for _ in lengths]
+        # A reader of a bucket holds about three descriptors, and more while it is busy.
+        host.allow_open_files(sum(8 if buckets.is_bucket_path(path) else 1 for path in lengths))
+
+    def __reduce__(self) -> tuple:
+        return ShardReader, (self._lengths,)
+
+    def __len__(self) -> int:
+        return self._starts[-1]
+
+    def _reader(self, number: int) -> Any:
+        with self._locks[number]:
+            if self._readers[number] is None:
+                path = self._paths[number]
+                options = _IN_BUCKET if buckets.is_bucket_path(path) else _LOCAL
+                reader = self._open(path, options, file_reader_buffer_size=32768)
+                if not reader.ok():
+                    reader.close()  # Raises what went wrong.
+                self._readers[number] = reader
+            return self._readers[number]
+
+    def read(self, start: int, stop: int) -> list[bytes]:
+        records: list[bytes] = []
+        while start < stop:
+            number = bisect.bisect_right(self._starts, start) - 1
+            first, end = self._starts[number], min(stop, self._starts[number + 1])
+            records += self._reader(number).read(list(range(start - first, end - first)))
+            start = end
+        return records

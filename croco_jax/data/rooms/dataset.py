@@ -1,0 +1,69 @@
+"""The built-in rooms as labelled datasets. Every fifth room is for testing."""
+
+import functools
+from collections.abc import Iterator
+
+import numpy as np
+
+from croco_jax.data.rooms import LAYOUT, generator, renderer, viewpoints
+from croco_jax.data.rooms.renderer import square_camera
+from croco_jax.data.samples import Collection, Entry, Raw, depth_label
+from croco_jax.data.splits import TEST, TRAIN
+from croco_jax.geometry import rigid
+from croco_jax.utils import files
+
+KINDS = ("depth", "stereo", "segmentation", "normal")
+_PAIRS_A_ROOM = 20
+_SPREAD = 0.03  # The two views of a pair are about 10 cm apart.
+_BASELINES = (0.05, 0.35)  # Metres. If there were only one, a single view would tell the disparity.
+
+
+@functools.lru_cache(1)
+def _renderer(room: int) -> renderer.Renderer:
+    return renderer.Renderer(generator.furnish(room).mesh)
+
+
+def _read(kind: str, room: int, size: int, pose: rigid.Pose, baseline: float) -> Raw:
+    renderer = _renderer(room)
+    raw: Raw = {"first": renderer.image(pose, size)}
+    if kind == "segmentation":
+        return raw | {"labels": renderer.labels(pose, size)}
+    if kind == "normal":
+        normals = renderer.normals(pose, size)
+        valid = normals.any(axis=-1).astype(np.uint8)
+        return raw | {"target": ((normals + 1) * 127.5).round().astype(np.uint8), "valid": valid}
+    depth = depth_label(renderer.depth(pose, size))
+    if kind == "depth":
+        return raw | {"depth": depth}
+    right = renderer.image(rigid.pose(np.eye(3), np.array([-baseline, 0, 0])) @ pose, size)
+    return raw | {"second": right, "disparity": square_camera(size).fx * baseline / depth}
+
+
+def _entries(kind: str, room: int, size: int) -> Iterator[Entry]:
+    name, rng = f"room-{room:05d}", np.random.default_rng([room, 2])
+    walker = viewpoints.Walker(generator.walkable(room), _SPREAD, rng)
+    for pair in range(_PAIRS_A_ROOM):
+        first = walker.first()
+        ahead = rigid.transform(np.linalg.inv(first), np.array([[0, 0, 3.0]]))[0]
+        poses = (
+            first,
+            walker.second(first, ahead, unsteadiness=0.5) if kind == "depth" else walker.first(),
+        )
+        for number, pose in enumerate(poses):
+            source = kind, room, size, pose, float(rng.uniform(*_BASELINES))
+            splits = (TEST if room % 5 == 4 else TRAIN,)
+            entry = Entry(f"{name}#{2 * pair + number}", splits, _read, source)
+            if kind == "depth":
+                entry = entry.posed(f"{name}#{pair}", number, renderer.square_camera(size), pose)
+            yield entry
+
+
+def fingerprint(kind: str, rooms: range, size: int) -> str:
+    return files.digest(["rooms", 1, kind, rooms.start, rooms.stop, size])
+
+
+def read(kind: str, rooms: range, size: int) -> Collection:
+    """Reading is quick only room by room, as packing does it."""
+    entries = [entry for room in rooms for entry in _entries(kind, room, size)]
+    classes = [label.name.lower() for label in generator.Label] if kind == "segmentation" else []
+    return Collection(kind, LAYOUT, entries, fingerprint(kind, rooms, size), classes)

@@ -1,0 +1,1 @@
+"""Offline builders: pair datasets, depth hints and packed datasets."""

@@ -1,0 +1,102 @@
+"""Writing labelled datasets as shards, on all cores, and only what is not there yet."""
+
+import math
+import shutil
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from croco_jax.data import packed, records
+from croco_jax.data.records import write_shard
+from croco_jax.data.samples import Collection, Entry, decode_sample
+from croco_jax.errors import InputError
+from croco_jax.utils import buckets, files, host, messages, output_folder
+from croco_jax.utils.stage import Stage
+
+_SCRATCH = ".scratch"
+_A_SHARD = 400  # Examples, unless that would make more than `_MOST_SHARDS`.
+_MOST_SHARDS = 512
+
+
+def _write_shard(path: Path, fields: packed.Fields, entries: list[Entry], stamp: str) -> int:
+    features, receipt = packed.features(fields), path.parent.with_name(f"{path.name}.stamp")
+    if not (path.exists() and receipt.exists() and receipt.read_text() == stamp):
+        receipt.unlink(missing_ok=True)
+        with files.atomic_file(path) as partial:
+            records = (packed.serialize(features, e.name, e.read(*e.source)) for e in entries)
+            write_shard(partial, records)
+        files.write_atomically(receipt, stamp)
+    return len(entries)
+
+
+def _stamp(collection: Collection, entries: list[Entry]) -> str:
+    """Changes when one of their files is touched."""
+    stats = (path.stat() for entry in entries for path in collection.files_of(entry))
+    numbers = [part for entry in entries for part in entry.source if isinstance(part, int | float)]
+    # What has no files, such as rooms, is told apart by its fingerprint.
+    touched = [(s.st_size, s.st_mtime_ns) for s in stats] or collection.fingerprint
+    return files.digest([touched, numbers])
+
+
+def _write(collection: Collection, draft: Path) -> None:
+    entries, first = collection.entries, collection.entries[0]
+    fields = packed.fields_of(decode_sample(first.name, first.read(*first.source)))
+    size = max(_A_SHARD, math.ceil(len(entries) / _MOST_SHARDS))
+    pieces = [entries[at : at + size] for at in range(0, len(entries), size)]
+    stamps = [_stamp(collection, piece) for piece in pieces]
+    paths = [
+        records.shard_path(draft, packed.TFDS_NAME, n, len(pieces)) for n in range(len(pieces))
+    ]
+    with (
+        messages.progress_bar(f"pack {collection.kind}", "example", total=len(entries)) as bar,
+        host.process_map(min(host.cores(), len(pieces))) as run,
+    ):
+        for count in run(_write_shard, paths, [fields] * len(pieces), pieces, stamps):
+            bar.update(count)
+    for stray in draft.glob(".*.partial"):  # Of a process that was killed.
+        stray.unlink()
+    lengths = [len(piece) for piece in pieces]
+    description = (
+        f"{collection.layout}. The splits are in {packed.INDEX}. Read images with SkipDecoding."
+    )
+    records.write_tfds_metadata(
+        draft, packed.TFDS_NAME, packed.FORMAT, packed.features(fields), description, lengths
+    )
+    packed.write_index(draft, collection, fields, lengths, _stamp(collection, entries))
+
+
+def _is_there(folder: Path, collection: Collection) -> bool:
+    if not (folder / packed.INDEX).exists():
+        return False
+    index = files.read_json(folder / packed.INDEX)
+    if index["fingerprint"] != collection.fingerprint:
+        raise InputError(
+            f"{folder}: holds other data, or this dataset before it changed; choose another --out, "
+            "or delete that folder"
+        )
+    return index["stamp"] == _stamp(collection, collection.entries)
+
+
+def pack(collections: Sequence[Collection], out: Path) -> None:
+    """Each collection must be of another kind. Other kinds that `out` has stay."""
+    kinds, marker = [collection.kind for collection in collections], out / packed.MARKER
+    with output_folder.held(out, packed.MARKER, [*kinds, _SCRATCH]):
+        before: Any = (
+            files.read_json(marker) if marker.exists() else {"format": packed.FORMAT, "kinds": []}
+        )
+        files.check_format(marker, before, packed.FORMAT)
+        if foreign := [k for k in kinds if k not in before["kinds"] and (out / k).exists()]:
+            raise output_folder.not_ours(out, foreign[0])
+        missing = [c for c in collections if not _is_there(out / c.kind, c)]
+        files.write_json(marker, before | {"kinds": sorted({*before["kinds"], *kinds})})
+        scratch = records.scratch(out, _SCRATCH)
+        for collection in missing:
+            # A file that stopped this may have been mended since, which changes the fingerprint.
+            names = files.digest([collection.layout, [entry.name for entry in collection.entries]])
+            draft = Stage(scratch / collection.kind, names).folder / "part"
+            _write(collection, draft)
+            (out / collection.kind / packed.INDEX).unlink(missing_ok=True)
+            if not buckets.is_bucket_path(out) and (out / collection.kind).exists():
+                shutil.rmtree(out / collection.kind)
+            files.move_folder(draft, out / collection.kind, last=packed.INDEX)
+        shutil.rmtree(scratch, ignore_errors=True)

@@ -1,0 +1,1 @@
+"""Depth Hints: monocular depth, learnt from stereo footage (arXiv:1909.09051)."""

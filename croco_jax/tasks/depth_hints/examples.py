@@ -1,0 +1,164 @@
+"""The host's half of Depth Hints: from footage to examples in the network's units.
+
+The network's depth is in `task.unit` metres for a camera whose focal length is `task.focal` times
+its image's width. Through another camera the same picture shows things further or nearer, in
+proportion, so sequences of several rigs train one network.
+"""
+
+import collections
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from croco_jax.data.hints import StereoDataset
+from croco_jax.data.pipeline import Example
+from croco_jax.data.splits import TRAIN
+from croco_jax.data.stereo_frames import StereoFrame
+from croco_jax.data.stereo_rig import Rig
+from croco_jax.errors import InputError
+from croco_jax.geometry import sampling
+from croco_jax.geometry.cameras import Camera
+from croco_jax.matching import sgm
+from croco_jax.prepare import hints
+from croco_jax.tasks import training_camera
+from croco_jax.tasks.depth_hints.settings import DepthHintsSettings
+
+_BASELINE = 0.1  # In the network's units, of the rig that sets them.
+
+
+class FootageExamples:
+    """An example holds, at the training size:
+
+    "first": the network's input, which may have a "first_jitter";
+    "target", "other": that view and its stereo partner, as they are;
+    "camera", "shift", "hint": its intrinsics, its move to the partner, and depths or 0;
+    "neighbours", "neighbour_inputs": for mono + stereo, the frames before and after.
+    """
+
+    def __init__(self, settings: DepthHintsSettings):
+        if settings.shared_focal_y and not (settings.unit and settings.focal):
+            raise InputError("task.shared_focal_y: needs task.unit and task.focal too")
+        self.settings, self.size = settings, settings.image_size
+        self._temporal = settings.frames == "mono_stereo"
+
+    def open(
+        self, path: str, split: str | None = None, use: str = TRAIN, hints: str = ""
+    ) -> StereoDataset:
+        stored = self.settings.hint_loss != "none" and self.settings.hints == "fused"
+        if stored and use == TRAIN and not hints:
+            raise InputError(
+                f"data.hints is not set. Run `croco-jax hints {path} --out=DIR` and give "
+                "--config.data.hints=DIR, or set --config.task.hints=random or "
+                "--config.task.hint_loss=none"
+            )
+        return StereoDataset(path, split, use, self.size, self._temporal, hints if stored else "")
+
+    def settings_from(self, datasets: Sequence[StereoDataset]) -> dict[str, Any]:
+        rigs = [frame.rig for dataset in datasets for frame in dataset.frames]
+        unit = self.settings.unit or np.median([rig.baseline for rig in rigs]) / _BASELINE
+        focal = self.settings.focal or np.median([rig.camera.fx / rig.size[1] for rig in rigs])
+        if self.settings.shared_focal_y:
+            for rig in set(rigs):
+                ratios = rig.baseline / _BASELINE / unit, rig.camera.fx / rig.size[1] / focal
+                if np.abs(np.log(ratios)).max() > 0.1:
+                    raise InputError(
+                        f"{datasets[0].path}: its rig is not KITTI's, whose constants this config "
+                        "has; use depth_hints/own_rig, which takes them from the calibration"
+                    )
+        common = collections.Counter(rigs).most_common()
+        cameras = training_camera.distinct_cameras((rig.camera, rig.size) for rig, _ in common)
+        return {"unit": float(unit), "focal": float(focal), "cameras": cameras}
+
+    def unused_settings(self) -> dict[str, str]:
+        unused = {"model.start_matching": "this model has no cross-attention"}
+        if self.settings.hints != "random":
+            unused["task.left_right_check"] = "task.hints is not random"
+        return unused
+
+    def metres(self, focal: float | None = None) -> float:
+        """Of the network's unit, for a focal length in image widths; by default, training's."""
+        settings = self.settings
+        return (settings.unit or 1) * (focal / settings.focal if focal and settings.focal else 1)
+
+    def metres_for(self, rig: Rig) -> float:
+        return self.metres(None if self.settings.shared_focal_y else rig.camera.fx / rig.size[1])
+
+    def _geometry(self, rig: Rig) -> tuple[Camera, float]:
+        """The camera at the training size, and the baseline in the network's units."""
+        (height, width), settings = self.size, self.settings
+        if settings.shared_focal_y and settings.focal:
+            shared = settings.focal * width, settings.shared_focal_y * height, width / 2, height / 2
+            return Camera(*shared), _BASELINE
+        return rig.camera.after(
+            sampling.resize_matrix(rig.size, self.size)
+        ), rig.baseline / self.metres_for(rig)
+
+    def _example(
+        self, footage: StereoDataset, frame: StereoFrame, rng: np.random.Generator, mirror: bool
+    ) -> Example:
+        settings, (camera, baseline) = self.settings, self._geometry(frame.rig)
+        target, other = footage.image(frame), footage.image(frame._replace(side=1 - frame.side))
+        disparity = footage.hint(frame)
+        if settings.hints == "random" and settings.hint_loss != "none":
+            counts = hints.rig_disparity_ranges(frame.rig, self.size[1])
+            disparity = sgm.random_hint(
+                target, other, frame.side, counts, rng, settings.left_right_check
+            )
+        hint = np.divide(
+            camera.fx * baseline, disparity, out=np.zeros_like(disparity), where=disparity > 0
+        )
+        maps = {"target": target, "other": other, "hint": hint[..., None]}
+        if self._temporal:
+            last = len(frame.scene.views) - 1
+            moments = (min(max(frame.position + n, 0), last) for n in (-1, 1))
+            maps["neighbours"] = np.stack(
+                [footage.image(frame._replace(position=n)) for n in moments]
+            )
+        if mirror:
+            maps = {name: array[..., ::-1, :] for name, array in maps.items()}
+            camera = (
+                camera
+                if settings.shared_focal_y
+                else camera._replace(cx=self.size[1] - 1 - camera.cx)
+            )
+        shift = baseline if frame.side != mirror else -baseline
+        return maps | {"camera": np.array(camera, np.float32), "shift": np.array(shift, np.float32)}
+
+    def _with_inputs(self, example: Example, rng: np.random.Generator | None) -> Example:
+        """All frames get the same change of colour."""
+        frames = np.concatenate([example["target"], *example.get("neighbours", ())])
+        inputs = (
+            {"first": frames} if rng is None else self.settings.color.apply({"first": frames}, rng)
+        )
+        frames = inputs["first"].reshape(-1, *self.size, 3)
+        return (
+            example
+            | inputs
+            | {"first": frames[0]}
+            | ({"neighbour_inputs": frames[1:]} if self._temporal else {})
+        )
+
+    def training_example(
+        self, record: tuple[StereoDataset, StereoFrame], rng: np.random.Generator
+    ) -> Example:
+        return self._with_inputs(
+            self._example(*record, rng, rng.random() < self.settings.mirror), rng
+        )
+
+    def evaluation_example(self, dataset: Any, index: int) -> Example:
+        footage, frame = dataset[index]
+        return self._with_inputs(
+            self._example(footage, frame, np.random.default_rng(index), False), None
+        )
+
+    def blank_example(self) -> Example:
+        image, (height, width) = np.zeros((*self.size, 3), np.uint8), self.size
+        example: Any = {
+            "target": image,
+            "other": image,
+            "hint": np.ones((*self.size, 1), np.float32),
+            "camera": np.array([width, width, width / 2, height / 2], np.float32),
+            "shift": np.array(_BASELINE, np.float32),
+        } | ({"neighbours": np.stack([image, image])} if self._temporal else {})
+        return self._with_inputs(example, np.random.default_rng(0))

@@ -1,0 +1,82 @@
+"""The config of Depth Hints, and the networks that it describes."""
+
+from collections.abc import Mapping
+from typing import Annotated, Any, Literal
+
+import pydantic
+from pydantic import PositiveFloat
+
+from croco_jax.config import Settings
+from croco_jax.data import spatial
+from croco_jax.data.photometric import Photometric
+from croco_jax.errors import InputError
+from croco_jax.losses.depth_hints import Distance, Rule
+from croco_jax.models.compute import Compute
+from croco_jax.models.monodepth import Monodepth, PoseDecoder, UNetDecoder
+from croco_jax.models.resnet import ResNet
+from croco_jax.tasks import heads
+from croco_jax.tasks.architecture import Architecture, Side, grid_of
+from croco_jax.tasks.training_camera import TrainingCamera
+
+
+class DepthHintsSettings(Settings):
+    """`docs/config.md` gives the meanings."""
+
+    image_size: tuple[Side, Side]
+    frames: Literal["stereo", "mono_stereo"] = "stereo"
+    hint_loss: Rule = "selective"
+    distance: Distance = "log_l1"
+    hints: Literal["fused", "random"] = "fused"
+    left_right_check: PositiveFloat | None = None
+    automask: bool = True
+    smoothness: pydantic.NonNegativeFloat = 0.0
+    mirror: spatial.Chance = 0.5
+    color: Photometric = Photometric()
+    start_depth: Annotated[float, pydantic.Field(gt=0.1, lt=100)] | None = None
+    unit: PositiveFloat | None = None
+    focal: PositiveFloat | None = None
+    shared_focal_y: PositiveFloat | None = None
+    cameras: tuple[TrainingCamera, ...] = ()
+    post_process: bool = False
+    test_post_process: bool = True
+    max_depth: PositiveFloat = 80.0
+    median_scaling: bool = False
+    improved_truth: str = ""
+
+
+class _ResNetSettings(Settings):
+    depth: Literal[18, 50]
+    width: Annotated[int, pydantic.Field(gt=0, multiple_of=4)]
+
+
+class _WithResNet(Settings):
+    resnet: _ResNetSettings
+
+
+def make_module(
+    settings: DepthHintsSettings, model: Mapping[str, Any], compute: Compute
+) -> Monodepth:
+    """`model` has `resnet` alone, or describes a ViT with a dense head."""
+    channels = 3 if settings.hint_loss == "uncertain" else 1
+    depth, width, size = 18, 64, settings.image_size
+    parts: list[Any]
+    if "resnet" in model:
+        depth, width = _WithResNet.checked(model, "model.").resnet.model_dump().values()
+        if any(side % 32 or side < 64 for side in size):
+            raise InputError(f"task.image_size={size}: must be multiples of 32, from 64")
+        parts = [
+            ResNet(depth, width, compute.dtype, compute.remat),
+            UNetDecoder(channels, width // 4, compute.dtype),
+        ]
+    else:
+        vit = Architecture.checked(model, "model.")
+        if vit.decoder or not vit.head or vit.head.kind not in heads.DENSE:
+            raise InputError("model: this task takes no decoder, and a dense head such as dpt")
+        encoder = vit.make_encoder(grid_of(size, vit.patch_size), compute)
+        parts = [encoder, vit.head.make(channels, (encoder.depth, 0), compute)]
+    if settings.frames == "mono_stereo":
+        parts += [
+            ResNet(depth, width, compute.dtype, compute.remat),
+            PoseDecoder(4 * width, compute.dtype),
+        ]
+    return Monodepth(*parts)

@@ -1,0 +1,349 @@
+"""Metric depth from one image, learnt from stereo footage (arXiv:1909.09051).
+
+Scoring a depth model on stereo footage, against whatever truth that has.
+"""
+
+import contextlib
+import functools
+import logging
+import math
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array
+
+from croco_jax.data import photometric, pipeline, stereo_frames
+from croco_jax.data.hints import StereoDataset
+from croco_jax.data.pipeline import Example
+from croco_jax.data.readers import stereo_footage
+from croco_jax.data.stereo_frames import StereoFrame
+from croco_jax.errors import InputError
+from croco_jax.formats import images, visualization
+from croco_jax.geometry import reprojection, sampling
+from croco_jax.geometry.cameras import Camera, checked_camera
+from croco_jax.losses import depth_hints as losses
+from croco_jax.losses.photometric import smoothness_loss
+from croco_jax.metrics import eigen, pooling
+from croco_jax.models import patches
+from croco_jax.models.compute import Compute
+from croco_jax.models.monodepth import Monodepth, inverse_depth
+from croco_jax.models.resampling import bilinear
+from croco_jax.tasks import training_camera
+from croco_jax.tasks.depth_hints.examples import FootageExamples
+from croco_jax.tasks.depth_hints.settings import DepthHintsSettings, make_module
+from croco_jax.tasks.task import LOGGED, PROGRESS, Batch, Predict, Score, Variables
+from croco_jax.tasks.training_camera import TrainingCamera
+from croco_jax.utils import host, messages
+
+_log = logging.getLogger(__name__)
+
+_KITTI = TrainingCamera(721.5377, 721.5377, 609.5593, 172.854, 375, 1242)
+
+
+class DepthHints(FootageExamples):
+    additive = False
+    training_footage = ""  # `data.path` of the run that a loaded model comes from.
+
+    def __init__(self, task: Mapping[str, Any], model: Mapping[str, Any], compute: Compute):
+        super().__init__(DepthHintsSettings.checked(task, "task."))
+        self.module = make_module(self.settings, model, compute)
+
+    def head_meaning(self) -> Any:
+        """The unit follows the rig, and an inverse depth in baselines is a good start for any."""
+        return DepthHints, self.module.head
+
+    def init(self, key: Array) -> Variables:
+        def run_all(model: Monodepth, image: Array) -> Any:
+            return model(image), self._temporal and model.motion(image, image)
+
+        variables = dict(self.module.init(key, jnp.zeros((1, *self.size, 3)), method=run_all))
+        if self.settings.start_depth:
+            share = (1 / self.settings.start_depth - 0.01) / 9.99
+            for name, layer in variables["params"]["head"].items():
+                if name.startswith("out"):
+                    layer["bias"] = layer["bias"].at[0].set(math.log(share / (1 - share)))
+        return variables
+
+    def _forward(self, model: Monodepth, batch: Batch) -> tuple[list[Array], losses.Views]:
+        def seen(frames: Array) -> Array:
+            return patches.normalize(photometric.jittered_view({**batch, "first": frames}, "first"))
+
+        first = seen(batch["first"])
+        sources = [(batch["other"] / 255, reprojection.baseline_transform(batch["shift"]))]
+        if self._temporal:
+            before, after = (seen(batch["neighbour_inputs"][:, n]) for n in (0, 1))
+            back = reprojection.pose_from_axis_angle(
+                model.motion(before, first)[:, :6], invert=True
+            )
+            on = reprojection.pose_from_axis_angle(model.motion(first, after)[:, :6])
+            sources += [
+                (batch["neighbours"][:, 0] / 255, back),
+                (batch["neighbours"][:, 1] / 255, on),
+            ]
+        return model(first), losses.Views(
+            batch["target"] / 255, batch["camera"], sources, batch["hint"][..., 0]
+        )
+
+    def terms(
+        self, outputs: Sequence[Array], views: losses.Views, key: Array | None = None
+    ) -> list[tuple[losses.Term, losses.Term]]:
+        settings = self.settings
+        depths = [1 / bilinear(inverse_depth(raw[..., :1]), self.size)[..., 0] for raw in outputs]
+        terms = losses.terms(
+            views, depths, settings.hint_loss, settings.distance, settings.automask, key
+        )
+        if settings.hint_loss != "uncertain":
+            return terms
+        doubts = [bilinear(raw[..., 1:], self.size) for raw in outputs]
+        return [
+            (
+                losses.with_uncertainty(own, doubt[..., 0]),
+                losses.with_uncertainty(hinted, doubt[..., 1]),
+            )
+            for (own, hinted), doubt in zip(terms, doubts, strict=True)
+        ]
+
+    def loss(self, variables: Variables, batch: Batch, key: Array) -> tuple[Array, Variables]:
+        (outputs, views), state = self.module.apply(
+            variables,
+            batch,
+            method=functools.partial(self._forward),
+            mutable=["batch_stats"],
+            rngs={"dropout": key},
+        )
+        terms, total, image = self.terms(outputs, views, key), jnp.zeros(()), views.target
+        late = batch[PROGRESS][0] >= 0.5 if PROGRESS in batch else False
+        for scale, (raw, (own, hinted)) in enumerate(zip(outputs, terms, strict=True)):
+            if self.settings.hint_loss == "proxy_first":
+                total += jnp.where(late, own.mean(), hinted.mean())
+            else:
+                total += own.mean() + hinted.mean()
+            if self.settings.smoothness:
+                image = bilinear(image, raw.shape[1:3])  # Halving, that is the mean of four pixels.
+                roughness = smoothness_loss(jax.nn.sigmoid(raw[..., 0]), image).mean()
+                total += self.settings.smoothness * roughness / 2**scale
+        own, hinted = terms[0]
+        share = hinted.mask.mean() * (1 - late if self.settings.hint_loss == "proxy_first" else 1)
+        return total / len(outputs), {
+            **state,
+            LOGGED: {"hinted_share": share, "photometric": own.mean()},
+        }
+
+    def _judged(self, variables: Variables, batch: Batch) -> tuple[Array, Array, Array]:
+        """The finest output, its photometric error, and the pixels that take the hint."""
+        result: Any = self.module.apply(variables, batch, method=functools.partial(self._forward))
+        outputs, views = result
+        error = views.error(1 / inverse_depth(outputs[0][..., 0]))
+        return outputs[0], error, self.terms(outputs[:1], views)[0][1].mask
+
+    def metrics(self, variables: Variables, batch: Batch) -> dict[str, Any]:
+        """The loss is the photometric error of all pixels, which runs of any kind can compare."""
+        _, error, taken = self._judged(variables, batch)
+        return {
+            "loss": pooling.once(error.mean(axis=(1, 2))),
+            "hinted_share": pooling.once(taken.mean(axis=(1, 2))),
+        }
+
+    def summarize(self, rows: dict[str, Any]) -> dict[str, float]:
+        return pooling.pooled(rows)
+
+    def predict(self, variables: Variables, batch: Batch) -> dict[str, Array]:
+        if "other" in batch:
+            raw, _, taken = self._judged(variables, batch)
+            return {"inverse_depth": inverse_depth(raw[..., 0]), "hinted": taken}
+        outputs: Any = self.module.apply(variables, patches.normalize(batch["first"]))
+        return {"inverse_depth": inverse_depth(outputs[0][..., 0])}
+
+    def inverse_depths(self, predict: Predict, batch: np.ndarray, post_process: bool) -> np.ndarray:
+        """Of images at the training size, in the network's units."""
+        found = predict({"first": batch})["inverse_depth"]
+        if post_process:
+            mirrored = predict({"first": np.ascontiguousarray(batch[:, :, ::-1])})["inverse_depth"]
+            return eigen.post_process(found, mirrored[..., ::-1])
+        return found
+
+    @functools.cached_property
+    def _cameras(self) -> Sequence[TrainingCamera]:
+        """The training cameras. Release 0.4.0 stored only `task.focal`, so its footage is asked."""
+        settings = self.settings
+        if settings.cameras or settings.shared_focal_y:
+            return settings.cameras or [_KITTI]
+        with contextlib.suppress(InputError, OSError):
+            paths = pipeline.split_paths(self.training_footage, "data.path")
+            footage = [StereoDataset(path, None, "train", self.size, False) for path, _ in paths]
+            focals = [f.rig.camera.fx / f.rig.size[1] for own in footage for f in own.frames]
+            if focals and np.isclose(np.median(focals), settings.focal or 0):
+                return [TrainingCamera(*one) for one in self.settings_from(footage)["cameras"]]
+        return []
+
+    def _assumed_camera(self, size: tuple[int, int], intrinsics: Any) -> TrainingCamera:
+        """Stands in for the training camera of a model that knows only `task.focal`."""
+        focal = self.settings.focal or 1
+        camera = Camera.centred(focal * size[1], size)
+        given = camera if intrinsics is None else checked_camera(intrinsics, size)
+        if abs(given.fx / camera.fx - 1) < 0.04:
+            return TrainingCamera(*given, *size)
+        _log.warning(
+            "This model does not know the shape of its training frames, and takes it to be that of "
+            "its input. Give --config.task.cameras=[(fx,fy,cx,cy,height,width)]"
+        )
+        return TrainingCamera(*Camera.centred(focal * self.size[1], self.size), *self.size)
+
+    def _depth(
+        self, predict: Predict, batch: np.ndarray, intrinsics: Any, post_process: bool
+    ) -> tuple[np.ndarray, Camera]:
+        """Returns metres [b, h, w] at the images' own size, and their camera."""
+        size = batch.shape[1], batch.shape[2]
+        known = self._cameras or [self._assumed_camera(size, intrinsics)]
+        if intrinsics is None and size == self.size:  # It has been resized for the network.
+            camera = known[0].at(size)
+        else:
+            camera = training_camera.camera_of(size, intrinsics, known)
+        if any(one.is_like(camera, size) for one in known):
+            found = self.inverse_depths(
+                predict, sampling.resize_all(batch, self.size), post_process
+            )
+            by_default = intrinsics is None and self.settings.shared_focal_y
+            metres = self.metres(None if by_default else camera.fx / size[1])
+            return np.stack([metres / sampling.resize_map(x, size) for x in found]), camera
+
+        def depth_of(tiles: np.ndarray) -> np.ndarray:
+            metres = self.metres(known[0].fx / known[0].width)
+            return metres / self.inverse_depths(predict, tiles, post_process)
+
+        target = known[0].at(self.size)
+        maps = [
+            training_camera.depth_in_training_camera(depth_of, v, camera, target, self.size)
+            for v in batch
+        ]
+        return np.stack(maps), camera
+
+    def evaluate(
+        self, datasets: Sequence[StereoDataset], score: Score, predict: Predict
+    ) -> dict[str, Any]:
+        flip = self.settings.test_post_process
+
+        def is_trained(frame: StereoFrame) -> bool:
+            """Eigen's protocol has one camera for all of KITTI."""
+            if self.settings.shared_focal_y and frame.scene.layout == stereo_footage.KITTI:
+                return True
+            return any(one.is_like(frame.rig.camera, frame.rig.size) for one in self._cameras)
+
+        def redrawn(frame: StereoFrame) -> np.ndarray:
+            image = frame.rig.read(frame.files[frame.side], frame.side)
+            return 1 / self._depth(predict, image[None], list(frame.rig.camera), flip)[0][0]
+
+        def depths(footage: StereoDataset, frames: Sequence[StereoFrame]) -> list[np.ndarray]:
+            found = self.inverse_depths(predict, np.stack(list(map(footage.image, frames))), flip)
+            return [
+                x / self.metres_for(frame.rig) if is_trained(frame) else redrawn(frame)
+                for x, frame in zip(found, frames, strict=True)
+            ]
+
+        return evaluate_depth(self.settings, datasets, depths, score)
+
+    def infer(
+        self, predict: Predict, views: Sequence[np.ndarray], intrinsics: Any = None
+    ) -> Example:
+        """Without `intrinsics` (fx, fy, cx, cy), the camera is taken to be training's."""
+        if len(views) != 1:
+            raise InputError(f"this model takes one image, not {len(views)}")
+        if self.settings.median_scaling:
+            _log.warning("This model was trained without stereo, so its depth has no scale")
+        depth, camera = self._depth(predict, views[0], intrinsics, self.settings.post_process)
+        return {"depth": depth, "points": np.stack([camera.unproject(each) for each in depth])}
+
+    def picture(self, batch: Example, outputs: Example) -> images.Image:
+        if "hinted" not in outputs:
+            inverse = 1 / outputs["depth"][0]
+            low, high = visualization.value_range(inverse)
+            caption = f"depth, {1 / high:.3g} (red) to {1 / low:.3g} m"
+            return visualization.image_grid(
+                [[batch["first"][0], visualization.colorize_values(inverse, low, high)]],
+                [["image", caption]],
+            )
+        rows = []
+        for n, inverse in enumerate(outputs["inverse_depth"]):
+            hint = 1 / np.where(batch["hint"][n, ..., 0] > 0, batch["hint"][n, ..., 0], np.nan)
+            maps = (
+                visualization.colorize_values(x, 0, visualization.value_range(inverse, hint)[1])
+                for x in (inverse, hint)
+            )
+            rows.append(
+                [
+                    batch["target"][n],
+                    *maps,
+                    visualization.colorize_fractions(outputs["hinted"][n, ..., None] * 1.0),
+                ]
+            )
+        return visualization.image_grid(
+            rows, [["image", "depth (near is red)", "hint", "hint taken (white)"]]
+        )
+
+
+_AT_ONCE = 16
+
+
+def _scored(
+    true: np.ndarray, frame: StereoFrame, settings: DepthHintsSettings
+) -> tuple[np.ndarray, str]:
+    """The part of the truth that counts, and that in words."""
+    below = f"truth below {settings.max_depth:g} m"
+    if frame.scene.layout != stereo_footage.KITTI:
+        return np.where(true < settings.max_depth, true, np.nan), below
+    if settings.improved_truth:
+        return true, "none"
+    return eigen.crop_ground_truth(true, settings.max_depth), f"Eigen's, and {below}"
+
+
+def evaluate_depth(
+    settings: DepthHintsSettings,
+    datasets: Sequence[StereoDataset],
+    inverse_depths: Callable[[StereoDataset, Sequence[StereoFrame]], list[np.ndarray]],
+    score: Score,
+) -> dict[str, Any]:
+    """`inverse_depths` gives 1 / metres, at any size. Scores are each image's, then their mean."""
+    protocol = {"data": [d.describe() for d in datasets], "input_size": list(settings.image_size)}
+    rows, crops = [], set()
+    for footage in datasets:
+        readers = (
+            (frame, stereo_frames.ground_truth_reader(frame, settings.improved_truth))
+            for frame in footage.frames
+        )
+        known = [(frame, read) for frame, read in readers if read]
+        if 0 < len(known) < len(footage):
+            _log.warning(
+                f"{footage.path}: only {len(known)} of {len(footage)} frames have true depth"
+            )
+        for start in messages.progress_bar(
+            "evaluate", "batch", iterable=range(0, len(known), _AT_ONCE), delay=3
+        ):
+            frames, reads = zip(*known[start : start + _AT_ONCE], strict=True)
+            truths = host.map_in_threads(lambda read: read(), reads)
+            for frame, inverse, true in zip(
+                frames, inverse_depths(footage, frames), truths, strict=True
+            ):
+                true, crop = _scored(true, frame, settings)
+                crops.add(crop)
+                depth = 1 / sampling.resize_map(inverse, true.shape)
+                rows.append(eigen.scores(depth, true, settings.max_depth, settings.median_scaling))
+    rows = list(filter(None, rows))
+    if not rows:
+        if settings.improved_truth:
+            raise InputError(
+                f"task.improved_truth={settings.improved_truth}: has none of these frames"
+            )
+        _log.warning("This footage has no true depth, so only its photometric error is scored")
+        return score(datasets) | {"examples": sum(map(len, datasets)), "protocol": protocol}
+    scaling = "by the ratio of medians" if settings.median_scaling else "none"
+    protocol |= {
+        "size": "scored at the truth's size"
+        + ", after flip post-processing" * settings.test_post_process,
+        "crop": " or ".join(sorted(crops)),
+        "scaling": f"{scaling}; predictions are capped at {settings.max_depth:g} m",
+    }
+    means = {name: float(np.mean([row[name] for row in rows])) for name in rows[0]}
+    return means | {"examples": len(rows), "protocol": protocol}

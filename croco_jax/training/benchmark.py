@@ -1,0 +1,136 @@
+"""Timing the trainer's own step."""
+
+import contextlib
+import itertools
+import math
+import time
+from collections.abc import Generator
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from croco_jax import tasks
+from croco_jax.data import pipeline
+from croco_jax.errors import InputError
+from croco_jax.tasks.task import Batch
+from croco_jax.training import costs, devices, logs, sharding
+from croco_jax.training.loop import Recipe
+from croco_jax.training.settings import TrainSettings
+from croco_jax.utils import host
+
+_STEPS = 1_000_000  # Of the schedule and the stream. No benchmark gets that far.
+
+
+def product_flops_per_second(dtype: Any) -> float:
+    """The best that one device reaches on large square matrices."""
+    side = 2048 if jax.default_backend() == "cpu" else 8192
+    matrix, product = jax.random.normal(jax.random.key(0), (side, side), dtype), jax.jit(jnp.dot)
+    best = np.inf
+    for _ in range(6):
+        start = time.perf_counter()
+        jax.block_until_ready([product(matrix, matrix) for _ in range(4)])
+        best = min(best, (time.perf_counter() - start) / 4)
+    return 2 * side**3 / best
+
+
+class Bench:
+    """A compiled step with its state. `with_input`, it reads `data.path` as training does."""
+
+    def __init__(self, settings: TrainSettings, with_input: bool = False):
+        self.compute = devices.configure_training(settings)
+        task = tasks.build(settings.model_dump(), self.compute)
+        self.recipe = recipe = Recipe(settings, task, sharding.make_mesh(settings.fsdp), _STEPS)
+        if with_input:
+            data = pipeline.Mixture.open(
+                settings.data.path, settings.data.opener(task), "data.path"
+            )
+            self._batches = recipe.batches(data, range(_STEPS))
+        else:
+            self._batches = self._resident()
+        start = time.perf_counter()
+        self._step = recipe.compile_step()
+        self.compile_seconds = time.perf_counter() - start
+        needed = sum(costs.memory(self._step).values()) * len(recipe.mesh.local_devices)
+        # The system would kill it without a word.
+        if jax.default_backend() == "cpu" and needed > host.memory():
+            raise InputError(
+                f"data.batch_size={settings.data.batch_size}: needs {needed / 1e9:.0f} GB, and "
+                f"this machine has {host.memory() / 1e9:.0f} GB; try --config.data.batch_size=8"
+            )
+        self._state = jax.block_until_ready(recipe.new_state())
+        host.release_memory()
+
+    def _resident(self) -> Generator[Batch, None, None]:
+        mesh, rng = self.recipe.mesh, np.random.default_rng(0)
+        rows = len(sharding.local_rows(mesh, self.recipe.settings.data.batch_size))
+        share = {name: np.stack([a] * rows) for name, a in self.recipe.task.blank_example().items()}
+        for array in share.values():
+            if array.dtype == np.uint8 and array.ndim == 4:  # Chips multiply zeros faster.
+                array[:] = rng.integers(256, size=array.shape, dtype=np.uint8)
+        yield from itertools.repeat(sharding.to_devices(share, mesh))
+
+    def seconds(self, steps: int) -> list[float]:
+        """From the end of each step to the end of the next, which is dispatched meanwhile."""
+        ends, running = [time.perf_counter()], None
+        for batch in itertools.chain(itertools.islice(self._batches, steps), [None]):
+            previous = running
+            if batch:
+                self._state, running = self._step(self._state, batch)
+            if previous:
+                jax.block_until_ready(previous)
+                ends.append(time.perf_counter())
+        return np.diff(ends).tolist()
+
+    def close(self) -> None:
+        self._batches.close()
+
+
+def benchmark(settings: TrainSettings, steps: int, with_input: bool, trace: str | None) -> dict:
+    with contextlib.closing(Bench(settings, with_input)) as bench:
+        # With input, until the batches that were loaded during the first step are used up.
+        # Records come a block at a time, so only whole blocks show the wait for them.
+        block = settings.data.block_size if with_input else 1
+        bench.seconds(math.ceil((8 if with_input else 2) / block) * block)
+        seconds = bench.seconds(math.ceil(steps / block) * block)
+        memory = devices.peak_memory()
+        if trace:
+            logs.start_trace(trace)
+            try:
+                bench.seconds(3)
+            finally:
+                jax.profiler.stop_trace()
+    low, median, high = np.percentile(seconds, [10, 50, 90]).tolist()
+    # A loader that is too slow shows as a few long steps, which a median would hide.
+    rate = settings.data.batch_size / (float(np.mean(seconds)) if with_input else median)
+    flops = rate * costs.flops_per_example(settings)
+    ceiling = product_flops_per_second(bench.compute.dtype) * jax.device_count()
+    return {
+        "examples_per_second": rate,
+        "tflops": flops / 1e12,
+        "ceiling_tflops": ceiling / 1e12,
+        "share_of_ceiling": flops / ceiling,
+        "step_seconds": {"median": median, "p10": low, "p90": high},
+        "compile_seconds": bench.compile_seconds,
+        "peak_memory_bytes": memory,
+        "batch_size": settings.data.batch_size,
+        "dtype": str(bench.compute.dtype),
+        "devices": devices.describe(),
+        "with_input": with_input,
+    }
+
+
+def describe(result: dict[str, Any]) -> str:
+    seconds = result["step_seconds"]
+    return (
+        f"{result['examples_per_second']:,.2f} examples a second, at batch {result['batch_size']} "
+        f"in {result['dtype']} on {result['devices']}, "
+        f"{'with' if result['with_input'] else 'without'} the input pipeline\n"
+        f"  step:      {seconds['median']:.4g} s; 80% took {seconds['p10']:.4g} to "
+        f"{seconds['p90']:.4g} s\n"
+        f"  products:  {result['tflops']:.3g} TFLOP/s, {result['share_of_ceiling']:.0%} of the "
+        f"{result['ceiling_tflops']:.3g} that large matrices reach here\n"
+        f"  memory:    {result['peak_memory_bytes'] / 1e9:.2f} GB at its peak\n"
+        f"  compiling: {result['compile_seconds']:.1f} s"
+    )

@@ -1,0 +1,1 @@
+"""Plumbing: files, buckets, output folders, the stage cache, pools and logging."""
