@@ -1,4 +1,4 @@
-"""Renders close pairs of generated rooms and trains the tiny model on them. No data needed.
+"""Pre-trains the tiny CroCo on generated rooms, which it renders first. It needs no data.
 
 croco-jax train --config=demo --workdir=runs/demo
 """
@@ -11,9 +11,9 @@ from croco_jax.config import load
 def get_config() -> ConfigDict:
     config = load("pretrain/tiny")
     config.steps = 1000
-    # The picture then shows the model's own colours: nothing is borrowed from the truth.
+    # Standardised patches could be shown only with the ground truth's means and variances.
     config.task.target = "pixels"
-    # Used unless data.path is given.
+    # The rooms to render, unless data.path is given.
     config.rooms = dict(
         count=40, unseen=8, max_pairs=20, size=64, min_overlap=0.8, spread=0.05, seed=0
     )

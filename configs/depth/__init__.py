@@ -1,1 +1,1 @@
-"""Recipes for the task "depth"."""
+"""Recipes for supervised monocular depth."""

@@ -1,1 +1,1 @@
-"""Recipes for Depth Hints."""
+"""Recipes for self-supervised monocular depth with Depth Hints."""

@@ -1,6 +1,6 @@
 """Depth Hints on any calibrated stereo footage: ResNet-18 from ImageNet (arXiv:1909.09051).
 
-It downloads the ImageNet weights once. The other recipes start from this one.
+It downloads the ImageNet weights once.
 
 croco-jax hints footage --out=hints
 croco-jax train --config=depth_hints/own_rig --config.data.path=footage --config.data.hints=hints
@@ -14,10 +14,10 @@ from croco_jax.data.photometric import Photometric
 
 
 def get_config() -> ConfigDict:
-    config = load("pretrain/croco_b16")
+    config = load("_base")
     config.epochs = 20
     config.eval_every = config.checkpoint_every = 2000
-    config.init_from = "timm/resnet18.tv_in1k"
+    config.init_from = "timm/resnet18.tv_in1k"  # A warm start from ImageNet.
     config.data.update(batch_size=12, hints="")
     jitter = (0.8, 1.2)
     config.task = dict(
@@ -35,7 +35,7 @@ def get_config() -> ConfigDict:
             chance=0.5, brightness=jitter, contrast=jitter, saturation=jitter, hue=0.1
         ).model_dump(),
         start_depth=2.0,
-        # These two come from the calibration.
+        # Training takes `unit` and `focal` from the calibration.
         unit=placeholder(float),
         focal=placeholder(float),
         shared_focal_y=placeholder(float),
@@ -49,10 +49,12 @@ def get_config() -> ConfigDict:
     config.optimizer.update(
         learning_rate=1e-4,
         reference_batch_size=None,
+        final_learning_rate=0.0,
         warmup_fraction=0.0,
         cosine_span=1.0,
-        drop_every=5 / 20,
+        drop_every=5 / 20,  # Step decay, in place of the cosine: to a tenth every five epochs.
         weight_decay=0.0,
+        b1=0.9,
         b2=0.999,
     )
     return config

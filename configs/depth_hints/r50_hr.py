@@ -1,4 +1,4 @@
-"""Depth Hints on KITTI: stereo, ResNet-50, 320x1024. The best of the paper.
+"""Depth Hints on KITTI: stereo, ResNet-50, 320x1024. The paper's best model.
 
 croco-jax train --config=depth_hints/r50_hr --config.data.hints=hints \
     --config.data.path=kitti_raw@splits/eigen_full/train_files.txt
@@ -10,7 +10,9 @@ from croco_jax.config import load
 
 
 def get_config() -> ConfigDict:
-    config = load("depth_hints/r50")
-    config.task.image_size = (320, 1024)
+    config = load("depth_hints/r18")
+    config.init_from = "timm/resnet50.tv_in1k"
     config.data.batch_size = 6
+    config.task.image_size = (320, 1024)
+    config.model.resnet.depth = 50
     return config

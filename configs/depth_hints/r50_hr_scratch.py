@@ -10,6 +10,9 @@ from croco_jax.config import load
 
 
 def get_config() -> ConfigDict:
-    config = load("depth_hints/r50_hr")
+    config = load("depth_hints/r18")
     config.init_from = ""
+    config.data.batch_size = 6
+    config.task.image_size = (320, 1024)
+    config.model.resnet.depth = 50
     return config

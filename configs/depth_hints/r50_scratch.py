@@ -10,6 +10,7 @@ from croco_jax.config import load
 
 
 def get_config() -> ConfigDict:
-    config = load("depth_hints/r50")
+    config = load("depth_hints/r18")
     config.init_from = ""
+    config.model.resnet.depth = 50
     return config

@@ -1,1 +1,1 @@
-"""Recipes for the task "flow"."""
+"""Recipes for optical flow."""

@@ -1,1 +1,1 @@
-"""Methods of `croco-jax localize`."""
+"""Recipes for `croco-jax localize`."""

@@ -1,4 +1,4 @@
-"""A flow model of your own as the matcher.
+"""COLMAP, with an optical flow model of your own as the matcher.
 
 croco-jax localize photos --out=poses --config=localize/flow_sfm --config.matcher.model=runs/flow
 """

@@ -1,4 +1,4 @@
-"""Method II-A: Method II, and revisits that DINOv2 retrieves.
+"""Method II-A: Method II, with loop closure by DINOv2 image retrieval.
 
 croco-jax localize submission_format.csv --out=test --config=localize/method_2a
 """

@@ -1,4 +1,4 @@
-"""Method II-B: Method II, and pairs that the user has chosen.
+"""Method II-B: Method II, with loop closure from a file of pairs that you have chosen.
 
 croco-jax localize test.csv --out=test --config=localize/method_2b --config.pairs.extra=pairs.csv
 """

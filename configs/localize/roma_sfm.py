@@ -1,4 +1,6 @@
-"""RoMa and DeDoDe, for any camera. It downloads their weights once, and wants a GPU.
+"""RoMa, DeDoDe and COLMAP, with loop closure, for any camera.
+
+It downloads the weights once, and is slow without a GPU.
 
 croco-jax localize photos --out=poses --config=localize/roma_sfm
 """

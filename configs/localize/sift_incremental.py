@@ -1,4 +1,4 @@
-"""The default, with COLMAP's incremental mapper in place of its global one.
+"""RootSIFT, with COLMAP's incremental mapper in place of its global one.
 
 croco-jax localize photos --out=poses --config=localize/sift_incremental
 """

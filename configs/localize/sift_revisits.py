@@ -1,4 +1,4 @@
-"""The default, and DINOv2 to find places that are seen again. It downloads 88 MB once.
+"""RootSIFT and COLMAP, with loop closure by DINOv2 image retrieval. It downloads 88 MB once.
 
 croco-jax localize photos --out=poses --config=localize/sift_revisits
 """

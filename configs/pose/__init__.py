@@ -1,1 +1,1 @@
-"""Recipes for the task "pose"."""
+"""Recipes for relative pose regression."""

@@ -7,13 +7,15 @@ from ml_collections import ConfigDict
 
 from croco_jax.config import load
 from croco_jax.data.photometric import Photometric
-from croco_jax.tasks.heads import HeadSettings
 
 
 def get_config() -> ConfigDict:
-    config = load("flow/tiny")
+    config = load("pose/seven_scenes_b16")
     config.steps = 4000
-    config.task = load("pose/seven_scenes_b16").task
+    config.epochs = 2000  # Used only with steps=None.
+    config.eval_every = config.checkpoint_every = 1000
+    config.dtype = "float32"
+    config.data.batch_size = 16
     config.task.update(
         image_size=(48, 64),
         short_side=60,
@@ -29,5 +31,10 @@ def get_config() -> ConfigDict:
         upside_down=0.5,
     )
     config.task.color = Photometric(recolor=True).model_dump()
-    config.model.head = HeadSettings(kind="pose", token_width=8, hidden=128, unit=0.05).model_dump()
+    config.model.update(patch_size=8, positions="rope")
+    config.model.encoder.update(width=64, depth=1, heads=2)
+    config.model.decoder.update(width=64, depth=2, heads=2)
+    config.model.start_matching = True  # Without it, learning to match takes far longer.
+    config.model.head.update(token_width=8, hidden=128, unit=0.05)
+    config.optimizer.update(learning_rate=1e-3, clip_norm=1.0)
     return config

@@ -1,1 +1,1 @@
-"""Recipes for cross-view completion."""
+"""Recipes for pre-training by cross-view completion."""

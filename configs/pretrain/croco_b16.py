@@ -6,36 +6,17 @@ croco-jax train --config=pretrain/croco_b16 --workdir=runs/b16 --config.data.pat
 from ml_collections import ConfigDict
 from ml_collections.config_dict import placeholder
 
+from croco_jax.config import load
+
 
 def get_config() -> ConfigDict:
-    config = ConfigDict()
-    config.seed = 0
+    config = load("_base")
     config.epochs = 400
-    config.steps = placeholder(int)
-    config.log_every = 100
-    config.eval_every = 5000
-    config.checkpoint_every = 5000
-    config.keep = dict(last=3, every=100_000)
-    config.init_from = ""
-    config.freeze = ""
-    config.dtype = "auto"
-    config.deterministic = False
-    config.fsdp = 1
-    config.remat = False
-    config.hang_timeout = placeholder(int)
-    config.profile_steps = ""
-    config.data = dict(
-        path="",
-        validation_path="auto",  # The validation split of `path`, if it has one.
-        batch_size=256,  # Global, whatever the number of devices.
-        validation_examples=4096,
-        workers=placeholder(int),
-        block_size=1,
-    )
+    config.data.batch_size = 256  # The global batch, whatever the number of devices.
     config.task = dict(
         name="completion",
         image_size=(224, 224),
-        mask_ratio=0.9,
+        mask_ratio=0.9,  # The masking ratio of the first view.
         target="standardized",
         crop_ratio=224 / 256,
         color_jitter=0.4,
@@ -54,15 +35,14 @@ def get_config() -> ConfigDict:
         encoder=dict(width=768, depth=12, heads=12, family=placeholder(str)),
         decoder=dict(kind="cross", width=512, depth=8, heads=16, normalize_reference=True),
     )
-    config.optimizer = dict(
+    config.optimizer.update(
         learning_rate=1.5e-4,
-        reference_batch_size=256,
+        reference_batch_size=256,  # The linear scaling rule.
         final_learning_rate=0.0,
         warmup_fraction=40 / 400,
-        cosine_span=800 / 400,  # The official run stops half-way down its cosine.
+        cosine_span=800 / 400,  # The official run stops half-way down its cosine schedule.
         weight_decay=0.05,
         b1=0.9,
         b2=0.95,
-        accumulate=1,
     )
     return config

@@ -1,7 +1,5 @@
 """CroCo v2: ViT-B/16 with the small decoder and RoPE (arXiv:2211.10408).
 
-The schedule is the one for the released data, which lacks most of the paper's IndoorVL pairs.
-
 croco-jax train --config=pretrain/croco_v2_b16_small --config.data.path=pairs/habitat,pairs/crops
 """
 
@@ -11,8 +9,6 @@ from croco_jax.config import load
 
 
 def get_config() -> ConfigDict:
-    config = load("pretrain/croco_b16")
-    config.epochs = 125
-    config.optimizer.warmup_fraction = 12 / 125
-    config.model.positions = "rope"
+    config = load("pretrain/croco_v2_b16_base")
+    config.model.decoder.update(width=512, depth=8, heads=16)
     return config

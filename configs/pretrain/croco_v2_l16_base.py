@@ -1,5 +1,6 @@
-"""CroCo v2: ViT-L/16 with the base decoder (arXiv:2211.10408).
+"""CroCo v2: ViT-L/16 with the base decoder and RoPE (arXiv:2211.10408).
 
+The schedule is the one for the released data, which lacks most of the paper's IndoorVL pairs.
 The official run turns float16 off for this size. This one keeps bfloat16, which has the range of
 float32.
 
@@ -7,12 +8,45 @@ croco-jax train --config=pretrain/croco_v2_l16_base --config.data.path=pairs/hab
 """
 
 from ml_collections import ConfigDict
+from ml_collections.config_dict import placeholder
 
 from croco_jax.config import load
 
 
 def get_config() -> ConfigDict:
-    config = load("pretrain/croco_v2_b16_base")
-    config.model.encoder.update(width=1024, depth=24, heads=16)
-    config.data.batch_size = 512
+    config = load("_base")
+    config.epochs = 125
+    config.data.batch_size = 512  # The global batch, whatever the number of devices.
+    config.task = dict(
+        name="completion",
+        image_size=(224, 224),
+        mask_ratio=0.9,  # The masking ratio of the first view.
+        target="standardized",
+        crop_ratio=224 / 256,
+        color_jitter=0.4,
+        swap_views=False,
+        flip=False,
+        recolor=False,
+        stride_every=placeholder(int),
+        stride_growth=placeholder(int),
+        stride_most=placeholder(int),
+    )
+    config.model = dict(
+        patch_size=16,
+        positions="rope",
+        rope_base=100.0,
+        mlp_ratio=4.0,
+        encoder=dict(width=1024, depth=24, heads=16, family=placeholder(str)),
+        decoder=dict(kind="cross", width=768, depth=12, heads=12, normalize_reference=True),
+    )
+    config.optimizer.update(
+        learning_rate=1.5e-4,
+        reference_batch_size=256,  # The linear scaling rule.
+        final_learning_rate=0.0,
+        warmup_fraction=12 / 125,
+        cosine_span=2.0,  # The official run stops half-way down its cosine schedule.
+        weight_decay=0.05,
+        b1=0.9,
+        b2=0.95,
+    )
     return config

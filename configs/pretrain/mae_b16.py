@@ -1,4 +1,4 @@
-"""The single-view baseline: MAE's objective with CroCo's encoder, data and schedule.
+"""The monocular baseline: MAE's objective with CroCo's encoder, data and schedule.
 
 croco-jax train --config=pretrain/mae_b16 --config.data.path=pairs/habitat
 """
@@ -11,6 +11,6 @@ from croco_jax.config import load
 def get_config() -> ConfigDict:
     config = load("pretrain/croco_b16")
     config.model.decoder.kind = "single"
-    config.task.mask_ratio = 0.75
-    config.task.swap_views = True  # Else it would never see half of the images.
+    config.task.mask_ratio = 0.75  # MAE's masking ratio.
+    config.task.swap_views = True  # Otherwise it would never see the second image of a pair.
     return config

@@ -1,7 +1,8 @@
-"""CroCo ViT-B/16 for a pod: the paper's recipe, with sixteen times its batch.
+"""CroCo ViT-B/16 for a TPU pod: the paper's recipe, with sixteen times its batch size.
 
-The rate scales with the batch, to 2.4e-3: what MAE (arXiv:2111.06377) uses at this batch, with the
-same base rate, betas, decay and warm-up. No published CroCo run has a batch this large.
+The learning rate scales with the batch size, to 2.4e-3. MAE (arXiv:2111.06377) uses that rate at
+this batch size, with the same base rate, betas, weight decay and warm-up. No published CroCo run
+has a batch this large.
 
 launch/tpu.sh run --name=b16 --zone=us-west4-a --accelerator=v5litepod-256 --spot -- \\
     --config=pretrain/pod_b16 --workdir=gs://BUCKET/runs/b16 --config.data.path=gs://BUCKET/pairs

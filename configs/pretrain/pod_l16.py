@@ -1,6 +1,6 @@
-"""CroCo v2 ViT-L/16 for a pod: a batch of 4,096, FSDP and rematerialisation.
+"""CroCo v2 ViT-L/16 for a TPU pod: a batch of 4,096, FSDP and rematerialisation.
 
-The rate scales with the batch, as in `pretrain/pod_b16`.
+The learning rate scales with the batch size, as in `pretrain/pod_b16`.
 
 launch/tpu.sh run --name=l16 --zone=us-west4-a --accelerator=v5litepod-256 --spot -- \\
     --config=pretrain/pod_l16 --workdir=gs://BUCKET/runs/l16 --config.data.path=gs://BUCKET/pairs

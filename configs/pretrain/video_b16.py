@@ -1,4 +1,6 @@
-"""CroCo ViT-B/16 on raw video, whose pairs move apart as it learns. The constants are ours.
+"""CroCo ViT-B/16 on raw video, with a curriculum that widens the gap between paired frames.
+
+The constants of the curriculum are ours.
 
 croco-jax pairs videos --method=consecutive --out=pairs/raw
 croco-jax train --config=pretrain/video_b16 --config.data.path=pairs/raw

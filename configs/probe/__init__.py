@@ -1,1 +1,1 @@
-"""Recipes for the task "probe"."""
+"""Recipes for linear probing."""

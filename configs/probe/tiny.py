@@ -1,6 +1,6 @@
-"""A probe of DINOv2, which it downloads once, on a few images, in a minute on two CPU cores.
+"""A linear probe of DINOv2 on a few images, in a minute on two CPU cores.
 
-It downloads facebook/dinov2-small, unless init_from names another model.
+It downloads facebook/dinov2-small once, unless init_from names another model.
 
 croco-jax train --config=probe/tiny --config.data.path=photos
 """

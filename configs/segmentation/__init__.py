@@ -1,1 +1,1 @@
-"""Recipes for the task "segmentation"."""
+"""Recipes for semantic segmentation."""

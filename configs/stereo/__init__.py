@@ -1,1 +1,1 @@
-"""Recipes for the task "stereo"."""
+"""Recipes for stereo matching."""

@@ -1,1 +1,1 @@
-"""Recipes for the task "taskonomy"."""
+"""Recipes for the dense targets of Taskonomy."""
