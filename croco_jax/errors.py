@@ -6,7 +6,7 @@ class InputError(ValueError):
 
 
 class UnusableFileError(InputError):
-    """A video or mesh is of no use, and a command that has others may go on without it."""
+    """A video or mesh cannot be used. A command that has other sources may go on without it."""
 
 
 class RunError(RuntimeError):
@@ -20,6 +20,6 @@ class DivergedError(RunError):
 
 
 class StoppedError(RunError):
-    """A run has saved and stopped, because it got SIGTERM."""
+    """A run has saved a checkpoint and stopped, because it received SIGTERM."""
 
     exit_code = 143

@@ -1,14 +1,18 @@
 """Small labelled datasets, and a check that a label aligns two images."""
 
+import functools
+
 import cv2
 import numpy as np
 
 from croco_jax.data.labelled import LabelledDataset
+from croco_jax.prepare import pack
 from tests.helpers import save
 
 
 def opened(path, kind, split="all", short_side=None):
-    return LabelledDataset.open(str(path), [kind], split, "test", short_side, 32)
+    find = functools.partial(pack.find_examples, room_size=32)
+    return LabelledDataset.open(str(path), [kind], split, "test", short_side, find)
 
 
 def samples(path, kind, split="all"):

@@ -13,7 +13,6 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import filelock
 import numpy as np
 
 from croco_jax.data import image_ids, packed, rooms, sources, spatial, splits, validation
@@ -45,7 +44,6 @@ from croco_jax.errors import InputError
 from croco_jax.formats import images
 from croco_jax.geometry import sampling
 from croco_jax.geometry.cameras import Camera
-from croco_jax.prepare import pack
 from croco_jax.utils import buckets, files, host
 
 _log = logging.getLogger(__name__)
@@ -129,13 +127,13 @@ class LabelledSource:
     def __init__(self, name: str, room_size: int):
         self.name, self._room_size = name, room_size
         self._path = path = files.any_path(name)
-        self._rooms = None if path.is_dir() else rooms.room_numbers(name)
-        if not self._rooms and not path.exists():
+        self.rooms = None if path.is_dir() else rooms.room_numbers(name)
+        if not self.rooms and not path.exists():
             self._path = path = classes.tfds_folder(name) or path
         self._is_mat = path.suffix.lower() == ".mat" and path.is_file()
         if self._is_mat:
             self._path = path = path.parent
-        if not self._rooms and not path.is_dir():
+        if not self.rooms and not path.is_dir():
             raise InputError(f"{name}: {'is not a folder' if path.exists() else 'no such folder'}")
 
     @functools.cached_property
@@ -162,11 +160,11 @@ class LabelledSource:
             yield from _READERS[kind](folder)
 
     def _find(self, kind: str) -> Collection | None:
-        if self._rooms:
+        if self.rooms:
             from croco_jax.data.rooms import dataset
 
             return (
-                dataset.read(kind, self._rooms, self._room_size) if kind in dataset.KINDS else None
+                dataset.read(kind, self.rooms, self._room_size) if kind in dataset.KINDS else None
             )
         if (self._path / packed.MARKER).is_file():
             return packed.read_collection(self._path, kind)
@@ -174,24 +172,9 @@ class LabelledSource:
             return classes.read_tfds(self._path) if kind == "classes" else None
         return _joined(list(self._in_folder(kind)))
 
-    def _rendered(self, kind: str) -> Collection | None:
-        """Rooms, packed once into the user's cache."""
-        from croco_jax.data.rooms import dataset
-
-        assert self._rooms
-        if kind not in dataset.KINDS:
-            return None
-        digest = dataset.fingerprint(kind, self._rooms, self._room_size)
-        folder: Path = host.cache_folder() / "rooms" / digest
-        with filelock.FileLock(folder.with_suffix(".lock")):  # Others wait for it.
-            if not (folder / kind / packed.INDEX).exists():
-                _log.info(f"Rendering {self.name} into {folder}")
-                pack.pack([dataset.read(kind, self._rooms, self._room_size)], folder)
-        return packed.read_collection(folder, kind)
-
     def first_of(self, kinds: Sequence[str]) -> Collection:
-        """For reading in any order."""
-        found = next(filter(None, map(self._rendered if self._rooms else self._find, kinds)), None)
+        """Returns the examples of the first of `kinds` that the source has."""
+        found = next(filter(None, map(self._find, kinds)), None)
         if found is None:
             raise InputError(self._lacks(kinds))
         return found
@@ -294,11 +277,11 @@ class LabelledDataset:
         split: str | None,
         use: str,
         short_side: int | None,
-        room_size: int,
+        find: Callable[[str, Sequence[str]], Collection],
     ) -> "LabelledDataset":
-        """Takes the first of `kinds` that `path` has."""
+        """Opens the examples that `find(path, kinds)` returns."""
         path, own = splits.parse_path(path)
-        collection = LabelledSource(path, room_size).first_of(kinds)
+        collection = find(path, kinds)
         known = (name for entry in collection.entries for name in entry.splits)
         members = functools.partial(_in_split, collection.entries)
         split, entries = splits.select(path, members, known, own or split, use)

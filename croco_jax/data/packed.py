@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from croco_jax.data.records import ShardReader, require_shard, shard_path
+from croco_jax.data.records import ExampleReader, require_shard, shard_path
 from croco_jax.data.samples import VIEWS, Collection, Entry, Raw, Sample, decode_sample
 from croco_jax.errors import InputError
 from croco_jax.formats import images
@@ -53,34 +53,11 @@ def serialize(features: Any, name: str, raw: Raw) -> bytes:
     return features.serialize_example({"name": name, **example})
 
 
-class Records:
-    """The features of each TFDS example in some files. It can be sent to worker processes."""
-
-    def __init__(self, lengths: dict[str, int]):
-        # Not later: threads that import TFDS at once deadlock.
-        from tensorflow_datasets.proto import tf_example_pb2
-
-        self._lengths, self._message = lengths, tf_example_pb2.Example
-        self._shards = ShardReader(lengths)
-
-    def __reduce__(self) -> tuple:
-        return Records, (self._lengths,)
-
-    def __getitem__(self, index: int) -> Any:
-        try:
-            return self._message.FromString(self._shards.read(index, index + 1)[0]).features.feature
-        except (RuntimeError, IndexError) as error:
-            folder = next(iter(self._lengths)).rpartition("/")[0]
-            raise InputError(
-                f"{folder}: record {index} is damaged or out of reach ({error})"
-            ) from error
-
-
 def _inflate(content: bytes, dtype: str, shape: list[int]) -> np.ndarray:
     return np.frombuffer(zlib.decompress(content), dtype).reshape(shape)
 
 
-def read_sample(records: Records, fields: Fields, index: int) -> Raw:
+def read_sample(records: ExampleReader, fields: Fields, index: int) -> Raw:
     stored, raw = records[index], {}
     for name, (dtype, shape) in fields.items():
         if name in VIEWS:
@@ -139,7 +116,7 @@ def read_collection(root: Path, kind: str) -> Collection | None:
         shard_path(folder, TFDS_NAME, n, len(index["shards"])) for n in range(len(index["shards"]))
     ]
     host.map_in_threads(require_shard, paths)
-    records = Records(dict(zip(map(str, paths), index["shards"], strict=True)))
+    records = ExampleReader(dict(zip(map(str, paths), index["shards"], strict=True)), str(folder))
     entries = []
     for n, (name, splits, group, *view) in enumerate(index["entries"]):
         entry = Entry(name, tuple(splits), read_sample, (records, index["fields"], n), group)

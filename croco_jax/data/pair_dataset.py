@@ -66,33 +66,20 @@ def serialize(record: PairRecord) -> bytes:
     return features().serialize_example(record._asdict())
 
 
-class PairParser:
-    """Undoes `serialize`. It imports when it is made: threads that import TFDS at once deadlock."""
-
-    def __init__(self) -> None:
-        from tensorflow_datasets.proto import tf_example_pb2
-
-        self._message = tf_example_pb2.Example
-
-    def __reduce__(self) -> tuple:
-        return PairParser, ()
-
-    def __call__(self, serialized: bytes) -> PairRecord:
-        fields = self._message.FromString(serialized).features.feature
-        first, second, *texts = (
-            fields[name].bytes_list.value[0] for name in PairRecord._fields[:5]
-        )
-        scene, first_name, second_name = map(bytes.decode, texts)
-        return PairRecord(
-            first,
-            second,
-            scene,
-            first_name,
-            second_name,
-            fields["first_index"].int64_list.value[0],
-            fields["second_index"].int64_list.value[0],
-            fields["overlap"].float_list.value[0],
-        )
+def _parse(fields: Any) -> PairRecord:
+    """Undoes `serialize`, given the example's feature map."""
+    first, second, *texts = (fields[name].bytes_list.value[0] for name in PairRecord._fields[:5])
+    scene, first_name, second_name = map(bytes.decode, texts)
+    return PairRecord(
+        first,
+        second,
+        scene,
+        first_name,
+        second_name,
+        fields["first_index"].int64_list.value[0],
+        fields["second_index"].int64_list.value[0],
+        fields["overlap"].float_list.value[0],
+    )
 
 
 FORMAT = 1
@@ -254,8 +241,7 @@ class PairDataset:
             raise InputError(f"{folder}: holds no pairs")
         host.map_in_threads(records.require_shard, lengths)
         self.path, self.split, self._parts, self.has_validation = str(folder), split, found, False
-        self._shards = records.ShardReader({str(path): length for path, length in lengths.items()})
-        self._parse = PairParser()
+        self._shards = records.ExampleReader({str(p): n for p, n in lengths.items()}, self.path)
         self.fingerprint = files.digest([part.digest for part in found])
         self.methods = {part.settings.get("method", "mined") for part in found}
         runs = (length for part in found for length in part.shots or [sum(part.shards)])
@@ -333,12 +319,7 @@ class PairDataset:
         if not isinstance(index, slice):
             return self[index : index + 1][0]
         start, stop, _ = index.indices(len(self))
-        try:
-            return [self._parse(record) for record in self._shards.read(start, stop)]
-        except (RuntimeError, IndexError) as error:
-            raise InputError(
-                f"{self.path}: record {start} is damaged or out of reach ({error})"
-            ) from error
+        return list(map(_parse, self._shards.read(start, stop)))
 
 
 class StrideCurriculum(NamedTuple):

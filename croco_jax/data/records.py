@@ -71,12 +71,23 @@ def write_tfds_metadata(
     info.write_to_directory(folder)
 
 
-class ShardReader:
-    """On disk or in a bucket, for any threads. Files are opened when first read, also in a copy."""
+class ExampleReader:
+    """Reads and parses the TFDS examples of several shards, as one sequence.
 
-    def __init__(self, lengths: dict[str, int]):
+    Any thread may read, and the reader can be pickled for a loader process. A file is opened when
+    it is first read.
+
+    Args:
+        lengths: For the path of each shard, on disk or in a bucket, its number of records.
+        dataset: Names the dataset in error messages.
+    """
+
+    def __init__(self, lengths: dict[str, int], dataset: str):
+        # Imported here and not when reading, because threads that import TFDS at once deadlock.
         from array_record.python.array_record_module import ArrayRecordReader
+        from tensorflow_datasets.proto import tf_example_pb2
 
+        self._dataset, self._message = dataset, tf_example_pb2.Example
         self._lengths, self._paths, self._open = lengths, list(lengths), ArrayRecordReader
         self._starts = [0, *itertools.accumulate(lengths.values())]
         self._readers: list[Any] = [None] * len(lengths)
@@ -85,7 +96,7 @@ class ShardReader:
         host.allow_open_files(sum(8 if buckets.is_bucket_path(path) else 1 for path in lengths))
 
     def __reduce__(self) -> tuple:
-        return ShardReader, (self._lengths,)
+        return ExampleReader, (self._lengths, self._dataset)
 
     def __len__(self) -> int:
         return self._starts[-1]
@@ -101,7 +112,7 @@ class ShardReader:
                 self._readers[number] = reader
             return self._readers[number]
 
-    def read(self, start: int, stop: int) -> list[bytes]:
+    def _serialized(self, start: int, stop: int) -> list[bytes]:
         records: list[bytes] = []
         while start < stop:
             number = bisect.bisect_right(self._starts, start) - 1
@@ -109,3 +120,19 @@ class ShardReader:
             records += self._reader(number).read(list(range(start - first, end - first)))
             start = end
         return records
+
+    def read(self, start: int, stop: int) -> list[Any]:
+        """Returns the feature maps of the examples from `start` up to `stop`.
+
+        A bucket sends neighbouring records in one request.
+        """
+        try:
+            serialized = self._serialized(start, stop)
+            return [self._message.FromString(record).features.feature for record in serialized]
+        except (RuntimeError, IndexError) as error:
+            raise InputError(
+                f"{self._dataset}: record {start} is damaged or out of reach ({error})"
+            ) from error
+
+    def __getitem__(self, index: int) -> Any:
+        return self.read(index, index + 1)[0]

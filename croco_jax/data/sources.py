@@ -77,7 +77,7 @@ def find_scenes(root: Path, layouts: Sequence[SceneLayout]) -> Iterator[SceneLoc
     """Yields the scenes in a folder and, to any depth, below it."""
     if not root.is_dir():
         raise InputError(f"{root}: {'is not a folder' if root.exists() else 'no such folder'}")
-    for folder, entries in files.walk(root):
+    for folder, entries in files.walk_listings(root):
         if found := recognize(folder, entries, root, layouts):
             yield found
             if not found.layout.nested:

@@ -15,6 +15,7 @@ from jaxtyping import Float
 from croco_jax.geometry.cameras import Camera
 from croco_jax.geometry.rigid import Pose, transform
 
+Homography = Float[np.ndarray, "3 3"]
 Size = tuple[int, int]
 Method = Literal["nearest", "linear", "cubic"]
 Border = Literal["edge", "mirror"] | float  # What lies outside: a number is that value.
@@ -88,9 +89,6 @@ def warp(
 ) -> np.ndarray:
     flags = _METHODS[method]
     return cv2.warpPerspective(values, new_from_old, size[::-1], flags=flags, **_outside(border))
-
-
-Homography = Float[np.ndarray, "3 3"]
 
 
 @functools.lru_cache(4)

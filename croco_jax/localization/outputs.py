@@ -3,7 +3,6 @@
 The picture of one pair: the user's choice, or else the weakest that was measured.
 """
 
-import contextlib
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -44,20 +43,7 @@ def written(out: Path) -> list[str]:
 
 def publish(out: Path, results: Mapping[str, bytes | Path], about: Mapping[str, Any]) -> None:
     """Replaces an earlier run's results, and nothing that the user has put among them."""
-    old = written(out)
-    if theirs := [name for name in results if name not in old and (out / name).exists()]:
-        raise output_folder.not_ours(out, theirs[0])
-    files.write_json(out / RECEIPT, {"format": FORMAT, "files": sorted({*old, *results})})
-    for name, content in results.items():
-        files.write_atomically(
-            out / name, content.read_bytes() if isinstance(content, Path) else content
-        )
-    for path in (
-        out / name for name in old if name not in results and ".." not in name and name[0] != "/"
-    ):
-        path.unlink(missing_ok=True)
-        with contextlib.suppress(OSError):  # It still holds something.
-            path.parent.rmdir()
+    output_folder.publish(out, results, listed=written(out), delete_others=True)
     files.write_json(out / RECEIPT, {"format": FORMAT, **about, "files": sorted(results)})
 
 

@@ -44,7 +44,7 @@ class MatchImage:
     from_stored: Homography
     lens: Lens
     mask: Bool[np.ndarray, "h w"] | None = None
-    parent: "Picture | None" = None
+    parent: "MatchImage | None" = None
 
     @classmethod
     def of(

@@ -1,26 +1,62 @@
-"""Which frames of a sequence look like much earlier ones."""
+"""Image retrieval by global descriptors, for loop closure, pair mining and visual localisation.
+
+A global descriptor is one vector for a whole image: VLAD over its SIFT descriptors, which needs no
+weights, or the output of an encoder (`tasks/descriptors.py`).
+"""
 
 import numpy as np
 import scipy.ndimage
-from jaxtyping import Float
+from jaxtyping import Float, Int
+
+
+def vlad(
+    descriptors: Float[np.ndarray, "n d"], centres: Float[np.ndarray, "k d"]
+) -> Float[np.ndarray, " kd"]:
+    """Aggregates an image's local `descriptors` around visual words into one unit vector."""
+    sums = np.zeros_like(centres)
+    nearest = (descriptors @ centres.T).argmax(axis=1)
+    np.add.at(sums, nearest, descriptors - descriptors.mean(axis=0, where=len(descriptors) > 0))
+    vector = np.sign(sums) * np.sqrt(np.abs(sums))
+    return vector.ravel() / max(float(np.linalg.norm(vector)), 1e-9)
+
+
+def _best(similarity: np.ndarray, count: int) -> np.ndarray:
+    return np.argsort(-similarity, kind="stable")[:count]
+
+
+def retrieve(
+    database: Float[np.ndarray, "n d"], query: Float[np.ndarray, " d"], count: int
+) -> Int[np.ndarray, " count"]:
+    """Returns the indices of the `count` rows most similar to `query`, the best first."""
+    return _best(database @ query, count)
 
 
 def loop_closure_candidates(
-    vectors: Float[np.ndarray, "n d"], min_gap: int, max_distance: float, most: int | None
+    descriptors: Float[np.ndarray, "n d"],
+    min_gap: int,
+    max_distance: float | None,
+    most: int | None,
+    separate_visits: bool = True,
 ) -> list[tuple[int, int]]:
-    """(earlier, later), more than `min_gap` apart and within a cosine distance.
+    """Returns the pairs (earlier, later) of frames that look alike though they are far apart.
 
     Args:
-        vectors: Of unit length.
-        most: For each later frame. They are then the best of separate visits, so that the frames
-            just before it do not crowd out a true revisit. None gives all.
+        descriptors: The global descriptor of each frame, in order.
+        min_gap: The two frames are more than this many positions apart.
+        max_distance: The largest cosine distance, for descriptors of unit length, or None.
+        most: The number of pairs for each later frame, best first. None gives all.
+        separate_visits: With `most`, take only local minima of the distance along the sequence,
+            so that the frames just before the later one do not crowd out a true loop closure.
     """
     found = []
-    for later in range(min_gap + 1, len(vectors)):
-        distance = 1 - vectors[:later] @ vectors[later]
-        near = np.flatnonzero(distance[: later - min_gap] < max_distance)
+    for later in range(min_gap + 1, len(descriptors)):
+        similarity = descriptors[:later] @ descriptors[later]
+        distance, near = 1 - similarity, np.arange(later - min_gap)
+        if max_distance is not None:
+            near = near[distance[near] < max_distance]
         if most is not None:
-            near = near[distance[near] <= scipy.ndimage.minimum_filter1d(distance, 3)[near]]
-            near = near[np.argsort(distance[near], kind="stable")[:most]]
+            if separate_visits:
+                near = near[distance[near] <= scipy.ndimage.minimum_filter1d(distance, 3)[near]]
+            near = near[_best(similarity[near], most)]
         found += [(earlier, later) for earlier in near.tolist()]
     return found

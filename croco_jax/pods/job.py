@@ -4,7 +4,6 @@ What the workers of one attempt have put in the run's folder, and what that mean
 """
 
 import enum
-import fcntl
 import os
 from pathlib import Path
 from typing import IO, Annotated, Any, Literal, NamedTuple
@@ -13,7 +12,7 @@ import pydantic
 
 from croco_jax.config import Settings
 from croco_jax.errors import InputError, StoppedError
-from croco_jax.utils import files, host
+from croco_jax.utils import files, host, locks
 
 FORMAT = 1
 
@@ -118,13 +117,7 @@ class JobFolder:
     def lock(self) -> IO | None:
         """An open file that holds the folder, also in a process that inherits it; None if held."""
         self.path.mkdir(parents=True, exist_ok=True)
-        file = self._lock.open("a")
-        try:
-            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            file.close()
-            return None
-        return file
+        return locks.inheritable_lock(self._lock)
 
     def watched(self) -> bool:
         if lock := self.lock():

@@ -119,10 +119,10 @@ def build(
     if out.resolve() == root or root in out.resolve().parents:
         raise InputError(f"--out={out}: lies in {root}, where hints would pass for images")
     tops = {view.name.partition("/")[0] for frame in frames for view in frame.pair()}
-    with share.output_folder(out, hints.MARKER, [PREVIEW, *tops]):
+    with output_folder.held(out, hints.MARKER, [PREVIEW, *tops], share):
         marker = {"format": hints.FORMAT, "settings": settings.model_dump()}
         files.write_json(out / hints.MARKER, marker | {"sources": _sources(out, frames)})
-        own = share.of(frames)
+        own = share.select(frames)
         # OpenCV and NumPy leave Python's lock free, so threads fill the cores.
         threads = cv2.getNumThreads()
         cv2.setNumThreads(1)
@@ -144,5 +144,5 @@ def build(
         covered = _preview(out, frames)
     result = {"images": 2 * len(frames), "made": made_now, "covered": round(covered, 3)}
     return (
-        result | {"preview": str(out / PREVIEW)} | ({"complete": True} if share.among > 1 else {})
+        result | {"preview": str(out / PREVIEW)} | ({"complete": True} if share.total > 1 else {})
     )

@@ -1,5 +1,6 @@
 """Writing labelled datasets as shards, on all cores, and only what is not there yet."""
 
+import logging
 import math
 import shutil
 from collections.abc import Sequence
@@ -7,11 +8,14 @@ from pathlib import Path
 from typing import Any
 
 from croco_jax.data import packed, records
+from croco_jax.data.labelled import LabelledSource
 from croco_jax.data.records import write_shard
 from croco_jax.data.samples import Collection, Entry, decode_sample
 from croco_jax.errors import InputError
-from croco_jax.utils import buckets, files, host, messages, output_folder
-from croco_jax.utils.stage import Stage
+from croco_jax.utils import buckets, files, host, locks, messages, output_folder
+from croco_jax.utils.stage import Stage, run_once
+
+_log = logging.getLogger(__name__)
 
 _SCRATCH = ".scratch"
 _A_SHARD = 400  # Examples, unless that would make more than `_MOST_SHARDS`.
@@ -19,13 +23,15 @@ _MOST_SHARDS = 512
 
 
 def _write_shard(path: Path, fields: packed.Fields, entries: list[Entry], stamp: str) -> int:
-    features, receipt = packed.features(fields), path.parent.with_name(f"{path.name}.stamp")
-    if not (path.exists() and receipt.exists() and receipt.read_text() == stamp):
-        receipt.unlink(missing_ok=True)
+    def write() -> dict[str, Any]:
+        features = packed.features(fields)
         with files.atomic_file(path) as partial:
-            records = (packed.serialize(features, e.name, e.read(*e.source)) for e in entries)
-            write_shard(partial, records)
-        files.write_atomically(receipt, stamp)
+            write_shard(
+                partial, (packed.serialize(features, e.name, e.read(*e.source)) for e in entries)
+            )
+        return {}
+
+    run_once(path.parent.with_name(f"{path.name}.json"), stamp, write, lambda _: [path])
     return len(entries)
 
 
@@ -85,8 +91,7 @@ def pack(collections: Sequence[Collection], out: Path) -> None:
             files.read_json(marker) if marker.exists() else {"format": packed.FORMAT, "kinds": []}
         )
         files.check_format(marker, before, packed.FORMAT)
-        if foreign := [k for k in kinds if k not in before["kinds"] and (out / k).exists()]:
-            raise output_folder.not_ours(out, foreign[0])
+        output_folder.require_ours(out, kinds, listed=before["kinds"])
         missing = [c for c in collections if not _is_there(out / c.kind, c)]
         files.write_json(marker, before | {"kinds": sorted({*before["kinds"], *kinds})})
         scratch = records.scratch(out, _SCRATCH)
@@ -100,3 +105,32 @@ def pack(collections: Sequence[Collection], out: Path) -> None:
                 shutil.rmtree(out / collection.kind)
             files.move_folder(draft, out / collection.kind, last=packed.INDEX)
         shutil.rmtree(scratch, ignore_errors=True)
+
+
+def find_examples(name: str, kinds: Sequence[str], room_size: int) -> Collection:
+    """Returns the first of `kinds` that a dataset has, ready for reading in any order.
+
+    The built-in rooms render quickly only room by room, so they are packed once into the user's
+    cache.
+
+    Args:
+        name: A folder, a packed dataset, a TFDS name or rooms.
+        kinds: Kinds of example, in order of preference.
+        room_size: The side of rendered images, in pixels.
+    """
+    source = LabelledSource(name, room_size)
+    if not source.rooms:
+        return source.first_of(kinds)
+    from croco_jax.data.rooms import dataset
+
+    kind = next((kind for kind in kinds if kind in dataset.KINDS), None)
+    if kind is None:
+        return source.first_of(kinds)  # Raises the error that lists the known layouts.
+    folder = host.cache_folder() / "rooms" / dataset.fingerprint(kind, source.rooms, room_size)
+    with locks.locked(folder.with_suffix(".lock"), timeout=-1):
+        if not (folder / kind / packed.INDEX).exists():
+            _log.info(f"Rendering {name} into {folder}")
+            pack([source.first_of([kind])], folder)
+    collection = packed.read_collection(folder, kind)
+    assert collection
+    return collection

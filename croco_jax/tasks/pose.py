@@ -27,6 +27,7 @@ from croco_jax.formats import images, visualization
 from croco_jax.geometry import rigid, sampling
 from croco_jax.geometry.cameras import Camera
 from croco_jax.losses.pose import pose_loss
+from croco_jax.matching import retrieval
 from croco_jax.metrics import pooling
 from croco_jax.tasks import training_camera
 from croco_jax.tasks.descriptors import GlobalDescriptor
@@ -71,7 +72,7 @@ def retrieve_pairs(queries: LabelledDataset, model: str) -> FramePairs:
         for group in groups:
             vectors = describe(image, group.tolist(), bar.update)
             stored, wanted = np.split(vectors, [np.searchsorted(group, len(known))])
-            best = [(stored @ vector).argmax() for vector in wanted]
+            best = [retrieval.retrieve(stored, vector, 1)[0] for vector in wanted]
             found += zip(group[best].tolist(), group[len(stored) :].tolist(), strict=True)
     rule = f"test frames with the training frame that {model} retrieves"
     return FramePairs(frames.at_size(queries.short_side), found, rule, queries)

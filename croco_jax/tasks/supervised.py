@@ -1,6 +1,7 @@
 """What the tasks with labels share: the model, the datasets and the plumbing around a loss."""
 
 import abc
+import functools
 from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar, Generic, TypeVar
 
@@ -23,6 +24,7 @@ from croco_jax.models import patches
 from croco_jax.models.compute import Compute
 from croco_jax.models.decoder import start_matching
 from croco_jax.models.downstream import Downstream
+from croco_jax.prepare import pack
 from croco_jax.tasks import heads, tiling
 from croco_jax.tasks.architecture import Architecture, Side, grid_of
 from croco_jax.tasks.task import Batch, Predict, Score, Variables
@@ -106,7 +108,8 @@ class Supervised(abc.ABC, Generic[_Settings]):
     ) -> LabelledDataset:
         split = split or (self.settings.test_split if use == TEST else None)
         room_size = self.settings.short_side or max(self.size)
-        return LabelledDataset.open(path, self.kinds, split, use, short_side, room_size)
+        find = functools.partial(pack.find_examples, room_size=room_size)
+        return LabelledDataset.open(path, self.kinds, split, use, short_side, find)
 
     def open(self, path: str, split: str | None = None, use: str = TRAIN) -> Any:
         return self.labelled(path, split, use, self.settings.short_side)

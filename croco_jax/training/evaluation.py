@@ -198,7 +198,10 @@ def open_validation(
     for path, dataset in zip(paths, data.datasets, strict=True):
         (folder, named), split = splits.parse_path(path), split_names([dataset])
         if _overlaps(dataset, trained, (folder, None) in sources):
-            problem = f"{VALIDATION_KEY}: the split '{split}' of {folder} has images that data.path trains on"
+            problem = (
+                f"{VALIDATION_KEY}: the split '{split}' of {folder} has images that "
+                "data.path trains on"
+            )
             if lenient:
                 _log.warning(f"{problem}, so this run continues without validation")
                 return None

@@ -1,6 +1,7 @@
-"""Listing folders, and writing so that a killed process leaves no half-written file.
+"""Paths, folder listings, atomic writes and JSON files.
 
-A `Path` from `any_path` may be in a bucket. `replacing` needs a local one; the rest take both.
+A `Path` from `any_path` may be in a bucket. `atomic_file` and the walks need a local one; the other
+functions take both.
 """
 
 import contextlib
@@ -9,7 +10,7 @@ import json
 import os
 import secrets
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -20,7 +21,7 @@ from croco_jax.utils import buckets
 
 
 def local_path(path: str | Path) -> Path:
-    """Refuses URLs, which `Path` would silently turn into a local folder such as `gs:`."""
+    """Returns a local path. A URL is refused, since `Path` would make a folder `gs:` of it."""
     if "://" in str(path):
         raise InputError(
             f"{path}: must be a local path; only run folders and datasets may be on gs://"
@@ -31,40 +32,82 @@ def local_path(path: str | Path) -> Path:
 
 
 def any_path(path: str | Path) -> Path:
-    """A local path, or one in a bucket."""
+    """Returns a local path or, for a gs:// URL, one in a bucket."""
     return buckets.path(str(path)) if buckets.is_bucket_path(path) else local_path(path)
 
 
 def absolute(path: Path) -> Path:
+    """Makes a local path absolute, and leaves one in a bucket as it is."""
     return path if buckets.is_bucket_path(path) else path.absolute()
 
 
+def _is_visible(name: str) -> bool:
+    return not name.startswith(".") and name != "__MACOSX"
+
+
+def _in_natural_order(names: Iterable[str]) -> list[str]:
+    return natsort.natsorted(sorted(names), alg=natsort.ns.IGNORECASE)
+
+
 def list_folder(folder: Path) -> list[Path]:
-    """Entries in natural order (2 before 10), less hidden ones such as `._a.jpg`."""
-    names = (entry.name for entry in folder.iterdir())
-    visible = sorted(name for name in names if not name.startswith(".") and name != "__MACOSX")
-    return [folder / name for name in natsort.natsorted(visible, alg=natsort.ns.IGNORECASE)]
+    """Lists a folder in natural order (2 before 10), without hidden entries such as `._a.jpg`."""
+    names = filter(_is_visible, (entry.name for entry in folder.iterdir()))
+    return [folder / name for name in _in_natural_order(names)]
 
 
-def walk(root: Path) -> Iterator[tuple[Path, list[Path]]]:
-    """Each folder once, with its `listing`. Empty that list to pass over what is below it."""
-    seen, waiting = set(), [root]
-    while waiting:
-        folder = waiting.pop()
-        if (real := folder.resolve()) not in seen:  # Links may loop.
+def walk(root: Path, strict: bool = False) -> Iterator[tuple[Path, list[str], list[str]]]:
+    """Walks a local folder as `os.walk` does, following links and skipping hidden entries.
+
+    Args:
+        root: The top folder.
+        strict: Raise an error for a folder that cannot be read, instead of skipping it.
+
+    Yields:
+        A folder, and the sorted names of its subfolders and of its files. The caller may prune or
+        reorder the subfolders in place.
+    """
+
+    def on_error(error: OSError) -> None:
+        if strict:
+            raise error
+
+    ancestors_of: dict[str, frozenset[str]] = {}
+    for folder, subfolders, names in os.walk(root, onerror=on_error, followlinks=True):
+        real, ancestors = os.path.realpath(folder), ancestors_of.pop(folder, frozenset())
+        if real in ancestors:  # Links may loop.
+            subfolders.clear()
+            continue
+        subfolders[:] = sorted(filter(_is_visible, subfolders))
+        yield Path(folder), subfolders, sorted(filter(_is_visible, names))
+        # The keys are spelt as `os.walk` spells them, which `Path` would not do below ".".
+        below = (os.path.join(folder, name) for name in subfolders)  # noqa: PTH118
+        ancestors_of |= dict.fromkeys(below, ancestors | {real})
+
+
+def walk_listings(root: Path) -> Iterator[tuple[Path, list[Path]]]:
+    """Yields each folder of a `walk` once, however many links lead to it, with its `list_folder`.
+
+    The caller may empty that list to skip everything below the folder.
+    """
+    seen = set()
+    for folder, subfolders, names in walk(root, strict=True):
+        entries = []
+        if (real := folder.resolve()) not in seen:
             seen.add(real)
-            entries = list_folder(folder)
+            entries = [folder / name for name in _in_natural_order([*subfolders, *names])]
             yield folder, entries
-            waiting += [entry for entry in reversed(entries) if entry.is_dir()]
+        is_folder = set(subfolders)
+        subfolders[:] = [entry.name for entry in entries if entry.name in is_folder]
 
 
 def by_lowercase_name(folder: Path) -> dict[str, Path]:
+    """Returns the entries of a folder under their lower-case names."""
     return {entry.name.lower(): entry for entry in list_folder(folder)}
 
 
 @contextlib.contextmanager
 def atomic_file(path: Path) -> Iterator[Path]:
-    """Gives a file to write, which becomes `path` only if all went well."""
+    """Yields a temporary file, which replaces `path` if the block ends without an error."""
     path.parent.mkdir(parents=True, exist_ok=True)
     partial = path.with_name(f".{path.name}.{secrets.token_hex(4)}.partial")
     try:
@@ -77,6 +120,7 @@ def atomic_file(path: Path) -> Iterator[Path]:
 
 
 def write_atomically(path: Path, content: bytes | str) -> None:
+    """Writes `content` so that a killed process leaves the old file or the new one, whole."""
     content = content.encode() if isinstance(content, str) else content
     if buckets.is_bucket_path(path):  # An object appears whole or not at all.
         path.write_bytes(content)
@@ -86,7 +130,11 @@ def write_atomically(path: Path, content: bytes | str) -> None:
 
 
 def move_folder(source: Path, target: Path, last: str) -> None:
-    """Moves a local folder of files. A bucket, which cannot rename, gets the file `last` last."""
+    """Moves the local folder `source`, which has no subfolders, to `target`.
+
+    A bucket cannot rename, so its files are uploaded one by one. The file named `last` goes last,
+    and so shows that the folder is complete.
+    """
     if not buckets.is_bucket_path(target):
         target.parent.mkdir(exist_ok=True)
         source.rename(target)
@@ -98,10 +146,12 @@ def move_folder(source: Path, target: Path, last: str) -> None:
 
 
 def write_json(path: Path, value: Any) -> None:
+    """Writes `value` atomically, as indented JSON."""
     write_atomically(path, json.dumps(value, indent=2) + "\n")
 
 
 def read_json(path: Path) -> Any:
+    """Reads a JSON file, and raises `InputError` if it is not valid."""
     try:
         return json.loads(path.read_bytes())
     except ValueError as error:
@@ -109,6 +159,7 @@ def read_json(path: Path) -> Any:
 
 
 def check_format(path: Path, stored: Any, supported: int) -> None:
+    """Refuses `stored`, the JSON in `path`, unless its format version is `supported`."""
     version = stored.get("format") if isinstance(stored, dict) else None
     if not isinstance(version, int):
         raise InputError(f"{path}: was not written by croco-jax")
@@ -120,16 +171,16 @@ def check_format(path: Path, stored: Any, supported: int) -> None:
 
 
 def printable(name: str) -> str:
-    """A file's name may hold bytes that are not UTF-8, which other libraries cannot take."""
+    """Replaces the bytes of a file name that are not UTF-8, which other libraries cannot take."""
     return os.fsencode(name).decode(errors="replace")
 
 
 def size_and_mtime(name: str | Path) -> tuple[int, int] | None:
-    """What changes when a local file does. None for anything else."""
+    """Returns the size and modification time of a local file, or None if `name` is not one."""
     path = Path(name).expanduser()
     return (path.stat().st_size, path.stat().st_mtime_ns) if path.is_file() else None
 
 
 def digest(value: Any) -> str:
-    """A short, stable hash of anything that JSON can hold."""
+    """Returns a short, stable hash of anything that JSON can hold."""
     return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:16]

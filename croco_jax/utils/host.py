@@ -1,7 +1,4 @@
-"""The machine that this process runs on.
-
-Doing work side by side, in threads or processes.
-"""
+"""The machine that this process runs on: its cores and memory, and pools of workers on it."""
 
 import concurrent.futures
 import contextlib
@@ -20,28 +17,29 @@ from croco_jax.utils import messages
 
 
 def cores() -> int:
-    """Those that this process may use, which a scheduler can limit."""
+    """Returns the number of cores that this process may use, which a scheduler can limit."""
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 def memory() -> int:
+    """Returns the machine's physical memory, in bytes."""
     return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
 
 
 def peak_memory() -> int:
-    """The most bytes that this process has had resident."""
+    """Returns the peak resident memory of this process, in bytes."""
     unit = 1 if sys.platform == "darwin" else 1024
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit
 
 
 def release_memory() -> None:
-    """Gives back to the system what has been freed, which glibc would keep."""
+    """Returns freed memory to the system, which glibc would otherwise keep."""
     if platform.libc_ver()[0] == "glibc":
         ctypes.CDLL(None).malloc_trim(0)
 
 
 def keep_memory() -> None:
-    """From now on glibc reuses large blocks, where it would map and zero each anew."""
+    """Makes glibc reuse large blocks of memory, instead of mapping and zeroing each anew."""
     if platform.libc_ver()[0] == "glibc":
         trim_threshold, most_mappings = -1, -4
         ctypes.CDLL(None).mallopt(most_mappings, 0)
@@ -49,22 +47,23 @@ def keep_memory() -> None:
 
 
 def cache_folder() -> Path:
+    """Returns the user's cache folder for downloads, compiled programs and rendered rooms."""
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "croco_jax"
 
 
 def in_cluster() -> bool:
-    """Whether this process was started as one of a job's several."""
+    """Returns whether this process is one host of a multi-host job."""
     return "JAX_COORDINATOR_ADDRESS" in os.environ
 
 
 def exit_at_once(code: int) -> NoReturn:
-    """From any thread, without waiting for other threads or hosts."""
+    """Ends the process with `code`, from any thread and without waiting for threads or hosts."""
     sys.stderr.flush()
     os._exit(code)
 
 
 def allow_open_files(count: int) -> None:
-    """Raises the soft limit, often 1,024, towards `count` more files."""
+    """Raises the soft limit on open files, often 1,024, by up to `count`."""
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     wanted = soft + count if hard == resource.RLIM_INFINITY else min(soft + count, hard)
     with contextlib.suppress(ValueError):  # macOS has a ceiling below its hard limit.
@@ -77,14 +76,14 @@ _Result = TypeVar("_Result")
 
 
 def map_in_threads(function: Callable[[_Item], _Result], items: Iterable[_Item]) -> list[_Result]:
-    """Many at a time, since each request to a bucket takes tens of milliseconds."""
+    """Applies `function` to many `items` at once, to hide the latency of a disk or a bucket."""
     with concurrent.futures.ThreadPoolExecutor(_REQUESTS_AT_ONCE) as pool:
         return list(pool.map(function, items))
 
 
 @contextlib.contextmanager
 def _stoppable(pool: concurrent.futures.Executor) -> Iterator[concurrent.futures.Executor]:
-    """After Ctrl-C or an error, work that has not begun is dropped."""
+    """Yields `pool`, and after Ctrl-C or an error cancels the work that has not begun."""
     try:
         yield pool
     finally:
@@ -93,7 +92,7 @@ def _stoppable(pool: concurrent.futures.Executor) -> Iterator[concurrent.futures
 
 @contextlib.contextmanager
 def thread_pool(threads: int | None = None) -> Iterator[concurrent.futures.Executor]:
-    """By default a thread a core, for work in NumPy, whose own threads would else fight these."""
+    """Yields a pool of `threads`, by default one for each core. BLAS is limited to one thread."""
     import threadpoolctl
 
     with (
@@ -105,7 +104,7 @@ def thread_pool(threads: int | None = None) -> Iterator[concurrent.futures.Execu
 
 @contextlib.contextmanager
 def process_map(processes: int) -> Iterator[Callable[..., Iterator[Any]]]:
-    """A `map` over so many new processes or, for one, in this one."""
+    """Yields a `map` that runs in `processes` new processes or, if that is 1, in this one."""
     if processes == 1:
         yield map
         return
@@ -117,7 +116,7 @@ def process_map(processes: int) -> Iterator[Callable[..., Iterator[Any]]]:
 
 
 def start_worker(*_: object) -> None:
-    """Called in a worker process, so that it is heard and does not outlive a killed parent."""
+    """Sets a worker process up to show its log and to exit when its parent is killed."""
     messages.show_messages()
 
     def watch() -> None:

@@ -1,4 +1,4 @@
-"""Messages and progress bars, on stderr."""
+"""Logging and progress bars, on stderr."""
 
 import logging
 import sys
@@ -25,7 +25,13 @@ def _show_unraisable(report: Any) -> None:
 
 
 def progress_bar(label: str, unit: str, **options: Any) -> tqdm.tqdm:
-    """On stderr, and seldom redrawn where that is a log file."""
+    """Returns a progress bar on stderr, which is seldom redrawn if stderr is a log file.
+
+    Args:
+        label: The name of the work.
+        unit: The name of one item.
+        **options: Further arguments of `tqdm`, such as `total`.
+    """
     interval = 0.5 if sys.stderr.isatty() else 30
     # Steps are dispatched in bursts, so the time left needs a long average.
     return tqdm.tqdm(

@@ -1,138 +1,193 @@
-"""Output folders: one command writes at a time, and only over what it wrote itself.
+"""Output folders: one command writes at a time, and never over a file of the user's.
 
-Several commands that fill one folder side by side, with nobody to coordinate them.
+Every verb takes its output folder with `held`, and writes its results with `publish`. The hidden
+file `.croco-jax-files` lists the names that were published, and `require_ours` refuses to replace
+any other.
 """
 
 import contextlib
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple, TypeVar
-
-import filelock
+from typing import Any, NamedTuple, Self, TypeVar
 
 from croco_jax.errors import InputError
-from croco_jax.utils import buckets, files, host
+from croco_jax.utils import files, host, locks
 
-LOCK, _WRITTEN = ".croco-jax-lock", ".croco-jax-files"
+LOCK = ".croco-jax-lock"
+_FILE_LIST = ".croco-jax-files"
+_FINISHED_SHARDS = ".shards"
+
+_Item = TypeVar("_Item")
+
+
+class JobShard(NamedTuple):
+    """One of several commands that fill a folder in parallel, with no coordinator.
+
+    All of them must get the same sources and settings.
+
+    Attributes:
+        number: This command's `--shard_index`.
+        total: The `--shard_count`.
+    """
+
+    number: int = 0
+    total: int = 1
+
+    @classmethod
+    def checked(cls, index: int | None, count: int | None) -> Self:
+        """Returns the shard that the two flags name, or the whole job if neither is given."""
+        if index is None and count is None:
+            return cls()
+        if index is None or count is None or not 0 <= index < count:
+            raise InputError(
+                "--shard_index and --shard_count go together: I from 0 to N - 1, and N"
+            )
+        return cls(index, count)
+
+    def select(self, items: Sequence[_Item]) -> Sequence[_Item]:
+        """Returns the items that this command works on."""
+        return items[self.number :: self.total]
+
+    def finish(self, folder: Path, job: Any) -> bool:
+        """Records that this shard is finished, and returns whether all shards now are.
+
+        Args:
+            folder: The output folder.
+            job: A JSON value that describes the whole job. Shards of another job do not count.
+        """
+        if self.total == 1:
+            return True
+
+        def record(number: int) -> Path:
+            return folder / _FINISHED_SHARDS / f"{number}-of-{self.total}"
+
+        def is_finished(number: int) -> bool:
+            with contextlib.suppress(FileNotFoundError):
+                return record(number).read_text() == files.digest(job)
+            return False
+
+        files.write_atomically(record(self.number), files.digest(job))
+        return all(host.map_in_threads(is_finished, range(self.total)))
+
+
+def _forget_finished(folder: Path, number: int, total: int) -> None:
+    """Deletes this shard's record of finishing, and those of jobs with another shard count."""
+    if (folder / _FINISHED_SHARDS).exists():
+        for record in files.list_folder(folder / _FINISHED_SHARDS):
+            its_number, _, its_total = record.name.partition("-of-")
+            if its_number == str(number) or its_total != str(total):
+                record.unlink(missing_ok=True)
+
+
+def _conflicting_locks(folder: Path, total: int) -> list[Path]:
+    """Returns the locks of commands whose shard count is not `total`."""
+    form = re.compile(re.escape(LOCK) + r"(-\d+-of-\d+)?")
+    found = (path for path in folder.iterdir() if form.fullmatch(path.name))
+    return [lock for lock in found if int(lock.name.partition("-of-")[2] or 1) != total]
+
+
+@contextlib.contextmanager
+def held(
+    folder: Path, marker: str, outputs: Iterable[str], shard: JobShard | None = None
+) -> Iterator[None]:
+    """Creates and locks an output folder for the length of a `with` block.
+
+    Args:
+        folder: A local path, or one in a bucket.
+        marker: The file that shows the folder to be this verb's. The caller must write it first.
+        outputs: The names that the verb writes. If one exists and `marker` does not, it is the
+            user's file, and the folder is refused.
+        shard: For a verb whose work several commands can share.
+
+    Raises:
+        InputError: If the folder is refused, or another command is writing into it.
+    """
+    if folder.exists() and not folder.is_dir():
+        raise InputError(f"{folder}: is a file, and the output must be a folder")
+    if not (folder / marker).exists():
+        for name in outputs:
+            # Another shard may have begun just now.
+            if (folder / name).exists() and not (folder / marker).exists():
+                raise not_ours(folder, name)
+    folder.mkdir(parents=True, exist_ok=True)
+    number, total = shard or JobShard()
+    own_lock = folder / (f"{LOCK}-{number}-of-{total}" if total > 1 else LOCK)
+    with contextlib.ExitStack() as stack:
+        try:
+            stack.enter_context(locks.locked(own_lock))
+            for lock in _conflicting_locks(folder, total):
+                with locks.locked(lock, timeout=2):  # The other shards test it too.
+                    pass
+        except TimeoutError as error:
+            raise InputError(f"{folder}: another croco-jax command is writing here") from error
+        if not (folder / marker).exists():
+            (folder / _FILE_LIST).touch()
+        if shard:
+            _forget_finished(folder, number, total)
+        yield
 
 
 def not_ours(folder: Path, name: str | Path) -> InputError:
+    """Returns the error for the user's file `name`, which a result would replace."""
     return InputError(
         f"{folder}: holds a '{name}' that this command did not write; move it, or choose another "
         "folder"
     )
 
 
-def _locked(lock: Path, seconds: float = 0) -> Any:
-    return (
-        buckets.locked(lock) if buckets.is_bucket_path(lock) else filelock.FileLock(lock, seconds)
-    )
+def _our_names(folder: Path, listed: Iterable[str] | None) -> set[str] | None:
+    """Returns None if there is no list at all, as in a folder copied without its hidden files."""
+    if (folder / _FILE_LIST).exists():
+        return {*(folder / _FILE_LIST).read_text().splitlines(), *(listed or ())}
+    return None if listed is None else set(listed)
 
 
-def _rivals(folder: Path, count: int) -> list[Path]:
-    """The locks of commands that divide the work in another way."""
-    form = re.compile(re.escape(LOCK) + r"(-\d+-of-\d+)?")
-    locks = (path for path in folder.iterdir() if form.fullmatch(path.name))
-    return [lock for lock in locks if int(lock.name.partition("-of-")[2] or 1) != count]
+def _write_file_list(folder: Path, names: Iterable[str]) -> None:
+    files.write_atomically(folder / _FILE_LIST, "\n".join(sorted(names)))
 
 
-@contextlib.contextmanager
-def held(
-    folder: Path, marker: str, outputs: Iterable[str], share: tuple[int, int] | None = None
-) -> Iterator[None]:
-    """Holds `folder` for one command or, with its `share` (index, count), for one of several.
+def require_ours(folder: Path, names: Iterable[str], listed: Iterable[str] | None = None) -> None:
+    """Refuses a `held` folder in which one of `names` is a file of the user's.
 
-    The caller must write `marker` before any of `outputs`: where it is missing, files of those
-    names are somebody else's, and the folder is refused.
+    Args:
+        folder: The output folder.
+        names: Paths relative to it, which are about to be replaced.
+        listed: Further names that are ours, for a stored format that lists its own files.
     """
-    if folder.exists() and not folder.is_dir():
-        raise InputError(f"{folder}: is a file, and the output must be a folder")
-    if not (folder / marker).exists():
-        for name in outputs:
-            # Another share may have begun just now.
-            if (folder / name).exists() and not (folder / marker).exists():
+    ours = _our_names(folder, listed)
+    if ours is not None:
+        for name in names:
+            if name not in ours and (folder / name).exists():
                 raise not_ours(folder, name)
-    folder.mkdir(parents=True, exist_ok=True)
-    with contextlib.ExitStack() as stack:
-        try:
-            stack.enter_context(
-                _locked(folder / (f"{LOCK}-{share[0]}-of-{share[1]}" if share else LOCK))
-            )
-            for lock in _rivals(folder, share[1] if share else 1):
-                with _locked(lock, 2):  # The other shares look at it too.
-                    pass
-        except TimeoutError as error:
-            raise InputError(f"{folder}: another croco-jax command is writing here") from error
-        if not (folder / marker).exists():
-            (folder / _WRITTEN).touch()
-        yield
 
 
-def ours(folder: Path, names: Iterable[str]) -> list[str]:
-    """Those that `publish` has written. In a folder from before it kept a list, all."""
-    if not (folder / _WRITTEN).exists():
-        return list(names)
-    written = (folder / _WRITTEN).read_text().splitlines()
-    return [name for name in names if name in written]
+def publish(
+    folder: Path,
+    contents: Mapping[str, bytes | Path],
+    listed: Iterable[str] | None = None,
+    delete_others: bool = False,
+) -> None:
+    """Writes results into a `held` folder, unless one would replace a file of the user's.
 
-
-def publish(folder: Path, contents: Mapping[str, bytes]) -> None:
-    """Writes results into a `held` folder, unless a file of the user's has one of their names."""
-    there = [name for name in contents if (folder / name).exists()]
-    if theirs := set(there) - set(ours(folder, there)):
-        raise not_ours(folder, min(theirs))
-    if (folder / _WRITTEN).exists():
-        names = {*(folder / _WRITTEN).read_text().splitlines(), *contents}
-        files.write_atomically(folder / _WRITTEN, "\n".join(sorted(names)))
+    Args:
+        folder: The output folder.
+        contents: For each relative path, its bytes or a file to copy.
+        listed: As for `require_ours`.
+        delete_others: Also delete what was published before and is not among `contents`.
+    """
+    ours = _our_names(folder, listed)
+    require_ours(folder, contents, ours)
+    if ours is not None:  # First, so that an interrupted command finds its own files listed.
+        _write_file_list(folder, {*ours, *contents})
     for name, content in contents.items():
-        files.write_atomically(folder / name, content)
-
-
-_Item = TypeVar("_Item")
-_DONE = ".shards"
-
-
-class JobShard(NamedTuple):
-    """This command's place among them. Each must get the same sources and settings."""
-
-    number: int = 0
-    among: int = 1
-
-    @classmethod
-    def checked(cls, index: int | None, count: int | None) -> "JobShard":
-        if (index is None) != (count is None) or not 0 <= (index or 0) < (
-            1 if count is None else count
-        ):
-            raise InputError(
-                "--shard_index and --shard_count go together: I from 0 to N - 1, and N"
-            )
-        return cls(index or 0, count or 1)
-
-    def of(self, items: Sequence[_Item]) -> Sequence[_Item]:
-        return items[self.number :: self.among]
-
-    @contextlib.contextmanager
-    def output_folder(self, out: Path, marker: str, outputs: Iterable[str]) -> Iterator[None]:
-        with held(out, marker, outputs, self if self.among > 1 else None):
-            for receipt in files.list_folder(out / _DONE) if (out / _DONE).exists() else ():
-                number, _, among = receipt.name.partition("-of-")
-                if number == str(self.number) or among != str(self.among):
-                    receipt.unlink(missing_ok=True)
-            yield
-
-    def finish(self, out: Path, job: Any) -> bool:
-        """Reports this share of `job` done, and tells whether all now are."""
-        if self.among == 1:
-            return True
-
-        def receipt(number: int) -> Path:
-            return out / _DONE / f"{number}-of-{self.among}"
-
-        def done(number: int) -> bool:
-            with contextlib.suppress(FileNotFoundError):
-                return receipt(number).read_text() == files.digest(job)
-            return False
-
-        files.write_atomically(receipt(self.number), files.digest(job))
-        return all(host.map_in_threads(done, range(self.among)))
+        files.write_atomically(
+            folder / name, content.read_bytes() if isinstance(content, Path) else content
+        )
+    if delete_others and ours is not None:
+        for name in ours - contents.keys():
+            if ".." not in name and not name.startswith("/"):  # The user may have edited a list.
+                (folder / name).unlink(missing_ok=True)
+                with contextlib.suppress(OSError):  # Its folder still holds something.
+                    (folder / name).parent.rmdir()
+        _write_file_list(folder, contents)

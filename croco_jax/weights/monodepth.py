@@ -129,10 +129,8 @@ def write_folder(folder: Path, saved: SavedModel) -> None:
         if any(name.startswith(f"{file}.") for name in tensors)
     }
     with output_folder.held(folder, SETTINGS, every):
-        earlier = output_folder.ours(folder, every)
-        if theirs := [name for name in every if name not in earlier and (folder / name).exists()]:
-            raise output_folder.not_ours(folder, theirs[0])
-        for name in earlier:  # All first, so that a stopped export is not half of an earlier one.
+        output_folder.require_ours(folder, every)
+        for name in every:  # All first, so that a stopped export is not half of an earlier one.
             (folder / name).unlink(missing_ok=True)
         files.write_json(folder / SETTINGS, extras[OURS])
         output_folder.publish(folder, made)

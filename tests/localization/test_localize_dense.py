@@ -158,7 +158,7 @@ def test_method_2b_joins_two_models_by_the_user_s_pairs(localize, tmp_path):
 def test_a_revisit_of_low_certainty_is_dropped_after_one_warp(localize, monkeypatch):
     from croco_jax.localization import view_graph
 
-    monkeypatch.setattr(view_graph, "revisits", lambda *_: [(0, 2), (0, 3)])
+    monkeypatch.setattr(view_graph, "loop_closure_pairs", lambda *_: [(0, 2), (0, 3)])
     warps = TrueWarps(poses_at(0, 1, 2, 3), blind=({0, 3},))
     localize(warps, "method_2a")
     assert (warps.calls.count((0, 2)), warps.calls.count((0, 3))) == (9, 1)

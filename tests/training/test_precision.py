@@ -10,6 +10,7 @@ import jax.extend
 import pytest
 
 from croco_jax import tasks
+from croco_jax.models.compute import Target
 from croco_jax.training import devices, step
 from tests.helpers import make_config
 
@@ -79,7 +80,7 @@ def test_a_precision_that_the_user_has_set_stays(no_precision, finished_run, tra
 def test_evaluate_uses_full_float32_also_on_an_accelerator(
     no_precision, finished_run, pairs, cli, monkeypatch
 ):
-    monkeypatch.setattr(tasks.compute.Target, "local", lambda: tasks.compute.Target("tpu"))
+    monkeypatch.setattr(Target, "local", lambda: Target("tpu"))
     words = "evaluate", finished_run, f"--data={pairs}"
     loss = cli(*words)["loss"]
     assert devices.matmul_precision() == "highest"

@@ -9,7 +9,7 @@ import pytest
 from croco_jax.data.pair_dataset import PairDataset
 from croco_jax.errors import InputError
 from croco_jax.training import logs
-from croco_jax.utils import buckets, files, output_folder
+from croco_jax.utils import files, locks, output_folder
 from croco_jax.weights import checkpoints
 from tests import bucket
 from tests.helpers import assert_trees_equal, copy_folder, losses, read_metrics
@@ -75,7 +75,7 @@ def test_a_block_of_records_is_one_request(pairs, gs, storage):
 
 
 def test_a_folder_in_use_is_refused_and_an_abandoned_one_is_taken(gs, monkeypatch):
-    monkeypatch.setattr(buckets, "LEASE_SECONDS", 2.0)
+    monkeypatch.setattr(locks, "LEASE_SECONDS", 2.0)
     folder = files.any_path(gs)
     with (
         output_folder.held(folder, "marker", ()),

@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from croco_jax.data import packed
 from croco_jax.data.readers.folder import IMAGE, Folder
+from croco_jax.data.records import ExampleReader
 from croco_jax.data.samples import Collection, Entry, Raw, collection_of_files
 from croco_jax.data.splits import TRAIN, VALIDATION, split_named
 from croco_jax.errors import InputError
@@ -64,7 +64,7 @@ def read(folder: Folder) -> Iterator[Collection]:
         yield collection_of_files("classes", "a folder a class", entries, classes, _files_of)
 
 
-def _read_record(records: packed.Records, image: str, label: str, index: int) -> Raw:
+def _read_record(records: ExampleReader, image: str, label: str, index: int) -> Raw:
     fields = records[index]
     return {
         "first": fields[image].bytes_list.value[0],
@@ -99,7 +99,7 @@ def read_tfds(path: Path) -> Collection:
     entries = []
     for name, split in info.splits.items():
         lengths = dict(zip(map(str, split.filepaths), split.shard_lengths, strict=True))
-        records, splits = packed.Records(lengths), (split_named(name) or name.lower(),)
+        records, splits = ExampleReader(lengths, str(path)), (split_named(name) or name.lower(),)
         if split.num_examples and _read_record(records, image, label, 0)["class"] >= 0:
             entries += [
                 Entry(f"{name}#{n}", splits, _read_record, (records, image, label, n))

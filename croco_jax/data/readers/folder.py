@@ -18,17 +18,10 @@ _IMAGE_SUFFIXES = (*images.SUFFIXES, ".gif")
 IMAGE = f"(?:{'|'.join(map(re.escape, _IMAGE_SUFFIXES))})"
 
 
-def _walk(root: Path) -> Iterator[str]:
-    above: dict[str, frozenset[str]] = {}
-    for folder, folders, names in os.walk(root, followlinks=True):
-        real, ancestors = os.path.realpath(folder), above.pop(folder, frozenset())
-        if real in ancestors:  # Links may loop.
-            folders.clear()
-            continue
-        folders[:] = sorted(f for f in folders if not f.startswith(".") and f != "__MACOSX")
-        above |= {str(Path(folder, name)): ancestors | {real} for name in folders}
-        prefix = f"{Path(folder).relative_to(root).as_posix()}/".removeprefix("./")
-        yield from (prefix + name for name in sorted(names) if not name.startswith("."))
+def _relative_names(root: Path) -> Iterator[str]:
+    for folder, _, names in files.walk(root):
+        prefix = f"{folder.relative_to(root).as_posix()}/".removeprefix("./")
+        yield from (prefix + name for name in names)
 
 
 class Folder:
@@ -36,7 +29,7 @@ class Folder:
 
     def __init__(self, root: Path):
         self.root = root.resolve()
-        self.names = list(_walk(self.root))
+        self.names = list(_relative_names(self.root))
         self._by_lowercase = {name.lower(): name for name in self.names}
         self._nearest: dict[tuple[str, ...], Path | None] = {}
 

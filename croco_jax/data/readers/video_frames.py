@@ -1,49 +1,50 @@
 """A video as a scene. Its frames are extracted as JPEG files, which can be read in any order."""
 
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from croco_jax.data.scene import ReadOptions, Scene, View
+from croco_jax.data.scene import FrameSelection, ReadOptions, Scene, View
 from croco_jax.formats import images, video
 from croco_jax.utils import files, messages, output_folder
+from croco_jax.utils.stage import run_once
 
-_RECEIPT = "frames.json"
+_RECORD = "frames.json"
 
 
-def _extract(
-    path: Path, folder: Path, wanted: Callable[[int], bool], last: float, choice: Any
-) -> list[tuple[int, float, Path]]:
-    """The number, time and file of each wanted frame.
+def frame_name(video_name: str, number: int) -> str:
+    """Returns the name that a video's frame has in datasets and results, such as `walk.mp4#7`."""
+    return f"{video_name}#{number}"
 
-    It is done once for a video and a `choice`, which must tell what `wanted` does.
-    """
-    receipt, signature = (
-        folder / _RECEIPT,
-        files.digest([path.name, files.size_and_mtime(path), choice]),
-    )
-    if folder.exists() and not receipt.exists() and (theirs := files.list_folder(folder)):
-        raise output_folder.not_ours(folder, theirs[0].name)
-    old = files.read_json(receipt) if receipt.exists() else {"frames": []}
+
+def _extract(path: Path, folder: Path, selection: FrameSelection) -> list[tuple[int, float, Path]]:
+    """Saves the selected frames once, and returns the number, timestamp and file of each."""
+    record = folder / _RECORD
+    if folder.exists() and not record.exists():
+        present = (file.name for file in files.list_folder(folder))
+        output_folder.require_ours(folder, present, listed=())
+    stored = files.read_json(record) if record.exists() else {}
+    earlier = [*stored.get("kept", ()), *dict(stored.get("frames", ()))]
 
     def file(number: int) -> Path:
         return folder / f"{number:06d}.jpg"
 
-    frames = old["frames"]
-    if old.get("signature") != signature or not all(file(n).exists() for n, _ in frames):
+    def save_frames() -> dict[str, Any]:
         frames = []
+        decoded = video.read_frames(path, selection.filter(), selection.last, whole=True)
         with messages.progress_bar("decode", "frame", delay=3) as bar:
-            for number, time, image in video.read_frames(path, wanted, last, whole=True):
-                if not frames:
-                    files.write_json(receipt, {"frames": old["frames"]})
+            for number, time, image in decoded:
                 files.write_atomically(file(number), images.encode_jpeg(image))
                 frames.append((number, time))
                 bar.update()
-        if frames:
-            for number in dict(old["frames"]).keys() - dict(frames).keys():
-                file(number).unlink(missing_ok=True)
-            files.write_json(receipt, {"signature": signature, "frames": frames})
-    return [(number, time, file(number)) for number, time in frames]
+        if not frames:  # The caller refuses such a selection, and the earlier frames stay.
+            return {"frames": [], "kept": earlier}
+        for number in set(earlier) - dict(frames).keys():
+            file(number).unlink(missing_ok=True)
+        return {"frames": frames}
+
+    signature = files.digest([path.name, files.size_and_mtime(path), selection])
+    saved = run_once(record, signature, save_frames, lambda r: (file(n) for n, _ in r["frames"]))
+    return [(number, time, file(number)) for number, time in saved["frames"]]
 
 
 def recognizes(path: Path, entries: list[Path]) -> bool:
@@ -53,6 +54,8 @@ def recognizes(path: Path, entries: list[Path]) -> bool:
 def read_scene(path: Path, root: Path, reading: ReadOptions) -> Scene:
     selection, folder, views = reading.selection, reading.frames_folder, []
     if folder:
-        saved = _extract(path, folder, selection.filter(), selection.last, selection)
-        views = [View.of_file(file, f"{path.name}#{n}", n, time=time) for n, time, file in saved]
+        saved = _extract(path, folder, selection)
+        views = [
+            View.of_file(file, frame_name(path.name, n), n, time=time) for n, time, file in saved
+        ]
     return Scene("video", path, folder or root, views, video=video.read_tags(path))

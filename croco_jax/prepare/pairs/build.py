@@ -202,7 +202,7 @@ def build(
     """
     share = share or JobShard()
     parts.part_specs(sources, settings)  # Refuses impossible settings before anything is written.
-    with share.output_folder(out, pair_dataset.MARKER, _OUTPUTS):
+    with output_folder.held(out, pair_dataset.MARKER, _OUTPUTS, share):
         if not (out / pair_dataset.MARKER).exists():
             files.write_json(out / pair_dataset.MARKER, {"format": pair_dataset.FORMAT})
         files.check_format(
@@ -213,11 +213,11 @@ def build(
         _refuse_nested(out, list(sources.values()))
         _refuse_split_projects(out, list(sources.values()))
         orders = parts.part_specs(sources, settings, pair_dataset.read_parts(out, whole=False))
-        own_sources = set(share.of(list(sources)))
+        own_sources = set(share.select(list(sources)))
         own_orders = [order for order in orders if order.identity in own_sources]
-        if share.among > 1:
+        if share.total > 1:
             (out / pair_dataset.UNFINISHED).touch()
-        _make_own(out, own_orders, share.among == 1)
+        _make_own(out, own_orders, share.total == 1)
         if not share.finish(out, [list(sources), settings.model_dump()]):
             _log.info("This shard is done. The last one to finish completes the dataset")
             own = (part_folder(out, source.place, o.split) for source, _, o in own_orders)
@@ -231,9 +231,9 @@ def build(
         write_summary(out, found)
         (out / pair_dataset.UNFINISHED).unlink(missing_ok=True)
         left = scratch(out, SCRATCH)  # A shard that has just begun again may be using it.
-        for folder in [left] if share.among == 1 else left.glob("*.old"):
+        for folder in [left] if share.total == 1 else left.glob("*.old"):
             shutil.rmtree(folder, ignore_errors=True)
-    return _result(out, found) | ({"complete": True} if share.among > 1 else {})
+    return _result(out, found) | ({"complete": True} if share.total > 1 else {})
 
 
 class RoomSettings(PairSettings):

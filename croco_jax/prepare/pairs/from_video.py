@@ -21,7 +21,7 @@ import numpy as np
 
 from croco_jax.data import image_ids, sources
 from croco_jax.data.pair_dataset import PairRecord
-from croco_jax.data.readers import photos
+from croco_jax.data.readers import photos, video_frames
 from croco_jax.data.scene import Scene
 from croco_jax.formats import images, video
 from croco_jax.formats.images import Image
@@ -173,7 +173,9 @@ class VideoSource:
         if self.is_video:
             last = settings.frames[1] if settings.frames else math.inf
             for number, _, image in video.read_frames(scene.path, settings.takes, last):
-                names[number] = f"{os.path.relpath(scene.path, scene.root)}#{number}"
+                names[number] = video_frames.frame_name(
+                    os.path.relpath(scene.path, scene.root), number
+                )
                 yield number, sampling.shrink(image, side)
             return
         for view in scene.views:

@@ -90,7 +90,7 @@ def _best_known(found: list[PairSource], root: Path) -> list[PairSource]:
 def _walk(root: Path) -> Iterator[PairSource]:
     loose: list[ListedPair] = []
     held_out = []
-    for folder, entries in files.walk(root):
+    for folder, entries in files.walk_listings(root):
         location = sources.recognize(folder, entries, root, _POSED)
         if location and location.layout == sources.RGBD:
             yield RgbdSource(location)

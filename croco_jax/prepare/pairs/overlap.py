@@ -16,7 +16,7 @@ from jaxtyping import Int
 from croco_jax.formats import images
 from croco_jax.formats.images import Image
 from croco_jax.geometry.cameras import Lens
-from croco_jax.matching import sift, two_view
+from croco_jax.matching import retrieval, sift, two_view
 from croco_jax.matching.matcher import MatchImage, one_to_one
 from croco_jax.prepare.pairs.plan import BuildContext
 
@@ -77,15 +77,6 @@ def measure_overlap(first: ImageFeatures, second: ImageFeatures) -> MeasuredOver
     return MeasuredOverlap(overlap, flat is None or bool(flat.mean() < _FLAT_SHARE))
 
 
-def vlad(described: ImageFeatures, centres: np.ndarray) -> np.ndarray:
-    """One unit vector for the image (VLAD), by which similar ones are found."""
-    descriptors, sums = described.features.descriptors, np.zeros_like(centres)
-    nearest = (descriptors @ centres.T).argmax(axis=1)
-    np.add.at(sums, nearest, descriptors - descriptors.mean(axis=0, where=len(descriptors) > 0))
-    vector = np.sign(sums) * np.sqrt(np.abs(sums))
-    return vector.ravel() / max(float(np.linalg.norm(vector)), 1e-9)
-
-
 Pairs = Int[np.ndarray, "n 2"]
 
 _REACH = 40  # Keyframes. By then the image has moved on by about its own size.
@@ -128,13 +119,14 @@ class PairSearch:
         if words:
             centres = rng.permutation(words)[:_WORDS]
             found = self._shop.pool.map(
-                lambda n: vlad(self._describe(n), centres), range(self._count)
+                lambda n: retrieval.vlad(self._describe(n).features.descriptors, centres),
+                range(self._count),
             )
             vectors = np.array(list(found))
             vectors -= vectors.mean(axis=0)
-            for n in range(_REACH + 1, self._count):
-                best = np.argsort(-(vectors[: n - _REACH] @ vectors[n]))[:_LOOK_ALIKES]
-                pairs += [(other, n) for other in best]
+            pairs = retrieval.loop_closure_candidates(
+                vectors, _REACH, None, _LOOK_ALIKES, separate_visits=False
+            )
         return np.reshape(pairs, (-1, 2)).astype(int)
 
     def among(

@@ -25,7 +25,7 @@ from croco_jax.prepare.pairs.from_rgbd import RgbdSource
 from croco_jax.prepare.pairs.from_video import VideoSource
 from croco_jax.prepare.pairs.plan import BuildContext, PairSettings, PairSource
 from croco_jax.utils import buckets, files, host, messages
-from croco_jax.utils.stage import Stage
+from croco_jax.utils.stage import Stage, run_once
 
 _log = logging.getLogger(__name__)
 
@@ -160,23 +160,30 @@ def _make_part(
         return old
 
     stage = Stage(scratch(out, SCRATCH) / folder.name, signature)
-    draft, shards = stage.folder / "part", []
+    draft = stage.folder / "part"
     pair_dataset.features()  # While TFDS is being imported, the imports of other threads fail.
     with host.thread_pool(threads) as pool:
-        for index, make in enumerate(plan.shards):
+
+        def write(path: Path, make: Callable[[BuildContext], Any]) -> dict[str, Any]:
+            context = BuildContext(stage, pool, report, collections.Counter())
+            shard = pair_dataset.write_shard(path, make(context))
+            return shard._replace(counts=+context.counts)._asdict()
+
+        def write_once(index: int) -> pair_dataset.WrittenShard:
             path = pair_dataset.shard_path(draft, index, len(plan.shards))
-            receipt = stage.folder / f"shard-{index}.json"
-            if not (receipt.exists() and path.exists()):
-                shop = BuildContext(stage, pool, report, collections.Counter())
-                try:
-                    shard = pair_dataset.write_shard(path, make(shop))
-                except UnusableFileError as error:
-                    stage.clear()
-                    if old:
-                        raise
-                    return str(error)
-                files.write_json(receipt, shard._replace(counts=+shop.counts))
-            shards.append(pair_dataset.WrittenShard(*files.read_json(receipt)))
+            compute = functools.partial(write, path, plan.shards[index])
+            record = stage.folder / f"{path.name}.json"
+            return pair_dataset.WrittenShard(
+                **run_once(record, signature, compute, lambda _: [path])
+            )
+
+        try:
+            shards = [write_once(index) for index in range(len(plan.shards))]
+        except UnusableFileError as error:
+            stage.clear()
+            if old:
+                raise
+            return str(error)
     lengths, digest = [s.length for s in shards], files.digest([s.digest for s in shards])
     if not any(lengths):
         stage.clear()

@@ -6,7 +6,6 @@ What every source of pairs provides, and the helpers that they share.
 import collections
 import concurrent.futures
 import math
-import os
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Annotated, Any, Literal, NamedTuple, Protocol, Self, TypeVar
@@ -135,13 +134,9 @@ def identity_of(paths: Sequence[Path]) -> str:
 def identity_of_folder(folder: Path) -> str:
     """Each kind of file is sampled, so that other images, poses or depth make another scene."""
     kinds = collections.defaultdict(list)
-    for parent, folders, names in os.walk(folder):  # `files.walk` is too slow for millions.
-        folders[:] = sorted(name for name in folders if not name.startswith("."))
-        linked = (name for name in folders if Path(parent, name).is_symlink())
-        names += [f"{name}/{file.name}" for name in linked for file in Path(parent, name).iterdir()]
-        for name in sorted(names, key=lambda name: (len(name), name)):
-            if not name.startswith("."):
-                kinds[name.rpartition(".")[2].lower()].append((parent, name))
+    for parent, _, names in files.walk(folder):
+        for name in sorted(names, key=len):
+            kinds[name.rpartition(".")[2].lower()].append((parent, name))
     sampled = ([Path(*one) for one in evenly_spaced(kinds[kind], 16)] for kind in _SCENE_FILES)
     return files.digest([[len(kinds[k]) for k in _SCENE_FILES], list(map(identity_of, sampled))])
 
