@@ -21,6 +21,4 @@ def get_defaults(config: Mapping[str, Any]) -> dict[str, Any]:
         del defaults["inherit_sizes"]  # It copies the sizes of a ViT.
     else:
         defaults["model"] = Architecture.defaults(config["model"])
-    if config["task"].get("name") != "depth_hints":
-        defaults.get("data", {}).pop("hints", None)
     return defaults

@@ -17,6 +17,8 @@ _PACKAGE = Path(__file__).parent
 # Inside the package once it is installed, beside it in a checkout.
 _FOLDER = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent / "configs"
 _SHARED_BASE = "_base"  # The training recipes load it, but it is not one of `names()`.
+# Sections that describe data to generate. `croco-jax train` consumes them before training starts.
+PREPARATION_SECTIONS = ("rooms",)
 
 # While `explicit_keys` runs a user's file: the values of the installed configs that it loads.
 _BASES = contextvars.ContextVar[list[dict[str, Any]] | None]("bases", default=None)

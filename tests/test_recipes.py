@@ -37,8 +37,6 @@ def validated_settings(name):
         settings["model"] = Architecture.checked(values["model"], "").model_dump()
     if name.startswith(("pretrain/", "demo")):
         del settings["model"]["head"]
-    if not name.startswith("depth_hints/"):
-        del settings["data"]["hints"]
     return config.flatten(settings | {"rooms": values.get("rooms", {})})
 
 
