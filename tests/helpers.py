@@ -174,10 +174,16 @@ def assert_trees_equal(a, b):
 
 
 def fetched(repository):
+    """Downloads a model. Skips the test only if the hub is out of reach or does not serve it."""
+    from huggingface_hub.errors import HfHubHTTPError, LocalEntryNotFoundError
+
     try:
         downloads.hub_file(repository, "config.json")
         return downloads.hub_file(repository, "model.safetensors").parent
     except InputError as error:
+        network = HfHubHTTPError, LocalEntryNotFoundError, ConnectionError, TimeoutError
+        if not isinstance(error.__cause__, network):
+            raise
         pytest.skip(str(error))
 
 

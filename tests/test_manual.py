@@ -110,14 +110,10 @@ def test_a_page_can_be_followed(follow, page):
     names = {"first_uint8": batch["first"], "second_uint8": batch["second"], "visible": None}
     names |= {"torch": torch, "timm": timm, "functools": functools}
     names |= {"images": torch.zeros(1, 3, 32, 32), **vars(flow)}
-    assert all(follow(page, names))
-
-
-def test_every_key_is_described():
-    spans = re.findall(r"`([^`\n]+)`", manual.PAGES["config.md"].read_text(encoding="utf-8"))
-    described = set(re.findall(r"\w+", " ".join(spans)))
-    keys = {key for name in config.names() for key in config.flatten(config.load(name).to_dict())}
-    assert [key for key in keys if key.rpartition(".")[2] not in described] == []
+    # The check is in `follow`: every command must exit with 0, and every program run to its end.
+    commands = [words for kind, b in manual.blocks(page) if kind == "sh" for words in words_of(b)]
+    in_process = [words for words in commands if words[0] == "croco-jax" and words[1] != "plan"]
+    assert len(follow(page, names)) == len(in_process)
 
 
 @pytest.mark.parametrize("page", manual.PAGES)

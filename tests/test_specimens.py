@@ -1,4 +1,4 @@
-"""What releases 0.3.0 and 0.4.0 stored, and got from it. Every later release must pass these.
+"""Specimens of format version 1 and of runs of release 0.4.0, which every release must open.
 
 Never make an archive in `specimens/` again: add one for a new format.
 """

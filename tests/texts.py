@@ -34,8 +34,8 @@ class Text(NamedTuple):
 
 def _eigen(path):
     views = [View(f"{n:010d}.png", n, None) for n in range(20)]
-    shots = stereo_frames._listed(path, [Scene("", Path(DRIVE), Path(), views)])
-    return [[shot.position, shot.side] for shot in shots]
+    frames = stereo_frames._listed(path, [Scene("", Path(DRIVE), Path(), views)])
+    return [[frame.position, frame.side] for frame in frames]
 
 
 def _extra_pairs(path):
