@@ -1,1 +1,4 @@
-"""Scenes, pair datasets and the input pipeline."""
+"""Reading data: scenes, labelled datasets, pair datasets, augmentation and the input pipeline.
+
+The offline builders, which make pair datasets, hints and packed datasets, are in `prepare/`.
+"""

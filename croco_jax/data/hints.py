@@ -1,9 +1,8 @@
-"""Stored hints: a 16-bit PNG for each image, under the image's own relative path.
+"""Stored depth hints, and the dataset of stereo frames with hints that Depth Hints trains on.
 
-A value is the disparity as a share of the width, times 65535, and 0 is no hint. Each file also says
-which images, rig and settings it was made from, so that a wrong or stale one is never used.
-
-Stereo footage as the pipeline reads it.
+`croco-jax hints` stores a 16-bit PNG for each image, under the image's relative path. A value is
+the disparity as a fraction of the image's width, times 65535, and 0 means no hint. Each file also
+records which images, rig and settings it was made from, so that a wrong or stale one is never used.
 """
 
 import io
@@ -31,59 +30,83 @@ _log = logging.getLogger(__name__)
 
 FORMAT = 1
 MARKER = "hints.json"
-_SOURCE, _SETTINGS = "croco_jax source", "croco_jax settings"
+_SOURCE, _SETTINGS = "croco_jax source", "croco_jax settings"  # Keys of a PNG's text chunks.
+_MAX_CACHED_BYTES = 512e6
 
 
 class HintSettings(Settings):
+    """The settings of the stereo matching that makes hints.
+
+    Attributes:
+        width: Wider images are shrunk to this many pixels for matching.
+        nearest: The depth of the nearest object in metres, which bounds the disparity. None derives
+            it from the baseline.
+    """
+
     width: int = pydantic.Field(1024, ge=64, le=4096)
     nearest: pydantic.PositiveFloat | None = None
 
     @property
     def digest(self) -> str:
+        """Returns a hash of the settings and the format, which each hint file stores."""
         return files.digest([FORMAT, self.model_dump()])
 
 
-def _outline(frame: StereoFrame) -> str:
+def _quick_hash(frame: StereoFrame) -> str:
+    """Returns a hash of the rig and of the sizes of the two image files."""
     return files.digest([frame.rig.digest, [path.stat().st_size for path in frame.files]])
 
 
 def source_hash(frame: StereoFrame) -> str:
-    """It starts with what can be had without reading the images."""
-    sums = [zlib.crc32(path.read_bytes()) for path in frame.files]
-    return _outline(frame) + files.digest(sums)
+    """Returns a hash of what the hint of `frame` is made from: its rig and both image files.
+
+    It starts with a hash of the rig and the file sizes, which can be checked without reading the
+    images.
+    """
+    checksums = [zlib.crc32(path.read_bytes()) for path in frame.files]
+    return _quick_hash(frame) + files.digest(checksums)
 
 
 def hint_name(image: str | Path) -> Path:
+    """Returns the path of an `image`'s hint, which differs only in its suffix."""
     return Path(image).with_suffix(".png")
 
 
-def encode(shares: np.ndarray, source: str, settings: HintSettings) -> bytes:
+def encode(disparity: np.ndarray, source: str, settings: HintSettings) -> bytes:
+    """Returns the PNG file of a hint.
+
+    Args:
+        disparity: [h, w], as a fraction of the image's width, with 0 for no hint.
+        source: The frame's `source_hash`.
+        settings: The settings that the hint was made with.
+    """
     text, buffer = PIL.PngImagePlugin.PngInfo(), io.BytesIO()
     text.add_text(_SOURCE, source)
     text.add_text(_SETTINGS, settings.digest)
-    values = (shares * 65535).round().astype(np.uint16)
+    values = (disparity * 65535).round().astype(np.uint16)
     PIL.Image.fromarray(values).save(buffer, "PNG", pnginfo=text, compress_type=zlib.Z_RLE)
     return buffer.getvalue()
 
 
 def stored_source_hash(path: Path, settings: HintSettings | None = None) -> str:
-    """Empty if the file is missing, cut short, or made with other `settings`."""
+    """Returns the `source_hash` that the hint file `path` stores.
+
+    It is empty if the file is missing, truncated, or made with other `settings` than those given.
+    """
     try:
-        notes = images.read_png_text(path)
+        text = images.read_png_text(path)
     except images.UnreadableImageError:
         return ""
     with path.open("rb") as file:
         file.seek(-12, io.SEEK_END)
-        whole = b"IEND" in file.read()
-    return (
-        notes.get(_SOURCE, "")
-        if whole and (not settings or notes.get(_SETTINGS) == settings.digest)
-        else ""
-    )
+        complete = b"IEND" in file.read()
+    if not complete or (settings and text.get(_SETTINGS) != settings.digest):
+        return ""
+    return text.get(_SOURCE, "")
 
 
 def is_foreign(path: Path) -> bool:
-    """Whether something lies there that is no hint, not even a damaged one."""
+    """Tells whether `path` is a file that is not a hint, not even a damaged one."""
     if not path.exists():
         return False
     with path.open("rb") as file:
@@ -92,11 +115,17 @@ def is_foreign(path: Path) -> bool:
 
 
 def read_hint(path: Path) -> np.ndarray:
+    """Reads the hint file `path`: disparity [h, w] as a fraction of the width, 0 for no hint."""
     return images.read_16_bit(path).astype(np.float32) / 65535
 
 
 class HintStore:
-    """A folder of hints, which may have been made from a folder above or below the footage's."""
+    """A folder of hints, which may have been made from a folder above or below the footage's.
+
+    Attributes:
+        folder: The folder that `croco-jax hints` wrote.
+        settings: The settings that the hints were made with.
+    """
 
     def __init__(self, path: str):
         self.folder = files.local_path(path)
@@ -110,18 +139,20 @@ class HintStore:
         self.settings = HintSettings.checked(stored.get("settings"), f"{self.folder / MARKER}: ")
 
     def _find(self, frame: StereoFrame, source: str) -> Path | None:
-        """Under some end of the image's path."""
+        """Returns the hint whose hash starts with `source`, at some tail of the image's path."""
         parts = hint_name(frame.scene.root / frame.name).parts
         paths = (self.folder.joinpath(*parts[start:]) for start in range(1, len(parts) - 1))
-        found = filter(Path.exists, paths)
+        existing = filter(Path.exists, paths)
         return next(
-            (p for p in found if stored_source_hash(p, self.settings).startswith(source)), None
+            (p for p in existing if stored_source_hash(p, self.settings).startswith(source)), None
         )
 
     def seems_to_have(self, frame: StereoFrame) -> bool:
-        return bool(self._find(frame, _outline(frame)))
+        """Tells whether `frame` has a hint, judging by file sizes without reading the images."""
+        return bool(self._find(frame, _quick_hash(frame)))
 
     def read(self, frame: StereoFrame) -> np.ndarray:
+        """Reads the hint of `frame` as `read_hint` does, and refuses a missing or stale one."""
         if not (path := self._find(frame, source_hash(frame))):
             raise InputError(
                 f"{self.folder}: has no hint for {frame.scene.root / frame.name} as it and its "
@@ -130,18 +161,12 @@ class HintStore:
         return read_hint(path)
 
 
-_MOST_CACHED_BYTES = 512e6
-
-
-def _hints_of(frames: list[StereoFrame], path: str, use: str) -> HintStore | None:
-    """Training needs all of them. Validation can do without."""
+def _open_hints(frames: list[StereoFrame], path: str, use: str) -> HintStore | None:
+    """Opens the hints of `frames`. If any is missing, training fails and other uses get None."""
     store = HintStore(path)
     try:
-        lacking = [
-            s
-            for s, has in zip(frames, host.map_in_threads(store.seems_to_have, frames), strict=True)
-            if not has
-        ]
+        present = host.map_in_threads(store.seems_to_have, frames)
+        lacking = [frame for frame, has_hint in zip(frames, present, strict=True) if not has_hint]
         for frame in lacking[:1] + evenly_spaced(frames, 8):
             store.read(frame)
     except InputError:
@@ -153,7 +178,20 @@ def _hints_of(frames: list[StereoFrame], path: str, use: str) -> HintStore | Non
 
 
 class StereoDataset:
-    """A record is the dataset and a frame, from which a task reads the views that it needs."""
+    """One split of stereo footage, with its depth hints.
+
+    A record is the pair (dataset, frame), from which a task reads the views that it needs. A small
+    dataset stays in memory once it is read.
+
+    Args:
+        path: The footage. It may end in `@SPLIT`, which overrides `split`.
+        split: A split's name, a folder's name, a split list, or None for the default for `use`.
+        use: What the split is for: "train", "validation" or "test".
+        size: The (height, width) to which images and hints are resized.
+        neighbours: Whether a frame needs a previous and a next one, as monocular supervision does.
+            Test frames never do.
+        hints_path: The folder of hints, or empty for none.
+    """
 
     def __init__(
         self,
@@ -164,45 +202,43 @@ class StereoDataset:
         neighbours: bool,
         hints_path: str = "",
     ):
-        self.path, named = splits.parse_path(path)
+        self.path, split_in_path = splits.parse_path(path)
         scenes = stereo_frames.open_footage(self.path)
-        self.split, frames = stereo_frames.frames_of(self.path, scenes, named or split, use)
+        self.split, frames = stereo_frames.frames_of(self.path, scenes, split_in_path or split, use)
         self.has_validation = stereo_frames.has_split(scenes, splits.VALIDATION)
         if neighbours and use != TEST:
             frames = [frame for frame in frames if 0 < frame.position < len(frame.scene.views) - 1]
             if not frames:
                 raise InputError(f"{path}: has no frame with one before and one after it")
         self.frames, self.size = frames, size
-        self._store = _hints_of(frames, hints_path, use) if hints_path else None
+        self._store = _open_hints(frames, hints_path, use) if hints_path else None
         self._cache: dict[Any, np.ndarray] | None = None
-        if len(frames) * size[0] * size[1] * 10 < _MOST_CACHED_BYTES:
+        if len(frames) * size[0] * size[1] * 10 < _MAX_CACHED_BYTES:
             self._cache = {}
-        some = [source_hash(frame) for frame in evenly_spaced(frames, 32)]
+        hashes = [source_hash(frame) for frame in evenly_spaced(frames, 32)]
         settings = self._store and self._store.settings.digest
-        self.fingerprint = files.digest([[frame.name for frame in frames], some, settings])
+        self.fingerprint = files.digest([[frame.name for frame in frames], hashes, settings])
 
     def __len__(self) -> int:
         return len(self.frames)
 
     def __getitem__(self, index: int | slice) -> Any:
-        chosen = self.frames[index]
-        return (
-            (self, chosen)
-            if isinstance(chosen, StereoFrame)
-            else [(self, frame) for frame in chosen]
-        )
+        if isinstance(index, slice):
+            return [(self, frame) for frame in self.frames[index]]
+        return self, self.frames[index]
 
     def image_ids(self) -> set[int]:
-        """A right view counts as its left one, since training sees both."""
+        """Returns ids of a sample of stereo pairs, by left image, as training sees both sides."""
         pairs = {frame.files[0]: frame.pair()[0].name for frame in self.frames}
-        some = image_ids.sample(pairs, pairs.__getitem__, image_ids.MOST_FILES)
-        return set(host.map_in_threads(image_ids.image_id, some))
+        subset = image_ids.sample(pairs, pairs.__getitem__, image_ids.MAX_FILES)
+        return set(host.map_in_threads(image_ids.image_id, subset))
 
     def describe(self) -> dict[str, Any]:
+        """Returns the path, layouts and split, for a result."""
         layouts = ", ".join(sorted({frame.scene.layout for frame in self.frames}))
         return {"path": self.path, "layout": layouts, "split": self.split}
 
-    def _kept(self, key: tuple[str, str], read: Any) -> np.ndarray:
+    def _cached(self, key: tuple[str, str], read: Any) -> np.ndarray:
         if self._cache is None:
             return read()
         if key not in self._cache:
@@ -210,17 +246,17 @@ class StereoDataset:
         return self._cache[key]
 
     def image(self, frame: StereoFrame) -> images.Image:
-        """Rectified, and at the training size."""
+        """Returns the rectified image of `frame`, at the training size."""
         path, rig = frame.scene.root / frame.name, frame.rig
-        return self._kept(
+        return self._cached(
             ("image", frame.name), lambda: sampling.resize(rig.read(path, frame.side), self.size)
         )
 
     def hint(self, frame: StereoFrame) -> np.ndarray:
-        """Disparities in pixels of the training size, and 0 for none."""
+        """Returns the disparity hint of `frame`, in pixels of the training size, 0 for none."""
         if (store := self._store) is None:
             return np.zeros(self.size, np.float32)
-        return self._kept(
+        return self._cached(
             ("hint", frame.name),
             lambda: sampling.resize_map(store.read(frame), self.size, nearest=True) * self.size[1],
         )

@@ -1,8 +1,8 @@
-"""Posed RGB-D scenes as examples with depth, from which flow and relative poses follow.
+"""Labelled datasets: finding the examples in a source, and serving one split to the pipeline.
 
-From what a user names to the labelled examples in it.
-
-Labelled examples as the pipeline reads them.
+`LabelledSource` chooses the readers for what the user names, and `LabelledDataset` is a split of
+the examples that they find. Posed RGB-D scenes become depth examples, from which `frame_pairs.py`
+derives flow and relative poses.
 """
 
 import collections
@@ -48,49 +48,7 @@ from croco_jax.utils import buckets, files, host
 
 _log = logging.getLogger(__name__)
 
-
-def _registered_depth(view: View, camera: Camera) -> np.ndarray:
-    """In the colour image's pixels. The two cameras are taken to be at one place."""
-    assert view.read_depth and view.depth_camera
-    to_color = camera.matrix @ np.linalg.inv(view.depth_camera.matrix)
-    size = images.read_size(view.files[0])
-    return depth_label(sampling.warp(view.read_depth(), to_color, size, "nearest", border=0))
-
-
-def _read(view: View, camera: Camera) -> Raw:
-    return {"first": view.files[0], "depth": functools.partial(_registered_depth, view, camera)}
-
-
-def _files_of(entry: Entry) -> tuple[Path, ...]:
-    return entry.source[0].files
-
-
-def _color_camera(view: View) -> Camera:
-    """Where it is not stated, that of the depth map, resized."""
-    assert view.depth_camera
-    color, depth = map(images.read_size, view.files)
-    return view.camera or view.depth_camera.after(sampling.resize_matrix(depth, color))
-
-
-def _entries(scene: Scene) -> Iterator[Entry]:
-    home = captures.scene_folder(scene.path)
-    group = home.relative_to(scene.root).as_posix() if scene.root in home.parents else home.name
-    for views in scene.sequences():
-        is_seven_scenes = scene.layout == seven_scenes.NAME
-        listed = captures.listed_split(views[0].files[0].parent) if is_seven_scenes else None
-        camera = _color_camera(views[0])
-        for view, split in zip(views, splits.split_capture(len(views)), strict=True):
-            entry = Entry(view.name, (listed or split,), _read, (view, camera), group)
-            yield entry.posed(view.sequence, view.index, camera, view.cam_from_world)
-
-
-def read_rgbd_scenes(root: Path) -> Iterator[Collection]:
-    scenes = sources.open_scenes(list(sources.find_scenes(root.resolve(), [sources.RGBD])))
-    if entries := [entry for scene in scenes for entry in _entries(scene)]:
-        layouts = ", ".join(sorted({scene.layout for scene in scenes}))
-        yield collection_of_files("depth", layouts, entries, files_of=_files_of)
-
-
+# The layouts that hold each kind of example, for error messages.
 _LAYOUTS = {
     "flow": flow.NAMES,
     "stereo": stereo.NAMES,
@@ -105,24 +63,80 @@ _READERS = {
     "segmentation": ade.read,
     "classes": classes.read,
 }
+_MOST_CACHED_BYTES = 512e6
+_CHECKED_EXAMPLES = 8
+_MAX_CAMERAS = 8
 
 
-def _joined(found: list[Collection]) -> Collection | None:
-    if len(found) < 2:
-        return found[0] if found else None
-    readers = {each.entries[0].read: each.files_of for each in found}
-    return found[0]._replace(
+def _registered_depth(view: View, camera: Camera) -> np.ndarray:
+    """Returns the depth in the colour image's pixels, assuming that both cameras share a centre."""
+    assert view.read_depth and view.depth_camera
+    to_color = camera.matrix @ np.linalg.inv(view.depth_camera.matrix)
+    size = images.read_size(view.files[0])
+    return depth_label(sampling.warp(view.read_depth(), to_color, size, "nearest", border=0))
+
+
+def _read_rgbd(view: View, camera: Camera) -> Raw:
+    return {"first": view.files[0], "depth": functools.partial(_registered_depth, view, camera)}
+
+
+def _rgbd_files(entry: Entry) -> tuple[Path, ...]:
+    return entry.source[0].files
+
+
+def _color_camera(view: View) -> Camera:
+    """Returns the colour intrinsics or, if they are not stated, the depth camera's, resized."""
+    assert view.depth_camera
+    color, depth = map(images.read_size, view.files)
+    return view.camera or view.depth_camera.after(sampling.resize_matrix(depth, color))
+
+
+def _rgbd_entries(scene: Scene) -> Iterator[Entry]:
+    folder = captures.scene_folder(scene.path)
+    group = (
+        folder.relative_to(scene.root).as_posix() if scene.root in folder.parents else folder.name
+    )
+    for views in scene.sequences():
+        is_seven_scenes = scene.layout == seven_scenes.NAME
+        listed = captures.listed_split(views[0].files[0].parent) if is_seven_scenes else None
+        camera = _color_camera(views[0])
+        for view, split in zip(views, splits.split_capture(len(views)), strict=True):
+            entry = Entry(view.name, (listed or split,), _read_rgbd, (view, camera), group)
+            yield entry.posed(view.sequence, view.index, camera, view.cam_from_world)
+
+
+def read_rgbd_scenes(root: Path) -> Iterator[Collection]:
+    """Yields the frames of all posed RGB-D scenes below `root` as one collection, if any."""
+    scenes = sources.open_scenes(list(sources.find_scenes(root.resolve(), [sources.RGBD])))
+    if entries := [entry for scene in scenes for entry in _rgbd_entries(scene)]:
+        layouts = ", ".join(sorted({scene.layout for scene in scenes}))
+        yield collection_of_files("depth", layouts, entries, files_of=_rgbd_files)
+
+
+def _concatenate(parts: list[Collection]) -> Collection | None:
+    if len(parts) < 2:
+        return parts[0] if parts else None
+    readers = {part.entries[0].read: part.files_of for part in parts}
+    return parts[0]._replace(
         files_of=lambda entry: readers.get(entry.read, paths_in)(entry),
-        layout=", ".join(each.layout for each in found),
-        entries=[entry for each in found for entry in each.entries],
-        fingerprint=files.digest([each.fingerprint for each in found]),
-        depth_scales=[scale for each in found for scale in each.depth_scales],
+        layout=", ".join(part.layout for part in parts),
+        entries=[entry for part in parts for entry in part.entries],
+        fingerprint=files.digest([part.fingerprint for part in parts]),
+        depth_scales=[scale for part in parts for scale in part.depth_scales],
         camera=None,
     )
 
 
 class LabelledSource:
-    """A folder, a packed dataset, a TFDS name, or rooms, which are rendered `room_size` wide."""
+    """A source of labelled examples, as the user names it.
+
+    Args:
+        name: A folder, NYUv2's `.mat` file, a packed dataset, a TFDS name, or `rooms:...`.
+        room_size: The side in pixels at which rooms are rendered.
+
+    Attributes:
+        rooms: The numbers of the rooms, or None for any other source.
+    """
 
     def __init__(self, name: str, room_size: int):
         self.name, self._room_size = name, room_size
@@ -148,10 +162,11 @@ class LabelledSource:
     def _in_folder(self, kind: str) -> Iterator[Collection]:
         folder = self._folder
         if self._is_mat:
-            yield from nyu.read_mat(folder) if kind == "depth" else ()
+            if kind == "depth":
+                yield from nyu.read_mat(folder)
         elif kind == "depth":
             posed = list(read_rgbd_scenes(folder.root))
-            # TUM's folders have the names of NYUv2's.
+            # TUM's rgb/ and depth/ would also pass for NYUv2's folders.
             taken = {path.parent for c in posed for e in c.entries for path in c.files_of(e)}
             yield from (*posed, *nyu.read(folder, taken))
         elif kind in TASKONOMY:
@@ -163,36 +178,43 @@ class LabelledSource:
         if self.rooms:
             from croco_jax.data.rooms import dataset
 
-            return (
-                dataset.read(kind, self.rooms, self._room_size) if kind in dataset.KINDS else None
-            )
+            if kind not in dataset.KINDS:
+                return None
+            return dataset.read(kind, self.rooms, self._room_size)
         if (self._path / packed.MARKER).is_file():
             return packed.read_collection(self._path, kind)
         if (self._path / classes.TFDS_INFO).is_file():
             return classes.read_tfds(self._path) if kind == "classes" else None
-        return _joined(list(self._in_folder(kind)))
+        return _concatenate(list(self._in_folder(kind)))
 
     def first_of(self, kinds: Sequence[str]) -> Collection:
         """Returns the examples of the first of `kinds` that the source has."""
-        found = next(filter(None, map(self._find, kinds)), None)
-        if found is None:
-            raise InputError(self._lacks(kinds))
-        return found
+        collection = next(filter(None, map(self._find, kinds)), None)
+        if collection is None:
+            raise InputError(self._no_examples_message(kinds))
+        return collection
 
     def all_of(self, kinds: Sequence[str]) -> list[Collection]:
-        """Each of `kinds` or, without any, whatever there is. For reading in order."""
+        """Returns the examples of each of `kinds` or, if that is empty, of every kind there is.
+
+        Rooms are rendered as they are read, which is quick only in order.
+        """
         if unknown := set(kinds) - set(KINDS):
             raise InputError(f"{min(unknown)}: is no kind of example; these are {', '.join(KINDS)}")
-        # The folders of any other layout would pass for classes.
-        found = {kind: self._find(kind) for kind in kinds or KINDS if kinds or kind != "classes"}
-        if not kinds and not any(found.values()):
-            found["classes"] = self._find("classes")
-        missing = [kind for kind, collection in found.items() if not collection]
-        if missing if kinds else len(missing) == len(found):
-            raise InputError(self._lacks(missing))
-        return list(filter(None, found.values()))
+        if kinds:
+            by_kind = {kind: self._find(kind) for kind in kinds}
+            if missing := [kind for kind, collection in by_kind.items() if not collection]:
+                raise InputError(self._no_examples_message(missing))
+        else:
+            # Classes are the last resort: the folders of any other layout would pass for classes.
+            by_kind = {kind: self._find(kind) for kind in KINDS if kind != "classes"}
+            if not any(by_kind.values()):
+                by_kind["classes"] = self._find("classes")
+            if not any(by_kind.values()):
+                raise InputError(self._no_examples_message(list(by_kind)))
+        return list(filter(None, by_kind.values()))
 
-    def _lacks(self, kinds: Sequence[str]) -> str:
+    def _no_examples_message(self, kinds: Sequence[str]) -> str:
         layouts = dict.fromkeys(layout for kind in kinds for layout in _LAYOUTS[kind])
         return (
             f"{self.name}: has no examples of {' or '.join(kinds)}. These layouts are known "
@@ -200,18 +222,22 @@ class LabelledSource:
         )
 
 
-_MOST_CACHED_BYTES = 512e6
-_CHECKED = 8  # Examples.
-
-
 def check_examples(path: str, collection: Collection, entries: Sequence[Entry]) -> None:
-    """Reads a few, which refuses labels of another size. Scenes were validated when opened."""
-    some = [
+    """Decodes a few examples, to refuse labels of the wrong size and depth in the wrong unit.
+
+    The depth of scenes is not checked here, since they were validated when they were opened.
+
+    Args:
+        path: Names the dataset in messages.
+        collection: The collection that the examples belong to.
+        entries: The examples to sample from.
+    """
+    samples = [
         decode_sample(entry.name, entry.read(*entry.source))
-        for entry in evenly_spaced(entries, _CHECKED)
+        for entry in evenly_spaced(entries, _CHECKED_EXAMPLES)
     ]
     if collection.kind == "depth" and collection.depth_scales:
-        median = validation.check_depth(path, [sample["depth"] for sample in some])
+        median = validation.check_depth(path, [sample["depth"] for sample in samples])
         validation.report_depth(path, validation.depth_unit(collection.depth_scales), median)
 
 
@@ -220,7 +246,7 @@ def _folders(entry: Entry) -> list[str]:
 
 
 def _in_split(entries: Sequence[Entry], split: str) -> list[Entry]:
-    """A split is names, folders or ranges of frames, joined by +, that all must hold."""
+    """Returns the entries that meet all terms of `split`: names, folders or frames, joined by +."""
     for word in split.lower().split("+"):
         if frames := re.fullmatch(r"(\d+)-(\d+)", word):
             first, last = int(frames[1]), int(frames[2])
@@ -238,7 +264,15 @@ def _image_id(entry: Entry) -> int:
 
 
 class Record(NamedTuple):
-    """`load()` decodes it. Its arrays may be shared, and must not be changed."""
+    """One example as a task receives it.
+
+    Attributes:
+        name: The example's path within the dataset.
+        group: A subset for which results are also reported, such as a scene or Sintel's pass.
+        classes: The dataset's class names, if its labels are classes.
+        load: Returns the decoded sample (see `samples.py`). Its arrays may be cached, and must not
+            be changed.
+    """
 
     name: str
     group: str
@@ -247,13 +281,20 @@ class Record(NamedTuple):
 
 
 class LabelledDataset:
-    """A split of a dataset. A small one stays in memory once it is read.
+    """One split of a labelled dataset, as a sequence of `Record`s.
 
-    A sample from a capture also has its "camera": fx, fy, cx, cy.
+    A small dataset stays in memory once it is read. A sample from a posed scene also has the field
+    "camera": fx, fy, cx, cy in pixels.
 
     Attributes:
-        collection: All splits.
-        short_side: Larger samples are shrunk to it.
+        path: The dataset's folder or name.
+        collection: The examples of all splits.
+        split: The name of this split.
+        entries: The examples of this split.
+        short_side: Samples whose shorter side has more pixels are shrunk to it. None keeps their
+            size.
+        has_validation: Whether the dataset has a validation split.
+        fingerprint: A hash of the collection and of the examples in this split.
     """
 
     def __init__(
@@ -279,47 +320,59 @@ class LabelledDataset:
         short_side: int | None,
         find: Callable[[str, Sequence[str]], Collection],
     ) -> "LabelledDataset":
-        """Opens the examples that `find(path, kinds)` returns."""
-        path, own = splits.parse_path(path)
+        """Opens one split of a dataset, and checks a few of its examples.
+
+        Args:
+            path: The dataset. It may end in `@SPLIT`, which overrides `split`.
+            kinds: The kinds of example that the task accepts, in order of preference.
+            split: The split's name, or None for the default one for `use`.
+            use: What the split is for: "train", "validation" or "test".
+            short_side: Samples whose shorter side has more pixels are shrunk to it.
+            find: `find(path, kinds)` returns the examples of all splits.
+        """
+        path, split_in_path = splits.parse_path(path)
         collection = find(path, kinds)
         known = (name for entry in collection.entries for name in entry.splits)
         members = functools.partial(_in_split, collection.entries)
-        split, entries = splits.select(path, members, known, own or split, use)
+        split, entries = splits.select(path, members, known, split_in_path or split, use)
         check_examples(path, collection, entries)
         return cls(path, collection, split, entries, short_side)
 
     def __getstate__(self) -> dict[str, Any]:
-        """A loader process needs neither the other splits nor what has been read."""
+        """Leaves out the other splits and the cache, which a loader process does not need."""
         bare = Collection(*self.collection[:2], [], *self.collection[3:5])
         return vars(self) | {"collection": bare, "_cache": {}}
 
     def at_size(self, short_side: int | None) -> "LabelledDataset":
+        """Returns the same examples with another `short_side`."""
         return LabelledDataset(self.path, self.collection, self.split, self.entries, short_side)
 
     def describe(self) -> dict[str, Any]:
+        """Returns the path, layout, split and number of examples, for a result."""
         layout = self.collection.layout
         return {"path": self.path, "layout": layout, "split": self.split, "examples": len(self)}
 
     def image_ids(self) -> set[int]:
+        """Returns ids of a sample of the images, by name and by content (see `image_ids.py`)."""
         if self.collection.layout == rooms.LAYOUT:  # Other views of a room are not held out.
             return {image_ids.name_id(entry.name.partition("#")[0]) for entry in self.entries}
-        some = image_ids.sample(self.entries, lambda entry: entry.name, image_ids.MOST_FILES)
-        names = {image_ids.name_id(self.collection.fingerprint, entry.name) for entry in some}
-        is_file = isinstance(some[0].read(*some[0].source)["first"], Path)
-        return names | set(
-            host.map_in_threads(_image_id, some if is_file else some[: image_ids.MOST_RECORDS])
-        )
+        subset = image_ids.sample(self.entries, lambda entry: entry.name, image_ids.MAX_FILES)
+        names = {image_ids.name_id(self.collection.fingerprint, entry.name) for entry in subset}
+        is_file = isinstance(subset[0].read(*subset[0].source)["first"], Path)
+        hashed = subset if is_file else subset[: image_ids.MAX_RECORDS]
+        return names | set(host.map_in_threads(_image_id, hashed))
 
     def cameras(self) -> list[tuple[Camera, tuple[int, int]]]:
-        """Returns the intrinsics and image size of the known cameras, the commonest first."""
-        seen = collections.defaultdict(list)
+        """Returns the intrinsics and (height, width) of the known cameras, the commonest first."""
+        by_camera = collections.defaultdict(list)
         for entry in self.entries:
             if entry.view and entry.view.camera:
-                seen[entry.view.camera].append(entry)
-        common = sorted(seen, key=lambda camera: -len(seen[camera]))[:_CHECKED]
-        shapes = (seen[camera][0].read_field("first").shape for camera in common)
-        found = [(camera, (s[0], s[1])) for camera, s in zip(common, shapes, strict=True)]
-        return found or ([self.collection.camera] if self.collection.camera else [])
+                by_camera[entry.view.camera].append(entry)
+        if not by_camera:
+            return [self.collection.camera] if self.collection.camera else []
+        common = sorted(by_camera, key=lambda camera: -len(by_camera[camera]))[:_MAX_CAMERAS]
+        shapes = (by_camera[camera][0].read_field("first").shape for camera in common)
+        return [(camera, (s[0], s[1])) for camera, s in zip(common, shapes, strict=True)]
 
     def __len__(self) -> int:
         return len(self.entries)

@@ -1,6 +1,8 @@
-"""Samples as TFDS examples. Nothing is lost: images keep their bytes, and maps are compressed.
+"""The format of a packed dataset, which `croco-jax pack` writes.
 
-A packed dataset: `packed.json`, and for each kind a TFDS dataset with an index.
+The folder holds `packed.json` and, for each kind of example, a TFDS dataset with an `index.json`
+that lists the entries. Packing is lossless: JPEG and PNG images keep their bytes, and labels are
+compressed with zlib.
 """
 
 import functools
@@ -18,12 +20,15 @@ from croco_jax.formats import images
 from croco_jax.geometry.cameras import Camera
 from croco_jax.utils import files, host
 
-Fields = dict[str, tuple[str, list[int | None]]]  # Each one's type and shape.
+Fields = dict[str, tuple[str, list[int | None]]]  # The dtype and shape of each field of a sample.
 
+FORMAT = 1
+MARKER, INDEX, TFDS_NAME = "packed.json", "index.json", "croco_labelled"
 _JPEG, _PNG = b"\xff\xd8", b"\x89PNG"
 
 
 def fields_of(sample: Sample) -> Fields:
+    """Returns the dtype and shape of each field of `sample`, with None for height and width."""
     return {
         name: (array.dtype.name, [None, None, *array.shape[2:]] if array.ndim else [])
         for name, array in sample.items()
@@ -31,6 +36,7 @@ def fields_of(sample: Sample) -> Fields:
 
 
 def features(fields: Fields) -> Any:
+    """Returns the TFDS features of samples with these `fields`, plus a "name"."""
     import tensorflow_datasets as tfds
 
     def feature(name: str, dtype: str, shape: list[int | None]) -> Any:
@@ -45,11 +51,12 @@ def features(fields: Fields) -> Any:
 
 
 def serialize(features: Any, name: str, raw: Raw) -> bytes:
+    """Returns the sample `raw`, called `name`, as a serialised TFDS example with `features`."""
     example: dict[str, Any] = decode_sample(name, raw)
     for view in example.keys() & VIEWS:
-        given = raw[view].read_bytes() if isinstance(raw[view], Path) else raw[view]
-        usual = isinstance(given, bytes) and given.startswith((_JPEG, _PNG))
-        example[view] = given if usual else images.encode_png(example[view])
+        original = raw[view].read_bytes() if isinstance(raw[view], Path) else raw[view]
+        keeps_bytes = isinstance(original, bytes) and original.startswith((_JPEG, _PNG))
+        example[view] = original if keeps_bytes else images.encode_png(example[view])
     return features.serialize_example({"name": name, **example})
 
 
@@ -58,6 +65,7 @@ def _inflate(content: bytes, dtype: str, shape: list[int]) -> np.ndarray:
 
 
 def read_sample(records: ExampleReader, fields: Fields, index: int) -> Raw:
+    """Reads the sample with these `fields` at `index` in `records`, without decoding it."""
     stored, raw = records[index], {}
     for name, (dtype, shape) in fields.items():
         if name in VIEWS:
@@ -68,10 +76,6 @@ def read_sample(records: ExampleReader, fields: Fields, index: int) -> Raw:
         else:
             raw[name] = np.int64(stored[name].int64_list.value[0])
     return raw
-
-
-FORMAT = 1
-MARKER, INDEX, TFDS_NAME = "packed.json", "index.json", "croco_labelled"
 
 
 def _row(entry: Entry) -> list[Any]:
@@ -89,6 +93,15 @@ def _posed(entry: Entry, sequence: str, number: int, camera: list[float], pose: 
 def write_index(
     folder: Path, collection: Collection, fields: Fields, lengths: list[int], stamp: str
 ) -> None:
+    """Writes the `index.json` of one kind of example.
+
+    Args:
+        folder: The folder of that kind's shards.
+        collection: The examples, in the order of the records.
+        fields: The dtype and shape of each field.
+        lengths: The number of records in each shard.
+        stamp: A hash of the source files, by which packing again can tell that nothing has changed.
+    """
     index = {
         "format": FORMAT,
         "layout": collection.layout,
@@ -104,6 +117,7 @@ def write_index(
 
 
 def read_collection(root: Path, kind: str) -> Collection | None:
+    """Returns the examples of `kind` in the packed dataset `root`, or None if it has none."""
     marker, folder = files.read_json(root / MARKER), root / kind
     files.check_format(root / MARKER, marker, FORMAT)
     if kind not in marker["kinds"]:
@@ -121,7 +135,7 @@ def read_collection(root: Path, kind: str) -> Collection | None:
     for n, (name, splits, group, *view) in enumerate(index["entries"]):
         entry = Entry(name, tuple(splits), read_sample, (records, index["fields"], n), group)
         entries.append(_posed(entry, *view[0]) if view else entry)
-    found = Collection(kind, index["layout"], entries, index["fingerprint"], index["classes"])
+    collection = Collection(kind, index["layout"], entries, index["fingerprint"], index["classes"])
     if camera := index.get("camera"):
-        found = found._replace(camera=(Camera(*camera[0]), tuple(camera[1])))
-    return found._replace(depth_scales=[1])
+        collection = collection._replace(camera=(Camera(*camera[0]), tuple(camera[1])))
+    return collection._replace(depth_scales=[1])

@@ -1,10 +1,8 @@
-"""One stored pair, and its form as a TFDS example.
+"""Pair datasets for pre-training: their stored format, and reading them.
 
-One part of a pair dataset: a TFDS dataset of its own, made from one source.
-
-Reading a pair dataset: all the parts in its folder, as one sequence.
-
-The frame-stride curriculum: pairs from raw video, whose gap may grow as training goes on.
+A dataset is a folder with `dataset.json` and `parts/`. Each part is a TFDS dataset of its own, made
+from one source, with the manifest `part.json` and the table `pairs.csv`. `PairDataset` reads all
+parts as one sequence, and `StridedPairs` adds the frame-stride curriculum for raw video.
 """
 
 import bisect
@@ -29,9 +27,27 @@ from croco_jax.errors import InputError
 from croco_jax.formats import tables
 from croco_jax.utils import files, host
 
+FORMAT = 1
+MARKER, PARTS, UNFINISHED = "dataset.json", "parts", "unfinished"  # In a dataset's folder.
+MANIFEST, IMAGE_IDS = "part.json", "image_ids.txt"  # In a part's folder.
+CSV_HEADER = "first,second,overlap\n"
+_TFDS_NAME = "croco_pairs"
+_MAX_PARTS_WITH_IDS = 64  # The stored image ids of at most this many parts are read.
+
 
 class PairRecord(NamedTuple):
-    """Two JPEG images with their origin. The overlap is NaN where it is not known."""
+    """One stored pair of images.
+
+    Attributes:
+        first: The first image, as JPEG.
+        second: The second image, as JPEG.
+        scene: The name of the scene that both show.
+        first_name: The first image's name in its source.
+        second_name: The second image's name in its source.
+        first_index: The first image's frame number.
+        second_index: The second image's frame number.
+        overlap: Their co-visibility from 0 to 1, or NaN if it is unknown.
+    """
 
     first: bytes
     second: bytes
@@ -45,6 +61,7 @@ class PairRecord(NamedTuple):
 
 @functools.cache
 def features() -> Any:
+    """Returns the TFDS features of a `PairRecord`."""
     import tensorflow_datasets as tfds
 
     image = functools.partial(tfds.features.Image, shape=(None, None, 3), encoding_format="jpeg")
@@ -63,6 +80,7 @@ def features() -> Any:
 
 
 def serialize(record: PairRecord) -> bytes:
+    """Returns `record` as a serialised TFDS example."""
     return features().serialize_example(record._asdict())
 
 
@@ -82,24 +100,22 @@ def _parse(fields: Any) -> PairRecord:
     )
 
 
-FORMAT = 1
-MANIFEST, IMAGE_IDS = "part.json", "image_ids.txt"
-CSV_HEADER = "first,second,overlap\n"
-_NAME = "croco_pairs"
-
-
 class Part(NamedTuple):
-    """A folder and its `part.json`.
+    """One part of a pair dataset: its folder, and the content of its manifest `part.json`.
 
     Attributes:
-        shards: The number of records in each file.
-        digest: A hash of the images, in order.
-        content: A hash of the source, wherever it lies.
+        folder: The part's folder.
+        scene: The name of the scene that it was made from.
+        shards: The number of records in each shard.
+        digest: A hash of the stored images, in order.
+        content: A hash of the source, which does not depend on its location.
         signature: A hash of everything that the part was made from.
-        counts: Of what was dropped or is worth knowing.
-        shots: Of consecutive frames: the number of records in each unbroken run.
-        identity: `Source.identity`. Release 0.4.0 did not store this and the next.
-        hold_out_scenes: The share that decided its split.
+        settings: The settings that it was made with.
+        counts: Statistics for the summary, such as how many pairs were dropped and why.
+        shots: For consecutive frames, the number of records in each unbroken run.
+        identity: The source's `identity`. Release 0.4.0 did not store it.
+        hold_out_scenes: The fraction of held-out scenes that decided its split. Release 0.4.0 did
+            not store it.
     """
 
     folder: Path
@@ -116,40 +132,48 @@ class Part(NamedTuple):
 
     @property
     def split(self) -> str:
+        """Returns the name of the split that all the part's pairs are in."""
         return self.settings.get("split", TRAIN)
 
     @classmethod
     def read(cls, folder: Path) -> "Part":
+        """Reads the manifest of the part in `folder`."""
         stored = files.read_json(folder / MANIFEST)
         files.check_format(folder / MANIFEST, stored, FORMAT)
         return cls(folder, **{field: stored[field] for field in cls._fields[1:] if field in stored})
 
 
 class WrittenShard(NamedTuple):
+    """The summary of a shard that has been written.
+
+    Attributes:
+        length: The number of records.
+        digest: A hash of the images, in order.
+        table: The shard's rows of `pairs.csv`.
+        counts: The shard's contribution to `Part.counts`.
+    """
+
     length: int
     digest: str
-    table: str  # Its rows of pairs.csv.
+    table: str
     counts: Mapping[str, int] = {}
 
 
 def shard_path(folder: Path, index: int, count: int) -> Path:
-    return records.shard_path(folder, _NAME, index, count)
+    """Returns the path of shard `index` of `count`, in a part's `folder`."""
+    return records.shard_path(folder, _TFDS_NAME, index, count)
 
 
 def write_shard(path: Path, pairs: Iterable[PairRecord]) -> WrittenShard:
+    """Writes `pairs` to the shard `path`, and returns its summary."""
     digest, rows = hashlib.sha256(), []
 
     def serialized() -> Iterator[bytes]:
         for record in pairs:
             digest.update(record.first + record.second)
             overlap = "" if math.isnan(record.overlap) else f"{record.overlap:.4f}"
-            rows.append(
-                [
-                    tables.escape_formula(record.first_name),
-                    tables.escape_formula(record.second_name),
-                    overlap,
-                ]
-            )
+            names = map(tables.escape_formula, (record.first_name, record.second_name))
+            rows.append([*names, overlap])
             yield serialize(record)
 
     records.write_shard(path, serialized())
@@ -159,58 +183,68 @@ def write_shard(path: Path, pairs: Iterable[PairRecord]) -> WrittenShard:
 def write_part_metadata(
     part: Part, written: list[WrittenShard], image_id: Callable[[str], int] | None
 ) -> None:
-    """Writes what makes a folder of shards a TFDS dataset and a part."""
+    """Writes the files that make a folder of shards a TFDS dataset and a part, the manifest last.
+
+    Args:
+        part: The part, whose folder holds the shards.
+        written: The summary of each shard, in order.
+        image_id: Returns the id of a source image, given its name. If None, no ids are stored.
+    """
     description = "Co-visible image pairs. Read the images with SkipDecoding: they are JPEG."
-    records.write_tfds_metadata(part.folder, _NAME, FORMAT, features(), description, part.shards)
+    records.write_tfds_metadata(
+        part.folder, _TFDS_NAME, FORMAT, features(), description, part.shards
+    )
     files.write_atomically(
         part.folder / "pairs.csv", CSV_HEADER + "".join(s.table for s in written)
     )
     if image_id:
         rows = (row for shard in written for row in csv.reader(io.StringIO(shard.table)))
-        some = image_ids.sample(
-            {name for row in rows for name in row[:2]}, str, image_ids.MOST_FILES
+        subset = image_ids.sample(
+            {name for row in rows for name in row[:2]}, str, image_ids.MAX_FILES
         )
-        files.write_atomically(part.folder / IMAGE_IDS, image_ids.encode(map(image_id, some)))
+        files.write_atomically(part.folder / IMAGE_IDS, image_ids.encode(map(image_id, subset)))
     write_manifest(part)
 
 
 def write_manifest(part: Part) -> None:
+    """Writes the `part.json` of `part`."""
     stored = {field: value for field, value in part._asdict().items() if field != "folder"}
     files.write_json(part.folder / MANIFEST, {"format": FORMAT, **stored})
 
 
 def shots_of(table: str) -> list[int]:
-    """The lengths of the runs of rows in which each pair starts where the last one ended."""
-    lengths, last = [], None
+    """Returns the length of each unbroken run of consecutive frames in a `table` of pairs.
+
+    The table has rows of `pairs.csv`. Within a run, each pair starts where the previous one ended.
+    """
+    lengths, previous = [], None
     for first, second, _ in csv.reader(io.StringIO(table)):
-        lengths += [0] * (first != last)
-        lengths[-1], last = lengths[-1] + 1, second
+        if first != previous:
+            lengths.append(0)
+        lengths[-1] += 1
+        previous = second
     return lengths
 
 
-MARKER, PARTS, UNFINISHED = "dataset.json", "parts", "unfinished"
-
-
-_PARTS_IDENTIFIED = 64  # Whose images' ids are read.
-
-
 def part_name(place: str) -> str:
-    """Returns the name of a source's training part."""
+    """Returns the folder name of the training part of the source at `place`."""
     slug = re.sub(r"[^A-Za-z0-9_-]+", "_", Path(place.rpartition("#")[0] or place).name)
     return f"{slug[:60]}-{files.digest(place)[:8]}"
 
 
 def read_parts(folder: Path, whole: bool = True) -> list[Part]:
-    """Returns them in an order that does not depend on where the sources lay.
+    """Returns the parts of a dataset, in an order that does not depend on their sources' paths.
 
-    Unless they must be `whole`, a part that lacks its `part.json` is passed over.
+    Args:
+        folder: The dataset's folder.
+        whole: Whether a part without its `part.json` is an error. If not, it is skipped.
     """
     entries = files.list_folder(folder / PARTS) if (folder / PARTS).is_dir() else []
-    found = filter(None, host.map_in_threads(functools.partial(_part_in, whole), entries))
-    return sorted(found, key=lambda part: (part.scene, part.digest))
+    parts = filter(None, host.map_in_threads(functools.partial(_read_part, whole), entries))
+    return sorted(parts, key=lambda part: (part.scene, part.digest))
 
 
-def _part_in(whole: bool, entry: Path) -> Part | None:
+def _read_part(whole: bool, entry: Path) -> Part | None:
     try:
         return Part.read(entry)
     except (FileNotFoundError, NotADirectoryError):
@@ -223,33 +257,40 @@ def _part_in(whole: bool, entry: Path) -> Part | None:
 
 
 class PairDataset:
-    """Random access to records, from any thread. It can be sent to worker processes.
+    """One split of a pair dataset, as a sequence of `PairRecord`s.
+
+    Any thread may read it, and it can be sent to loader processes.
+
+    Args:
+        folder: The dataset's folder, on disk or in a bucket.
+        parts: The parts to read, in order.
+        split: The name of the split that they form.
 
     Attributes:
-        fingerprint: Equal for datasets of the same images in the same order, wherever they lie.
-        methods: By which its parts were made.
+        fingerprint: A hash of the images in their order, which does not depend on their location.
+        methods: The values of `pairs --method` that the parts were made with.
     """
 
-    def __init__(self, folder: Path, found: list[Part], split: str = splits.ALL):
+    def __init__(self, folder: Path, parts: list[Part], split: str = splits.ALL):
         lengths = {
             shard_path(part.folder, index, len(part.shards)): length
-            for part in found
+            for part in parts
             for index, length in enumerate(part.shards)
             if length
         }
         if not lengths:
             raise InputError(f"{folder}: holds no pairs")
         host.map_in_threads(records.require_shard, lengths)
-        self.path, self.split, self._parts, self.has_validation = str(folder), split, found, False
+        self.path, self.split, self._parts, self.has_validation = str(folder), split, parts, False
         self._shards = records.ExampleReader({str(p): n for p, n in lengths.items()}, self.path)
-        self.fingerprint = files.digest([part.digest for part in found])
-        self.methods = {part.settings.get("method", "mined") for part in found}
-        runs = (length for part in found for length in part.shots or [sum(part.shards)])
+        self.fingerprint = files.digest([part.digest for part in parts])
+        self.methods = {part.settings.get("method", "mined") for part in parts}
+        runs = (length for part in parts for length in part.shots or [sum(part.shards)])
         self._shots = [0, *itertools.accumulate(runs)]
 
     @classmethod
     def open(cls, path: str | Path, split: str | None = None, use: str = TRAIN) -> "PairDataset":
-        """Opens `split`, or else the one that is usual for `use`."""
+        """Opens `split` of the dataset at `path`, or else the default split for `use`."""
         folder = files.any_path(path)
         if not folder.is_dir():
             raise InputError(f"{folder}: no such folder")
@@ -264,50 +305,51 @@ class PairDataset:
                 f"{folder}: `croco-jax pairs` has not finished here; run it again, or delete "
                 f"{folder / UNFINISHED} to use the pairs made so far"
             )
-        found = read_parts(folder)
+        parts = read_parts(folder)
 
         def members(name: str) -> list[Part]:
             wanted = splits.split_named(name) or name.lower()
-            return [part for part in found if wanted in (part.split, splits.ALL)]
+            return [part for part in parts if wanted in (part.split, splits.ALL)]
 
-        if not found:
+        if not parts:
             raise InputError(f"{folder}: holds no pairs")
-        known = (part.split for part in found)
+        known = (part.split for part in parts)
         name, chosen = splits.select(str(folder), members, known, split, use, otherwise=TRAIN)
         dataset = cls(folder, chosen, name)
         dataset.has_validation = bool(members(splits.VALIDATION))
         return dataset
 
     def image_ids(self) -> set[int]:
-        """Identifies every part's stretch of its source, and for some parts the source's images.
+        """Returns ids of each part's range of source frames, and of a sample of source images.
 
-        Parts from release 0.4.0 have no list of those, so some stored images are hashed too.
+        Parts from release 0.4.0 have no list of source images, so some stored images are hashed
+        too.
         """
 
-        def of_stretch(part: Part) -> int:
+        def range_id(part: Part) -> int:
             if part.content.startswith("rooms:"):
                 return image_ids.name_id(part.scene)
             held_out = part.settings.get("hold_out_frames")
-            stretch = part.settings.get("frames"), held_out, held_out and part.split
-            return image_ids.name_id(part.content, *stretch)
+            frame_range = part.settings.get("frames"), held_out, held_out and part.split
+            return image_ids.name_id(part.content, *frame_range)
 
-        def listed(part: Part) -> set[int]:
+        def stored_ids(part: Part) -> set[int]:
             with contextlib.suppress(FileNotFoundError):
                 return image_ids.decode((part.folder / IMAGE_IDS).read_text())
             return set()
 
-        def of_record(index: int) -> set[int]:
-            with contextlib.suppress(InputError):  # Training names a damaged record.
+        def record_ids(index: int) -> set[int]:
+            with contextlib.suppress(InputError):  # Training reports a damaged record.
                 return set(map(image_ids.image_id, self[index][:2]))
             return set()
 
-        some = image_ids.sample(self._parts, lambda part: part.content, _PARTS_IDENTIFIED)
-        records = evenly_spaced(range(len(self)), image_ids.MOST_RECORDS)
-        found = *host.map_in_threads(listed, some), *host.map_in_threads(of_record, records)
-        return set(map(of_stretch, self._parts)).union(*found)
+        parts = image_ids.sample(self._parts, lambda part: part.content, _MAX_PARTS_WITH_IDS)
+        indices = evenly_spaced(range(len(self)), image_ids.MAX_RECORDS)
+        ids = *host.map_in_threads(stored_ids, parts), *host.map_in_threads(record_ids, indices)
+        return set(map(range_id, self._parts)).union(*ids)
 
     def shot_around(self, index: int) -> tuple[int, int]:
-        """The first record of the unbroken run that has this one, and the first after it."""
+        """Returns the start and the exclusive end of the unbroken run that holds record `index`."""
         number = bisect.bisect_right(self._shots, index)
         return self._shots[number - 1], self._shots[number]
 
@@ -315,7 +357,7 @@ class PairDataset:
         return len(self._shards)
 
     def __getitem__(self, index: int | slice) -> Any:
-        """A record, or a list of neighbours, which a bucket sends in one request."""
+        """Returns a record or, for a slice, a list of them, which a bucket sends in one request."""
         if not isinstance(index, slice):
             return self[index : index + 1][0]
         start, stop, _ = index.indices(len(self))
@@ -323,19 +365,32 @@ class PairDataset:
 
 
 class StrideCurriculum(NamedTuple):
-    """The longest gap starts at 1, and grows by `growth` after each `every` steps, to `most`."""
+    """A schedule for the longest gap between the two frames of a pair, which starts at 1.
+
+    Attributes:
+        every: The number of steps after which the gap grows.
+        growth: The number of frames by which it grows.
+        max_gap: Its limit in frames, or None.
+    """
 
     every: int
     growth: int
-    most: int | None
+    max_gap: int | None
 
     def longest(self, step: int) -> int:
+        """Returns the longest gap, in frames, at training step `step`."""
         gap = 1 + step // self.every * self.growth
-        return min(gap, self.most or gap)
+        return min(gap, self.max_gap or gap)
 
 
 class StridedPairs:
-    """A dataset of consecutive frames, whose records are decided by the step that reads them."""
+    """A dataset of consecutive video frames, paired at gaps that grow during training.
+
+    Args:
+        dataset: Pairs of consecutive frames, made with `pairs --method=consecutive`.
+        curriculum: The schedule of the longest gap.
+        path: Names the dataset in error messages.
+    """
 
     def __init__(self, dataset: PairDataset, curriculum: StrideCurriculum, path: str):
         if dataset.methods != {"consecutive"}:
@@ -354,7 +409,11 @@ class StridedPairs:
         return self._dataset[index]
 
     def at_step(self, index: int, step: int, rng: np.random.Generator) -> PairRecord:
-        """From record `index` on, as far as its shot allows, with a gap that is uniform."""
+        """Returns a pair that starts at record `index`, with a gap that `rng` draws uniformly.
+
+        The gap is at most the curriculum's at `step`. A pair never crosses a cut: near the end of a
+        shot, it starts earlier.
+        """
         start, stop = self._dataset.shot_around(index)
         gap = 1 + int(rng.integers(min(self._curriculum.longest(step), stop - start)))
         index = min(index, stop - gap)

@@ -1,13 +1,12 @@
-"""Processes that fill batches in place.
+"""The input pipeline: batches for training and evaluation.
 
-Each fills its own rows of every batch, in a ring of a few batches. So memory does not grow with the
-number of workers, nothing is copied between processes, and the ring, a file that is unlinked from
-the start, cannot outlive a killed run. Grain's workers offer none of the three.
+Order and augmentation depend only on the seed and on an example's position in the stream, so a run
+resumes by seeking, and the number of threads, workers or hosts changes nothing.
 
-Batches for training and evaluation.
-
-Order and augmentation depend only on the seed and on an example's position in the stream, so a
-run resumes by seeking, and the number of threads, workers or hosts changes nothing.
+Grain shuffles and mixes the datasets, but the loader processes are our own. Each fills its rows of
+every batch in place, in a ring buffer of a few batches. So memory does not grow with the number of
+workers, nothing is copied between processes, and the buffer, a file that is unlinked from the
+start, cannot outlive a killed run. Grain's workers offer none of the three.
 """
 
 import bisect
@@ -34,111 +33,50 @@ from croco_jax.formats.images import UnreadableImageError
 from croco_jax.utils import buckets, files, host
 
 Example = dict[str, np.ndarray]
-Source = Callable[[np.ndarray], Iterator[Example]]  # Gives those rows of batch after batch.
+Prepare = Callable[[Any, np.random.Generator], Example]  # Decodes and augments a record.
+ExampleSource = Callable[[np.ndarray], Iterator[Example]]  # Yields the given rows of each batch.
 
-_RING = 4
-
-
-def _as_arrays(memory: dict[str, Any], blank: Example) -> list[Example]:
-    return [
-        {
-            name: np.frombuffer(memory[name], like.dtype).reshape(_RING, -1, *like.shape)[slot]
-            for name, like in blank.items()
-        }
-        for slot in range(_RING)
-    ]
-
-
-def fill_batch(batch: Example, places: range, examples: Iterator[Example]) -> None:
-    for place in places:
-        for name, array in next(examples).items():
-            batch[name][place] = array
-
-
-def _work(parent: Connection, memory: dict[str, Any], job: bytes) -> None:
-    # A scheduler signals every process, and the trainer needs batches until it has saved.
-    signal.signal(signal.SIGTERM, signal.SIG_IGN)
-    signal.signal(signal.SIGINT, signal.SIG_IGN)
-    host.start_worker()
-    # Before the job is unpickled, which imports JAX and OpenCV.
-    os.environ.update(JAX_PLATFORMS="cpu", CUDA_VISIBLE_DEVICES="", OPENCV_FOR_THREADS_NUM="1")
-    os.environ.pop("JAX_COORDINATOR_ADDRESS", None)
-    with contextlib.suppress(EOFError, ConnectionError):  # The parent is gone.
-        try:
-            source, blank, rows, places = pickle.loads(job)
-            examples = source(rows)
-            for batch in itertools.cycle(_as_arrays(memory, blank)):
-                parent.recv()
-                fill_batch(batch, places, examples)
-                parent.send(None)
-        except Exception as error:
-            error.add_note(f"In a loader process:\n{traceback.format_exc()}")
-            parent.send(error)
-            while True:  # Unread requests would reset the connection, and lose the error.
-                parent.recv()
-
-
-def worker_batches(
-    source: Source, blank: Example, rows: np.ndarray, count: int, workers: int
-) -> Generator[Example, None, None]:
-    """`count` batches of `rows`. Each is overwritten once the next is asked for."""
-    context = multiprocessing.get_context("spawn")
-    memory = {
-        n: context.RawArray("B", _RING * len(rows) * like.nbytes) for n, like in blank.items()
-    }
-    ring, pipes = _as_arrays(memory, blank), []
-    bounds = np.linspace(0, len(rows), min(workers, len(rows)) + 1).astype(int).tolist()
-    with contextlib.ExitStack() as stack:
-        for start, stop in itertools.pairwise(bounds):
-            ours, theirs = context.Pipe()
-            job = pickle.dumps((source, blank, rows[start:stop], range(start, stop)))
-            process = context.Process(target=_work, args=(theirs, memory, job), daemon=True)
-            with theirs:
-                process.start()
-            pipes.append(stack.enter_context(ours))
-            stack.callback(process.join)
-            stack.callback(process.kill)
-        asked = 0
-        for number in range(count):
-            try:
-                for pipe, _ in itertools.product(pipes, range(asked, min(count, number + _RING))):
-                    pipe.send(None)
-                asked, errors = number + _RING, [pipe.recv() for pipe in pipes]
-            except (EOFError, ConnectionError):
-                raise RunError("a loader process has died, perhaps for lack of memory") from None
-            if any(errors):
-                raise next(filter(None, errors))
-            yield ring[number % _RING]
-
-
-Prepare = Callable[[Any, np.random.Generator], Example]
-
-_ORDER, _AUGMENTATION, _SCHEDULE = 0, 1, 2  # Keep the random streams of one seed apart.
-_RECORDS_UNDER_WAY = 128  # From a bucket: what one core uses in a tenth of a second.
-# With more than so many and this share, a disk is gone or a dataset ruined.
-_UNREADABLE_AT_FIRST, _UNREADABLE = 4, 0.01
+_ORDER, _AUGMENTATION, _SCHEDULE = 0, 1, 2  # These keep the random streams of one seed apart.
+_RING_SIZE = 4  # Batches.
+# Records requested from a bucket at once: what one core uses in a tenth of a second.
+_RECORDS_IN_FLIGHT = 128
+# More unreadable images than this count plus this fraction mean a lost disk or a ruined dataset.
+_MAX_UNREADABLE_COUNT, _MAX_UNREADABLE_FRACTION = 4, 0.01
 
 _warn_once = functools.cache(logging.getLogger(__name__).warning)
 
 
 class Dataset(Protocol):
+    """A sequence of records, which a task turns into examples.
+
+    Attributes:
+        fingerprint: A hash of the records, by which a resumed run notices changed data.
+    """
+
     fingerprint: str
 
     def __len__(self) -> int: ...
 
     def __getitem__(self, index: int | slice) -> Any:
-        """A record or, as from a list, several."""
+        """Returns a record or, for a slice, a list of records."""
 
 
 @runtime_checkable
 class Scheduled(Protocol):
     """A dataset whose training records also depend on the step that takes them."""
 
-    def at_step(self, index: int, step: int, rng: np.random.Generator) -> Any: ...
+    def at_step(self, index: int, step: int, rng: np.random.Generator) -> Any:
+        """Returns record `index` for training step `step`, with all randomness from `rng`."""
 
 
 class Mixture(NamedTuple):
-    """Datasets and their shares of a batch. Without weights, every example is as likely."""
+    """The datasets that a run trains on, with their sampling weights.
+
+    Attributes:
+        datasets: The datasets.
+        weights: Each dataset's relative part of a batch. If None, all examples are equally likely.
+        in_bucket: Whether any dataset is in a bucket, so that records must be prefetched.
+    """
 
     datasets: list[Dataset]
     weights: list[float] | None
@@ -146,7 +84,13 @@ class Mixture(NamedTuple):
 
     @classmethod
     def open(cls, paths: str, open_dataset: Callable[[str], Dataset], key: str) -> "Mixture":
-        """`paths` is the value of the config's `key`: `a,b` or, with weights, `a:3,b:1`."""
+        """Opens the datasets that a config key lists.
+
+        Args:
+            paths: The key's value: `a,b` or, with weights, `a:3,b:1`.
+            open_dataset: Opens one path.
+            key: The key's name, for error messages.
+        """
         entries = split_paths(paths, key)
         if not entries:
             raise InputError(f"{key} is not set; give a dataset with --config.{key}=DIR")
@@ -157,12 +101,14 @@ class Mixture(NamedTuple):
 
     @property
     def size(self) -> int:
-        """The examples in an epoch."""
+        """Returns the number of examples in an epoch."""
         return sum(map(len, self.datasets))
 
     def identity(self) -> str:
-        """What decides the stream of examples, in words."""
-        weights = [f", weight {w:g}" for w in self.weights or []] or [""] * len(self.datasets)
+        """Returns the sizes, fingerprints and weights in words, which a resumed run must match."""
+        weights = [""] * len(self.datasets)
+        if self.weights:
+            weights = [f", weight {weight:g}" for weight in self.weights]
         return "; ".join(
             f"{len(dataset)} examples with fingerprint {dataset.fingerprint}{weight}"
             for dataset, weight in zip(self.datasets, weights, strict=True)
@@ -174,7 +120,10 @@ def _is_local_folder(path: str) -> bool:
 
 
 def split_paths(paths: str, key: str) -> list[tuple[str, float | None]]:
-    """Each dataset's path and weight. A local folder's name may hold a comma or a colon."""
+    """Parses `paths`, the value of the config's `key`, into each dataset's path and weight.
+
+    The name of an existing local folder may hold a comma or a colon.
+    """
     entries = [paths] if _is_local_folder(paths) else paths.split(",")
     return [_split_weight(entry.strip(), key) for entry in entries if entry.strip()]
 
@@ -211,7 +160,7 @@ class _Blocks:
 
 
 def _shuffled_blocks(mixture: Mixture, size: int, seed: int) -> Any:
-    """A `grain.MapDataset` without end."""
+    """Returns an endless `grain.MapDataset` of shuffled blocks of `size` records."""
     import grain
 
     def endless(dataset: Any, number: int) -> Any:
@@ -227,10 +176,19 @@ def _shuffled_blocks(mixture: Mixture, size: int, seed: int) -> Any:
 
 
 class Stream(NamedTuple):
-    """The training examples of `steps`. It can be sent to worker processes.
+    """The training examples of a range of steps. It can be sent to loader processes.
 
-    Each row of the batch draws a block of `block_size` records, and takes one of them a step. So a
-    block costs one request, and yet no batch has two examples from it.
+    Each row of the batch draws a block of neighbouring records, and takes one of them per step. So
+    a block costs one request, and yet no batch has two examples from it.
+
+    Attributes:
+        mixture: The datasets.
+        prepare: Decodes and augments a record, with all randomness from the generator that it is
+            given.
+        batch_size: The global batch size.
+        seed: Decides the order and the augmentation.
+        steps: The training steps.
+        block_size: The number of records in a block.
     """
 
     mixture: Mixture
@@ -241,37 +199,45 @@ class Stream(NamedTuple):
     block_size: int = 1
 
     def examples(self, rows: np.ndarray) -> Generator[Example, None, None]:
-        """Reads only `rows` of each batch."""
+        """Yields the examples in `rows` of each global batch, and reads no others."""
         import grain
 
-        size, own = self.block_size, rows.tolist()
-        shuffled, first = _shuffled_blocks(self.mixture, size, self.seed), self.steps.start // size
+        size, local_rows = self.block_size, rows.tolist()
+        shuffled, first_draw = (
+            _shuffled_blocks(self.mixture, size, self.seed),
+            self.steps.start // size,
+        )
 
         def read(number: int) -> list[Any]:
-            draw, row = divmod(number, len(own))
-            block = shuffled[position := (first + draw) * self.batch_size + own[row]]
+            draw, row = divmod(number, len(local_rows))
+            block = shuffled[position := (first_draw + draw) * self.batch_size + local_rows[row]]
             if isinstance(block[0], functools.partial):
                 rng = np.random.default_rng([self.seed, _SCHEDULE, position])
-                return [at_step((first + draw) * size, rng) for at_step in block]
+                return [at_step((first_draw + draw) * size, rng) for at_step in block]
             return block
 
-        numbers = range((math.ceil(self.steps.stop / size) - first) * len(own))
+        numbers = range((math.ceil(self.steps.stop / size) - first_draw) * len(local_rows))
         prepared = self._preparer(shuffled)
-        found: Any = (read(number) for number in numbers)
+        block_stream: Any = (read(number) for number in numbers)
         if self.mixture.in_bucket:
-            threads = max(8, _RECORDS_UNDER_WAY // size)
-            options = grain.ReadOptions(threads, prefetch_buffer_size=len(own) + threads)
-            found = iter(grain.MapDataset.range(len(numbers)).map(read).to_iter_dataset(options))
-        with contextlib.closing(found):
+            threads = max(8, _RECORDS_IN_FLIGHT // size)
+            options = grain.ReadOptions(threads, prefetch_buffer_size=len(local_rows) + threads)
+            block_stream = iter(
+                grain.MapDataset.range(len(numbers)).map(read).to_iter_dataset(options)
+            )
+        with contextlib.closing(block_stream):
             for step in self.steps:
                 if step == self.steps.start or step % size == 0:
-                    blocks = list(itertools.islice(found, len(own)))
-                for row, block in zip(own, blocks, strict=True):
+                    blocks = list(itertools.islice(block_stream, len(local_rows)))
+                for row, block in zip(local_rows, blocks, strict=True):
                     position = step * self.batch_size + row
                     yield prepared(block[(step + row) % len(block)], position)
 
     def _preparer(self, shuffled: Any) -> Callable[[Any, int], Example]:
-        """One bad file among thousands must not end a run, so a later example stands in for it."""
+        """Returns `prepare` for a record and its position, with a fallback for unreadable images.
+
+        One bad file among thousands must not end a run, so a later example stands in for it.
+        """
         counts = collections.Counter[str]()
 
         def prepared(record: Any, position: int) -> Example:
@@ -282,7 +248,8 @@ class Stream(NamedTuple):
                     return self.prepare(record, np.random.default_rng(seed))
                 except UnreadableImageError as error:
                     counts["unreadable"] += 1
-                    if counts["unreadable"] > _UNREADABLE_AT_FIRST + _UNREADABLE * counts["all"]:
+                    allowed = _MAX_UNREADABLE_COUNT + _MAX_UNREADABLE_FRACTION * counts["all"]
+                    if counts["unreadable"] > allowed:
                         raise
                     _warn_once(f"Left out {error}")
                 position += self.batch_size + 1
@@ -293,15 +260,107 @@ class Stream(NamedTuple):
     def batches(
         self, blank: Example, rows: np.ndarray, processes: int = 0
     ) -> Generator[Example, None, None]:
-        """A batch may be overwritten once the next is asked for. `blank` gives the shapes."""
+        """Yields the local batch of each step. It may be overwritten once the next is requested.
+
+        Args:
+            blank: An example with the shapes and dtypes of all examples.
+            rows: The rows of the global batch that this host reads.
+            processes: The number of loader processes. With 0, this process reads.
+        """
         if processes:
             yield from worker_batches(self.examples, blank, rows, len(self.steps), processes)
             return
         batch = {name: np.empty((len(rows), *a.shape), a.dtype) for name, a in blank.items()}
         with contextlib.closing(self.examples(rows)) as examples:
             for _ in self.steps:
-                fill_batch(batch, range(len(rows)), examples)
+                _fill_batch(batch, range(len(rows)), examples)
                 yield batch
+
+
+def _ring_batches(memory: dict[str, Any], blank: Example) -> list[Example]:
+    """Returns the batches of the ring buffer, as views of the shared `memory`."""
+    return [
+        {
+            name: np.frombuffer(memory[name], like.dtype).reshape(_RING_SIZE, -1, *like.shape)[slot]
+            for name, like in blank.items()
+        }
+        for slot in range(_RING_SIZE)
+    ]
+
+
+def _fill_batch(batch: Example, batch_rows: range, examples: Iterator[Example]) -> None:
+    for row in batch_rows:
+        for name, array in next(examples).items():
+            batch[name][row] = array
+
+
+def _run_worker(parent: Connection, memory: dict[str, Any], job: bytes) -> None:
+    """Runs a loader process, which fills its rows of one batch for each request from `parent`."""
+    # A scheduler signals every process, and the trainer needs batches until it has saved.
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    host.start_worker()
+    # Before the job is unpickled, which imports JAX and OpenCV.
+    os.environ.update(JAX_PLATFORMS="cpu", CUDA_VISIBLE_DEVICES="", OPENCV_FOR_THREADS_NUM="1")
+    os.environ.pop("JAX_COORDINATOR_ADDRESS", None)
+    with contextlib.suppress(EOFError, ConnectionError):  # The parent is gone.
+        try:
+            source, blank, rows, batch_rows = pickle.loads(job)
+            examples = source(rows)
+            for batch in itertools.cycle(_ring_batches(memory, blank)):
+                parent.recv()
+                _fill_batch(batch, batch_rows, examples)
+                parent.send(None)
+        except Exception as error:
+            error.add_note(f"In a loader process:\n{traceback.format_exc()}")
+            parent.send(error)
+            while True:  # Unread requests would reset the connection, and lose the error.
+                parent.recv()
+
+
+def worker_batches(
+    source: ExampleSource, blank: Example, rows: np.ndarray, count: int, workers: int
+) -> Generator[Example, None, None]:
+    """Yields batches that loader processes fill. Each is overwritten once the next is requested.
+
+    Args:
+        source: Yields the examples of the given rows, batch after batch. It must be picklable.
+        blank: An example with the shapes and dtypes of all examples.
+        rows: The rows of the global batch that this host reads.
+        count: The number of batches.
+        workers: The number of processes, of which at most one per row is started.
+    """
+    context = multiprocessing.get_context("spawn")
+    memory = {
+        n: context.RawArray("B", _RING_SIZE * len(rows) * like.nbytes) for n, like in blank.items()
+    }
+    ring, pipes = _ring_batches(memory, blank), []
+    bounds = np.linspace(0, len(rows), min(workers, len(rows)) + 1).astype(int).tolist()
+    with contextlib.ExitStack() as stack:
+        for start, stop in itertools.pairwise(bounds):
+            parent_end, child_end = context.Pipe()
+            job = pickle.dumps((source, blank, rows[start:stop], range(start, stop)))
+            process = context.Process(
+                target=_run_worker, args=(child_end, memory, job), daemon=True
+            )
+            with child_end:
+                process.start()
+            pipes.append(stack.enter_context(parent_end))
+            stack.callback(process.join)
+            stack.callback(process.kill)
+        requested = 0
+        for number in range(count):
+            try:
+                for pipe, _ in itertools.product(
+                    pipes, range(requested, min(count, number + _RING_SIZE))
+                ):
+                    pipe.send(None)
+                requested, errors = number + _RING_SIZE, [pipe.recv() for pipe in pipes]
+            except (EOFError, ConnectionError):
+                raise RunError("a loader process has died, perhaps for lack of memory") from None
+            if any(errors):
+                raise next(filter(None, errors))
+            yield ring[number % _RING_SIZE]
 
 
 def evaluation_batch(
@@ -310,9 +369,16 @@ def evaluation_batch(
     count: int,
     numbers: np.ndarray,
 ) -> Example:
-    """Some of `count` examples, which are evenly spread over the datasets.
+    """Returns one batch of an evaluation on `count` examples, evenly spread over the datasets.
 
-    `numbers` from `count` on are padding, for which "real" is False.
+    Args:
+        datasets: The datasets, which are read as one sequence.
+        example_at: Returns a dataset's example at an index.
+        count: The number of examples in the whole evaluation.
+        numbers: Which of those examples the batch holds. Numbers from `count` on are padding.
+
+    Returns:
+        The stacked examples, and the mask "real", which is False for padding.
     """
     starts = [0, *itertools.accumulate(map(len, datasets))]
 

@@ -1,4 +1,4 @@
-"""ArrayRecord files of a TFDS dataset: writing them, and reading them as one sequence."""
+"""The ArrayRecord shards of a TFDS dataset: writing them, and reading them as one sequence."""
 
 import bisect
 import itertools
@@ -11,34 +11,41 @@ from typing import Any
 from croco_jax.errors import InputError
 from croco_jax.utils import buckets, files, host
 
-_LOCAL = "readahead_buffer_size:0,max_parallelism:0"
-# Neighbouring records come in one request, of up to this size. ArrayRecord's own data source
-# cannot be told so.
-_IN_BUCKET = "readahead_buffer_size:8M,max_parallelism:0,footer_prefetch_bytes:128k"
+_LOCAL_OPTIONS = "readahead_buffer_size:0,max_parallelism:0"
+# Neighbouring records come in one request, of up to this size. ArrayRecord's own data source has
+# no such option.
+_BUCKET_OPTIONS = "readahead_buffer_size:8M,max_parallelism:0,footer_prefetch_bytes:128k"
 _SPLIT = "train"
 
 
 def shard_path(folder: Path, dataset: str, index: int, count: int) -> Path:
+    """Returns the path that TFDS gives shard `index` of `count`, for `dataset` in `folder`."""
     return folder / f"{dataset}-{_SPLIT}.array_record-{index:05d}-of-{count:05d}"
 
 
 def require_shard(shard: Path) -> None:
+    """Raises an `InputError` if the file `shard` is missing."""
     if not shard.exists():
         raise InputError(f"{shard}: is missing from the dataset")
 
 
 def scratch(out: Path, name: str) -> Path:
-    """Where to write the shards of `out` first. ArrayRecord cannot write to a bucket."""
+    """Returns the local folder in which the shards of the dataset `out` are written first.
+
+    That is its subfolder `name`, or a cache folder if `out` is in a bucket, to which ArrayRecord
+    cannot write.
+    """
     if buckets.is_bucket_path(out):
         return host.cache_folder() / "uploads" / files.digest(str(out))
     return out / name
 
 
 def write_shard(shard: Path, records: Iterable[bytes]) -> None:
+    """Writes serialised `records` to the file `shard`, and flushes it to disk."""
     from array_record.python.array_record_module import ArrayRecordWriter
 
     shard.parent.mkdir(exist_ok=True)
-    # A record a group allows random access. What is stored does not compress further.
+    # One record per group allows random access. The records do not compress further.
     writer = ArrayRecordWriter(str(shard), "group_size:1,uncompressed")
     try:
         for record in records:
@@ -52,7 +59,16 @@ def write_shard(shard: Path, records: Iterable[bytes]) -> None:
 def write_tfds_metadata(
     folder: Path, dataset: str, version: int, features: Any, description: str, lengths: list[int]
 ) -> None:
-    """Writes what makes a folder of shards a TFDS dataset."""
+    """Writes the metadata that makes a folder of shards a TFDS dataset.
+
+    Args:
+        folder: Holds the shards, named by `shard_path`.
+        dataset: The TFDS name.
+        version: The major version.
+        features: The `tfds.features.FeaturesDict` of an example.
+        description: The text that TFDS shows for the dataset.
+        lengths: The number of records in each shard.
+    """
     import tensorflow_datasets as tfds
 
     identity = tfds.core.DatasetIdentity(
@@ -105,7 +121,7 @@ class ExampleReader:
         with self._locks[number]:
             if self._readers[number] is None:
                 path = self._paths[number]
-                options = _IN_BUCKET if buckets.is_bucket_path(path) else _LOCAL
+                options = _BUCKET_OPTIONS if buckets.is_bucket_path(path) else _LOCAL_OPTIONS
                 reader = self._open(path, options, file_reader_buffer_size=32768)
                 if not reader.ok():
                     reader.close()  # Raises what went wrong.

@@ -1,6 +1,5 @@
-"""Finding the scenes in what a user names, and opening them. Every verb does it here."""
+"""Finding the scenes in a folder or file that the user names, and opening them, for every verb."""
 
-import dataclasses
 import functools
 import os
 from collections.abc import Callable, Iterator, Sequence
@@ -21,15 +20,17 @@ from croco_jax.data.scene import ReadOptions, Scene, evenly_spaced
 from croco_jax.errors import InputError
 from croco_jax.utils import files, host
 
-_VALIDATED = 8  # Sequences of a published stereo dataset, which has thousands of them.
+_MAX_PUBLISHED_VALIDATED = 8  # A published stereo dataset has thousands of sequences.
 
 
 class SceneLayout(NamedTuple):
-    """A form in which a scene is stored.
+    """An on-disk layout of a scene, with its reader.
 
     Attributes:
-        recognizes: Takes a folder and its entries, or a file and none.
-        read: Takes the scene's path, and the folder to which its views' names are relative.
+        recognizes: Tells whether a path has this layout, given a folder and its entries, or a file
+            and an empty list.
+        read: Reads the scene, given its path, the folder to which the names of its views are
+            relative, and the options.
         nested: Whether folders below the scene's may hold other scenes.
     """
 
@@ -49,7 +50,13 @@ VIDEO = SceneLayout(video_frames.recognizes, video_frames.read_scene)
 
 
 class SceneLocation(NamedTuple):
-    """Where a scene lies. It is cheap to find, and can be sent to another process to be opened."""
+    """Where a scene is stored: cheap to find, and to send to another process that opens it.
+
+    Attributes:
+        layout: The layout that was recognised.
+        path: The scene's folder or file.
+        root: The folder that the user named, which is `path` or above it.
+    """
 
     layout: SceneLayout
     path: Path
@@ -57,49 +64,59 @@ class SceneLocation(NamedTuple):
 
     @property
     def name(self) -> str:
-        """Its path, beginning with the name of the folder that the user gave."""
+        """Returns the scene's path, beginning with the name of the folder that the user gave."""
         return scene_name(self.path, self.root)
 
 
 def scene_name(path: Path, root: Path) -> str:
+    """Returns `path` relative to the parent of `root`, with forward slashes."""
     return (Path(Path(os.path.normpath(root.absolute())).name) / path.relative_to(root)).as_posix()
 
 
 def recognize(
     path: Path, entries: list[Path], root: Path, layouts: Sequence[SceneLayout]
 ) -> SceneLocation | None:
-    """Returns the scene at `path`, by the first of `layouts` that fits."""
+    """Returns the location of the scene at `path`, or None if no layout fits.
+
+    Args:
+        path: A folder or a file.
+        entries: The folder's entries, or an empty list for a file.
+        root: The folder that the user named.
+        layouts: The layouts to try, in order of preference.
+    """
     layout = next((layout for layout in layouts if layout.recognizes(path, entries)), None)
     return SceneLocation(layout, path, root) if layout else None
 
 
 def find_scenes(root: Path, layouts: Sequence[SceneLayout]) -> Iterator[SceneLocation]:
-    """Yields the scenes in a folder and, to any depth, below it."""
+    """Yields the scenes with any of `layouts` in the folder `root` and, to any depth, below it."""
     if not root.is_dir():
         raise InputError(f"{root}: {'is not a folder' if root.exists() else 'no such folder'}")
     for folder, entries in files.walk_listings(root):
-        if found := recognize(folder, entries, root, layouts):
-            yield found
-            if not found.layout.nested:
+        if location := recognize(folder, entries, root, layouts):
+            yield location
+            if not location.layout.nested:
                 entries.clear()
 
 
-def _read(reading: ReadOptions, location: SceneLocation) -> Scene:
-    scene = location.layout.read(location.path, location.root, reading)
-    if scene.listed is None and scene.video is None:
-        scene = dataclasses.replace(scene, listed=[view.index for view in scene.views])
-    return reading.amend(scene) if reading.amend else scene
+def _read(options: ReadOptions, location: SceneLocation) -> Scene:
+    scene = location.layout.read(location.path, location.root, options)
+    return options.amend(scene) if options.amend else scene
 
 
 def open_scenes(
-    locations: Sequence[SceneLocation], reading: ReadOptions | None = None
+    locations: Sequence[SceneLocation], options: ReadOptions | None = None
 ) -> list[Scene]:
-    """Reads scenes and validates them. A mistake that would give wrong results is refused."""
+    """Reads the scenes at `locations` with `options`, and validates them.
+
+    Raises:
+        InputError: If a scene has a mistake that would give wrong results (see `validation.py`).
+    """
     with host.thread_pool() as pool:
         run = pool.map if len(locations) > 1 else map
-        scenes = list(run(functools.partial(_read, reading or ReadOptions()), locations))
+        scenes = list(run(functools.partial(_read, options or ReadOptions()), locations))
         published = [scene for scene in scenes if scene.layout in stereo_footage.PUBLISHED]
-        own = [scene for scene in scenes if scene.layout not in stereo_footage.PUBLISHED]
-        checked = [*own, *evenly_spaced(published, _VALIDATED)]
+        others = [scene for scene in scenes if scene.layout not in stereo_footage.PUBLISHED]
+        checked = [*others, *evenly_spaced(published, _MAX_PUBLISHED_VALIDATED)]
         validation.report(checked, list(run(validation.validate, checked)))
     return scenes

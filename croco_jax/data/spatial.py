@@ -1,8 +1,8 @@
-"""Moving a sample's pixels, and with them its labels, flow and intrinsics.
+"""Geometric augmentation on the host: resizing, warping, flipping and cropping.
 
-Random zooms, flips and crops of labelled samples.
-
-Random changes to uint8 images, on the host.
+Functions of a sample move its labels, flow and intrinsics with its pixels. Functions of plain
+images serve pre-training, which has no labels. A size is (height, width), and a homography maps
+pixels (x, y) of the input to pixels of the output.
 """
 
 import math
@@ -20,20 +20,29 @@ from croco_jax.geometry import sampling
 from croco_jax.geometry.cameras import Camera
 from croco_jax.geometry.sampling import Homography, Size
 
+Chance = Annotated[float, pydantic.Field(ge=0, le=1)]  # A probability.
+_Factor = Annotated[float, pydantic.Field(ge=0.01, le=100)]
+# The range of a random factor, whose ends may be given in either order.
+Factors = Annotated[
+    tuple[_Factor, _Factor], pydantic.AfterValidator(lambda pair: tuple(sorted(pair)))
+]
+_Amount = pydantic.NonNegativeFloat
+
 
 def resize_sample(sample: Sample, size: Size) -> Sample:
-    """Labels take the nearest pixel's value."""
-    old = sample["first"].shape[:2]
-    factors, result = np.divide(size, old)[::-1].astype(np.float32), dict(sample)
-    for name, array in sample.items() if size != old else ():
+    """Resizes `sample` to `size`. Labels take the nearest pixel's value, and flow is rescaled."""
+    old, result = sample["first"].shape[:2], dict(sample)
+    if size == old:
+        return result
+    factors = np.divide(size, old)[::-1].astype(np.float32)
+    for name, array in sample.items():
         if name in VIEWS:
             result[name] = sampling.resize(array, size)
         elif name == "camera":
             result[name] = np.array(Camera(*array).after(sampling.resize_matrix(old, size)))
         elif name in ("flow", "disparity"):
-            result[name] = (
-                sampling.resize_map(array, size, nearest=True) * factors[: array.shape[-1]]
-            )
+            resized = sampling.resize_map(array, size, nearest=True)
+            result[name] = resized * factors[: array.shape[-1]]
         elif array.ndim > 1:
             result[name] = sampling.resize_map(array, size, nearest=True)
     return result
@@ -42,74 +51,87 @@ def resize_sample(sample: Sample, size: Size) -> Sample:
 def warp_image(
     image: images.Image, homography: Homography, size: Size, border: sampling.Border = 128
 ) -> images.Image:
-    """By default, what lies outside the image is grey."""
+    """Warps `image` by `homography` to `size`, without aliasing. The default `border` is grey."""
     old = image.shape[:2]
     centre = np.array(old[::-1]) / 2 + np.array([[0, 0], [1, 0], [0, 1]])
     origin, right, down = sampling.apply_homography(homography, centre)
     scales = np.linalg.norm([down - origin, right - origin], axis=-1)
     if scales.min() < 0.7:  # Sampling would alias.
         small = np.maximum(1, np.minimum(scales, 1) * old).round().astype(int).tolist()
-        image, homography = (
-            sampling.resize(image, tuple(small)),
-            homography @ sampling.resize_matrix(small, old),
-        )
+        image = sampling.resize(image, tuple(small))
+        homography = homography @ sampling.resize_matrix(small, old)
     return sampling.warp(image, homography, size, border=border)
 
 
-def _sampled(values: np.ndarray, at: np.ndarray, smooth: bool) -> np.ndarray:
-    """Outside the map, NaN or 0."""
+def _sample_labels(values: np.ndarray, at: np.ndarray, smooth: bool) -> np.ndarray:
+    """Samples a label map at the pixels `at`. Outside it, floats are NaN and integers 0."""
     x, y = np.ascontiguousarray(np.moveaxis(at, -1, 0))
-    result = sampling.sample_at(values, x, y, "nearest", np.nan if values.dtype.kind == "f" else 0)
-    return (
-        np.where(np.isnan(result), result, sampling.sample_at(values, x, y)) if smooth else result
-    )
+    border = np.nan if values.dtype.kind == "f" else 0
+    nearest = sampling.sample_at(values, x, y, "nearest", border)
+    if not smooth:
+        return nearest
+    return np.where(np.isnan(nearest), nearest, sampling.sample_at(values, x, y))
 
 
 def warp_sample(
     sample: Sample, size: Size, first: Homography, second: Homography | None = None
 ) -> Sample:
-    """Each view under its own homography. Only dense flow is interpolated."""
+    """Warps each view of a sample by its own homography, and its labels to match.
+
+    Only dense flow is interpolated. Other labels take the nearest pixel's value.
+
+    Args:
+        sample: The images and labels (see `samples.py`).
+        size: The (height, width) of the result.
+        first: The homography of the first view.
+        second: The homography of the second view, if it differs.
+    """
     second = first if second is None else second
     grid = sampling.pixel_grid(size)
     at, result = sampling.apply_homography(np.linalg.inv(first), grid), {}
     for name, array in sample.items():
         if name in VIEWS:
             two_views = "second" in sample  # Grey edges would give the second one's motion away.
-            own = first if name == "first" else second
-            result[name] = warp_image(array, own, size, "mirror" if two_views else 128)
+            homography = first if name == "first" else second
+            result[name] = warp_image(array, homography, size, "mirror" if two_views else 128)
         elif name == "flow":
-            flow = _sampled(array, at, smooth=bool(np.isfinite(array).all()))
+            flow = _sample_labels(array, at, smooth=bool(np.isfinite(array).all()))
             result[name] = sampling.apply_homography(second, at + flow) - grid
         elif name == "disparity":
-            match = at - _sampled(array, at, smooth=False) * np.array([1, 0], np.float32)
+            match = at - _sample_labels(array, at, smooth=False) * np.array([1, 0], np.float32)
             result[name] = (grid - sampling.apply_homography(second, match))[..., :1]
         elif name == "camera":
             result[name] = np.array(Camera(*array).after(first))
         else:
-            result[name] = _sampled(array, at, smooth=False) if array.ndim > 1 else array
+            result[name] = _sample_labels(array, at, smooth=False) if array.ndim > 1 else array
     return result
-
-
-Chance = Annotated[float, pydantic.Field(ge=0, le=1)]
-_Factor = Annotated[float, pydantic.Field(ge=0.01, le=100)]
-Factors = Annotated[
-    tuple[_Factor, _Factor], pydantic.AfterValidator(lambda pair: tuple(sorted(pair)))
-]
-_Amount = pydantic.NonNegativeFloat
 
 
 def _log_uniform(rng: np.random.Generator, bounds: tuple[float, float]) -> float:
     return math.exp(rng.uniform(math.log(bounds[0]), math.log(bounds[1])))
 
 
-def _about(centre: np.ndarray, linear: np.ndarray) -> Homography:
+def _linear_about(centre: np.ndarray, linear: np.ndarray) -> Homography:
     homography = np.eye(3)
     homography[:2, :2], homography[:2, 2] = linear, centre - linear @ centre
     return homography
 
 
 class Spatial(Settings):
-    """`docs/config.md` gives the meanings. The defaults only crop."""
+    """The settings of geometric augmentation for fine-tuning. The defaults only crop.
+
+    Attributes:
+        zoom: The range of a log-uniform scale factor.
+        zoom_chance: The probability of applying it.
+        stretch_x: The range of a further factor for the width.
+        stretch_y: The range of a further factor for the height.
+        stretch_chance: The probability of those two, if the sample is scaled.
+        mirror: The probability of a horizontal flip.
+        upside_down: The probability of a vertical flip.
+        jolt_chance: The probability of a perturbation of the second view alone.
+        jolt_pixels: The perturbation's largest shift (x, y), in pixels.
+        jolt_degrees: The perturbation's largest roll, in degrees.
+    """
 
     zoom: Factors = (1.0, 1.0)
     zoom_chance: Chance = 1.0
@@ -123,7 +145,7 @@ class Spatial(Settings):
     jolt_degrees: _Amount = 0.0
 
     def _scales(self, rng: np.random.Generator) -> np.ndarray:
-        """(y, x)."""
+        """Draws the scale factors of the height and the width."""
         scales = np.ones(2)
         if rng.random() < self.zoom_chance:
             scales *= _log_uniform(rng, self.zoom)
@@ -132,15 +154,15 @@ class Spatial(Settings):
         return scales
 
     def flips(self, rng: np.random.Generator) -> np.ndarray:
-        """The signs of x and y."""
+        """Draws the signs of the x and the y axis, where -1 flips that axis."""
         return np.where(rng.random(2) < (self.mirror, self.upside_down), -1.0, 1.0)
 
-    def _jolt(self, centre: np.ndarray, rng: np.random.Generator) -> Homography:
+    def _perturbation(self, centre: np.ndarray, rng: np.random.Generator) -> Homography:
         if rng.random() >= self.jolt_chance:
             return np.eye(3)
         x, y, degrees = rng.uniform(-1, 1, 3) * (*self.jolt_pixels, self.jolt_degrees)
         roll = Rotation.from_euler("z", degrees, degrees=True).as_matrix()[:2, :2]
-        return sampling.translation_matrix(x, y) @ _about(centre, roll)
+        return sampling.translation_matrix(x, y) @ _linear_about(centre, roll)
 
     def crop(
         self,
@@ -150,9 +172,15 @@ class Spatial(Settings):
         scale: float = 1,
         pad: bool = False,
     ) -> Sample:
-        """A random window of `size`, after the sample is resized by `scale` and at random.
+        """Returns a random crop of a sample, after random scaling and flips.
 
-        If it is then too small, it is enlarged or, with `pad`, padded on the right and below.
+        Args:
+            sample: The images and labels (see `samples.py`).
+            size: The (height, width) of the crop.
+            rng: The source of all randomness.
+            scale: A fixed scale factor, applied besides the random one.
+            pad: Whether a sample that is too small after scaling is padded on the right and below.
+                If not, it is enlarged.
         """
         old = sample["first"].shape[:2]
         scaled = self._scales(rng) * scale * old
@@ -160,17 +188,21 @@ class Spatial(Settings):
             scaled *= max(1, *np.divide(size, scaled))
         new = np.maximum(1, scaled.round()).astype(int)
         top, left = rng.integers(np.maximum(new - size, 0) + 1)
-        flip = _about((new[::-1] - 1) / 2, np.diag(self.flips(rng)))
+        flip = _linear_about((new[::-1] - 1) / 2, np.diag(self.flips(rng)))
         first = (
             sampling.translation_matrix(-left, -top)
             @ flip
             @ sampling.resize_matrix(old, tuple(new))
         )
-        second = self._jolt((np.array(size[::-1]) - 1) / 2, rng) @ first
+        second = self._perturbation((np.array(size[::-1]) - 1) / 2, rng) @ first
         return warp_sample(sample, size, first, second)
 
 
 def centre_crop(sample: Sample, size: sampling.Size) -> Sample:
+    """Returns the central window of `sample`, which must be at least of (height, width) `size`.
+
+    Images, label maps and scalars are kept. The intrinsics, "camera", are dropped.
+    """
     top, left = (np.subtract(sample["first"].shape[:2], size) // 2).tolist()
     cropped = {
         n: a[top : top + size[0], left : left + size[1]] for n, a in sample.items() if a.ndim > 1
@@ -179,7 +211,7 @@ def centre_crop(sample: Sample, size: sampling.Size) -> Sample:
 
 
 def flip_views(views: list[Image], rng: np.random.Generator) -> list[Image]:
-    """Mirrors all views alike, in either axis and, if they are square, about the diagonal."""
+    """Flips all `views` alike at random: in either axis and, if square, about the diagonal."""
     rows, columns, diagonal = rng.choice([1, -1], 3)
     views = [view[::rows, ::columns] for view in views]
     square = views[0].shape[0] == views[0].shape[1]
@@ -187,9 +219,9 @@ def flip_views(views: list[Image], rng: np.random.Generator) -> list[Image]:
 
 
 def largest_window(image: Image, size: tuple[int, int], along: float = 0.5) -> Image:
-    """The largest part with the shape of `size`, resized to it.
+    """Returns the largest window of `image` with the aspect ratio of `size`, resized to `size`.
 
-    `along` moves it from one end of the image (0) to the other (1).
+    `along` moves the window from one end of the image (0) to the other (1).
     """
     height, width = image.shape[:2]
     scale = min(height / size[0], width / size[1])
@@ -201,7 +233,7 @@ def largest_window(image: Image, size: tuple[int, int], along: float = 0.5) -> I
 def crop_image(
     image: Image, size: tuple[int, int], rng: np.random.Generator | None = None
 ) -> Image:
-    """At a random place or, without `rng`, in the centre."""
+    """Crops `image` to `size`, at a random position or, without `rng`, in the centre."""
     rows, columns = image.shape[0] - size[0], image.shape[1] - size[1]
     top, left = rows // 2, columns // 2
     if rng is not None:

@@ -1,6 +1,7 @@
-"""Which frames of some footage are used: all, a folder's, or those of an Eigen split list.
+"""The frames of stereo footage: selecting a split, and reading their ground-truth depth.
 
-True depth of stereo footage, for scoring only: [h, w] in metres, NaN where it is unknown.
+A split is all frames, those below a folder, or those in a list such as the Eigen split's. Ground
+truth is used for evaluation only.
 """
 
 import collections
@@ -24,11 +25,17 @@ from croco_jax.utils import files
 
 _log = logging.getLogger(__name__)
 
-_SIDES = {"l": 0, "r": 1, "2": 0, "3": 1}
+_SIDES = {"l": 0, "r": 1, "2": 0, "3": 1}  # In a split list: a letter, or KITTI's camera number.
 
 
 class StereoFrame(NamedTuple):
-    """Points to one view of a stereo scene. Side 0 is the left and 1 the right."""
+    """A reference to one view of a stereo scene.
+
+    Attributes:
+        scene: The stereo sequence.
+        position: The view's position in the sequence.
+        side: 0 for the left camera and 1 for the right.
+    """
 
     scene: Scene
     position: int
@@ -36,32 +43,38 @@ class StereoFrame(NamedTuple):
 
     @property
     def name(self) -> str:
+        """Returns the image's path relative to the scene's root."""
         return (self.scene.right_views if self.side else self.scene.views)[self.position].name
 
     @property
     def rig(self) -> Rig:
+        """Returns the stereo rig of the scene."""
         assert self.scene.rig
         return self.scene.rig
 
     @property
     def files(self) -> tuple[Path, Path]:
-        """The left and the right image of its pair."""
+        """Returns the left and the right image file of this frame's stereo pair."""
         return self.scene.stereo_files(self.position)
 
     def pair(self) -> list["StereoFrame"]:
+        """Returns the left and the right frame of this frame's stereo pair."""
         return [self._replace(side=side) for side in (0, 1)]
 
 
 def open_footage(path: str) -> list[Scene]:
+    """Opens and validates all stereo sequences in and below the folder `path`."""
     root = files.local_path(path).resolve()
-    found = list(sources.find_scenes(root, [sources.STEREO]))
-    if not found:
+    locations = list(sources.find_scenes(root, [sources.STEREO]))
+    if not locations:
         raise InputError(
             f"{root}: holds no stereo footage: left/ and right/ folders with a calibration, or "
             "KITTI's image_02/data and image_03/data"
         )
     # The order of the examples is part of what a run resumes with.
-    return sources.open_scenes(sorted(found, key=lambda one: (*one.path.parts, "left")))
+    return sources.open_scenes(
+        sorted(locations, key=lambda location: (*location.path.parts, "left"))
+    )
 
 
 def _is_frame(row: tables.Row) -> bool:
@@ -69,13 +82,13 @@ def _is_frame(row: tables.Row) -> bool:
 
 
 def _listed(path: Path, scenes: list[Scene]) -> list[StereoFrame]:
-    """Rows are `<date>/<drive> <frame> <l|r>`."""
+    """Returns the frames in a split list, whose rows are `<date>/<drive> <frame> <l|r>`."""
     known = collections.defaultdict(list)
     for scene in scenes:
         for position, view in enumerate(scene.views):
             if (stem := Path(view.name).stem).isdecimal():
                 known[scene.path.name.lower(), int(stem)].append((scene, position))
-    namesakes = collections.Counter(scene.path.name.lower() for scene in scenes)
+    name_counts = collections.Counter(scene.path.name.lower() for scene in scenes)
     listed, absent = [], []
     for row in tables.skip_titles(tables.read_fields(path), _is_frame):
         if not _is_frame(row):
@@ -83,7 +96,7 @@ def _listed(path: Path, scenes: list[Scene]) -> list[StereoFrame]:
         folder, number, side = (field.lower() for field in row.fields)
         folder = "/" + folder.replace("\\", "/").removeprefix("./").strip("/")
         frames = known.get((folder.rpartition("/")[2], int(number)), [])
-        if namesakes[folder.rpartition("/")[2]] > 1:
+        if name_counts[folder.rpartition("/")[2]] > 1:
             frames = [f for f in frames if f[0].path.as_posix().lower().endswith(folder)]
         if len(frames) > 1:
             raise InputError(f"{row.place}: fits {frames[0][0].path} and {frames[1][0].path}")
@@ -111,19 +124,29 @@ def _in_split(scene: Scene, split: str) -> bool:
 
 
 def has_split(scenes: list[Scene], split: str) -> bool:
+    """Tells whether any of `scenes` is in `split`, by the names of its folders."""
     return any(_in_split(scene, split) for scene in scenes)
 
 
 def select(path: str, split: str | None, use: str) -> tuple[str, str, list[StereoFrame]]:
-    """Returns the folder, the split's name and its frames."""
-    path, own = splits.parse_path(path)
-    return path, *frames_of(path, open_footage(path), own or split, use)
+    """Opens stereo footage, and returns its folder, the split's name and the split's frames.
+
+    Args:
+        path: The footage. It may end in `@SPLIT`, which overrides `split`.
+        split: A split's name, a folder's name, a split list, or None for the default for `use`.
+        use: What the split is for: "train", "validation" or "test".
+    """
+    path, split_in_path = splits.parse_path(path)
+    return path, *frames_of(path, open_footage(path), split_in_path or split, use)
 
 
 def frames_of(
     path: str, scenes: list[Scene], split: str | None, use: str
 ) -> tuple[str, list[StereoFrame]]:
-    """Returns the split's name and its frames. Without a list, only training has right views."""
+    """Returns the split's name and its frames, among the `scenes` that were opened from `path`.
+
+    `split` and `use` are as for `select`. Without a split list, only training includes right views.
+    """
     if split and split.lower().endswith(splits.LISTS):
         return split, _listed(files.local_path(split), scenes)
 
@@ -143,34 +166,41 @@ def frames_of(
     ]
 
 
-def _improved(path: Path) -> np.ndarray:
+def _read_improved_depth(path: Path) -> np.ndarray:
     depth = images.read_depth(path, 256)
     return np.where(depth > 0, depth, np.nan)
 
 
-def _of_disparity(path: Path, frame: StereoFrame) -> np.ndarray:
+def _depth_from_disparity(path: Path, frame: StereoFrame) -> np.ndarray:
     rig = frame.rig
     return rig.camera.fx * rig.baseline / flow.read_disparity(path)[..., 0]
 
 
 def ground_truth_reader(frame: StereoFrame, improved: str) -> Callable[[], np.ndarray] | None:
-    """None if the frame has no truth. `improved` is the folder of KITTI's accumulated depth."""
+    """Returns a function that reads a frame's ground-truth depth, or None if it has none.
+
+    The depth is [h, w] in metres, with NaN where it is unknown. It comes from SceneFlow's disparity
+    or from KITTI's LiDAR scan.
+
+    Args:
+        frame: The view whose depth is wanted.
+        improved: The folder of KITTI's improved ground truth (accumulated scans), which is then
+            used instead of the single scan. May be empty.
+    """
     scene, image = frame.scene, frame.scene.root / frame.name
     if scene.layout == stereo_footage.SCENE_FLOW:
         path = Path(re.sub(r"/frames_\w+pass\w*/", "/disparity/", str(image))).with_suffix(".pfm")
-        return functools.partial(_of_disparity, path, frame) if path.exists() else None
+        return functools.partial(_depth_from_disparity, path, frame) if path.exists() else None
     if scene.layout != stereo_footage.KITTI:
         return None
     if improved:
-        root, end = (
-            files.local_path(improved),
-            f"proj_depth/groundtruth/image_0{2 + frame.side}/{image.stem}.png",
-        )
+        root = files.local_path(improved)
+        end = f"proj_depth/groundtruth/image_0{2 + frame.side}/{image.stem}.png"
         if not root.is_dir():
             raise InputError(f"task.improved_truth={improved}: no such folder")
         above = "", "train", "val", scene.path.parent.name
         paths = (root / folder / scene.path.name / end for folder in above)
-        return next((functools.partial(_improved, p) for p in paths if p.exists()), None)
+        return next((functools.partial(_read_improved_depth, p) for p in paths if p.exists()), None)
     scan = scene.path / "velodyne_points/data" / f"{image.stem}.bin"
     if not scan.exists():
         return None

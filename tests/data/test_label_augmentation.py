@@ -151,7 +151,7 @@ def test_a_small_segmentation_example_is_padded_with_ignored_grey():
 @pytest.mark.parametrize("share", [-0.2, 0.1])
 def test_hue_turns_as_in_torchvision(photo, share):
     theirs = np.asarray(vision.adjust_hue(PIL.Image.fromarray(photo), share))
-    assert np.abs(photometric.turn_hue(photo, share) - theirs.astype(float)).mean() < 1
+    assert np.abs(photometric.shift_hue(photo, share) - theirs.astype(float)).mean() < 1
 
 
 @pytest.mark.parametrize(

@@ -1,4 +1,4 @@
-"""ADE20k: `images/<split>/<name>.jpg` and `annotations/<split>/<name>.png`."""
+"""The reader of ADE20k: `images/<split>/<name>.jpg` and `annotations/<split>/<name>.png`."""
 
 import functools
 import re
@@ -28,18 +28,20 @@ def _read(image: Path, labels: Path) -> Raw:
 
 
 def _by_heading(path: Path) -> dict[int, str]:
-    """Of a table whose columns are not the published ones."""
+    """Returns class names by number from a table with other columns than the published one."""
     rows = [row.fields for row in tables.read_cells(path)]
     for heading in ([cell.lower() for cell in cells if cell] for cells in rows):
         if {"idx", "name"} <= set(heading) and heading != _HEADING:
             number, name = heading.index("idx"), heading.index("name")
-            whole = (cells for cells in rows if len(cells) > max(number, name))
-            return {int(cells[number]): cells[name] for cells in whole if cells[number].isdecimal()}
+            complete = (cells for cells in rows if len(cells) > max(number, name))
+            return {
+                int(cells[number]): cells[name] for cells in complete if cells[number].isdecimal()
+            }
     return {}
 
 
 def _class_names(path: Path) -> list[str]:
-    """Of a class with several names, the first."""
+    """Reads the class names in `objectInfo150.txt`, taking the first of several synonyms."""
     names = _by_heading(path) or {
         int(m[1]): m[2] for _, line in tables.read_lines(path) if (m := _ROW.fullmatch(line))
     }
@@ -49,6 +51,7 @@ def _class_names(path: Path) -> list[str]:
 
 
 def read(folder: Folder) -> Iterator[Collection]:
+    """Yields the segmentation examples in `folder` as one collection, if there are any."""
     entries = [
         Entry(
             m[0],

@@ -1,4 +1,11 @@
-"""Posed RGB-D captures, in any of their layouts."""
+"""The reader of posed RGB-D captures, in any of their layouts.
+
+A layout is a module in `LAYOUTS` with:
+
+- `NAME`: the layout's name.
+- `recognizes(entries)`: tells whether a folder with these entries has the layout.
+- `read(folder, root)`: returns its `View`s in temporal order, with names relative to `root`.
+"""
 
 import re
 from pathlib import Path
@@ -16,39 +23,45 @@ NAMES = tuple(layout.NAME for layout in LAYOUTS)
 
 
 def layout_of(entries: list[Path]) -> ModuleType | None:
-    """The reader of a folder with these entries."""
+    """Returns the layout of a folder with these `entries`, or None if none fits."""
     return next((layout for layout in LAYOUTS if layout.recognizes(entries)), None)
 
 
 def recognizes(folder: Path, entries: list[Path]) -> bool:
+    """Tells whether a folder with these `entries` is an RGB-D capture."""
     return layout_of(entries) is not None
 
 
-def read_scene(folder: Path, root: Path, reading: ReadOptions) -> Scene:
+def read_scene(folder: Path, root: Path, options: ReadOptions) -> Scene:
+    """Reads the capture in `folder`, with names relative to `root`."""
     layout = layout_of(files.list_folder(folder))
     assert layout
-    return Scene(layout.NAME, folder, root, layout.read(folder, root)).selected(reading.selection)
+    return Scene(layout.NAME, folder, root, layout.read(folder, root)).selected(options.selection)
 
 
 def scene_folder(folder: Path) -> Path:
-    """Unpacking a sequence's archive may give `chess/seq-02/seq-02`."""
+    """Returns the scene's folder, which is `folder` or lies above its `seq-NN` folders.
+
+    Unpacking a sequence's archive may give two of those, as in `chess/seq-02/seq-02`.
+    """
     return next(f for f in (folder, *folder.parents) if not seven_scenes.SEQUENCE.fullmatch(f.name))
 
 
 def listed_split(sequence: Path) -> str | None:
-    """What 7-Scenes' lists in the scene's folder say."""
-    lists, number = (
-        files.by_lowercase_name(scene_folder(sequence)),
-        re.search(r"\d+$", sequence.name),
-    )
-    found = set()
+    """Returns the split of the folder `sequence`, by 7-Scenes' lists in its scene's folder.
+
+    That is "unused" if no list has the sequence, and None if there are no lists.
+    """
+    lists = files.by_lowercase_name(scene_folder(sequence))
+    number = re.search(r"\d+$", sequence.name)
+    splits = set()
     for split in (TRAIN, TEST):
         if number and (path := lists.get(f"{split}split.txt")):
             text = " ".join(line for _, line in tables.read_lines(path))
             listed = [int(n) for n in re.findall(r"(?i)seq(?:uence)?[-_ ]?(\d+)", text)]
             if not listed:
                 raise InputError(f"{path}: names no sequence, such as 'sequence1'")
-            found |= {split if int(number[0]) in listed else "unused"}
-    if {TRAIN, TEST} <= found:
+            splits.add(split if int(number[0]) in listed else "unused")
+    if {TRAIN, TEST} <= splits:
         raise InputError(f"{sequence}: is in both TrainSplit.txt and TestSplit.txt")
-    return min(found, default=None)  # "unused" only if no list has it.
+    return min(splits, default=None)  # "unused" sorts last.

@@ -1,4 +1,4 @@
-"""Images with a class: a folder for each, or a prepared TFDS dataset."""
+"""The reader of classification datasets: one folder per class, or a prepared TFDS dataset."""
 
 import collections
 import logging
@@ -30,32 +30,35 @@ def _files_of(entry: Entry) -> list[Path]:
 
 
 def _images_by_class(folder: Folder) -> dict[tuple[str, str], list[str]]:
-    """By split and class, which is "" for an image in no class's folder."""
+    """Groups the images by split and class. The class is "" outside any class's folder."""
     names = [m[0] for m in folder.matches(f"[^/]+{IMAGE}")]
     tops = {split_named(name.partition("/")[0]) for name in names if "/" in name}
-    has_splits = TRAIN in tops or None not in tops  # Else "test" is one class among others.
-    found = collections.defaultdict(list)
+    has_splits = TRAIN in tops or None not in tops  # Otherwise "test" is one class among others.
+    groups = collections.defaultdict(list)
     for name in names:
         above = name.split("/")[:-1]
         split = split_named(above.pop(0)) if has_splits and above else TRAIN
-        found[split or TRAIN, above[0] if split and above else ""].append(name)
-    return found
+        label = above[0] if split and above else ""
+        groups[split or TRAIN, label].append(name)
+    return groups
 
 
 def read(folder: Folder) -> Iterator[Collection]:
-    """`<class>/...` or `<split>/<class>/...`."""
-    found = _images_by_class(folder)
-    trained, held_out = ({c for s, c in found if s == split} for split in (TRAIN, VALIDATION))
+    """Yields the images in `folder`, laid out as `<class>/...` or `<split>/<class>/...`."""
+    groups = _images_by_class(folder)
+    trained, held_out = ({c for s, c in groups if s == split} for split in (TRAIN, VALIDATION))
     if trained - {""} and held_out and not (held_out & trained) - {""}:
         raise InputError(
             f"{folder.root}: its validation images are not in folders of the training classes; "
             "sort them so, or give the training folder alone"
         )
-    if loose := [name for (_, label), names in found.items() if not label for name in names]:
-        _log.warning(f"{folder.root}: left out {len(loose)} images of no class, such as {loose[0]}")
-    classes = sorted({label for _, label in found} - {""})
+    if unlabelled := [name for (_, label), names in groups.items() if not label for name in names]:
+        _log.warning(
+            f"{folder.root}: left out {len(unlabelled)} images of no class, such as {unlabelled[0]}"
+        )
+    classes = sorted({label for _, label in groups} - {""})
     numbers, entries = {label: number for number, label in enumerate(classes)}, []
-    for (split, label), names in found.items():
+    for (split, label), names in groups.items():
         splits = (split,)  # ImageNet has a million entries, so they share what they can.
         entries += [
             Entry(n, splits, _read, (folder.root, n, numbers[label])) for n in names if label
@@ -73,7 +76,7 @@ def _read_record(records: ExampleReader, image: str, label: str, index: int) -> 
 
 
 def tfds_folder(name: str) -> Path | None:
-    """Where TFDS has prepared the dataset of this name. It downloads nothing."""
+    """Returns the folder in which TFDS has prepared the dataset `name`, and downloads nothing."""
     if not re.fullmatch(r"\w+(/[\w.-]+)?(:[\d.*]+)?", name):
         return None
     from tensorflow_datasets.core import read_only_builder, registered
@@ -85,6 +88,7 @@ def tfds_folder(name: str) -> Path | None:
 
 
 def read_tfds(path: Path) -> Collection:
+    """Returns the examples of the TFDS dataset in `path`, without splits that have no labels."""
     import tensorflow_datasets as tfds
 
     info: Any = tfds.builder_from_directory(str(path)).info

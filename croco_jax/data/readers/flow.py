@@ -1,4 +1,7 @@
-"""Optical flow as its publishers lay it out."""
+"""The reader of optical flow datasets, in their publishers' layouts.
+
+To add a layout, write a function that yields the entries of a `Folder`, and list it in `_LAYOUTS`.
+"""
 
 import functools
 from collections.abc import Iterator
@@ -11,7 +14,7 @@ from croco_jax.errors import InputError
 from croco_jax.formats import tables
 from croco_jax.formats.flow import read_flow
 
-_SINTEL_VALIDATION = ("temple_2", "temple_3")  # CroCo-Flow's choice.
+_SINTEL_VALIDATION = ("temple_2", "temple_3")  # The scenes that CroCo-Flow holds out.
 
 
 def _read(first: Path, second: Path, flow: Path) -> Raw:
@@ -30,6 +33,16 @@ def _entry(
     splits: tuple[str, ...] = (TRAIN,),
     group: str = "",
 ) -> Entry:
+    """Returns the entry of one flow example.
+
+    Args:
+        folder: The dataset's folder.
+        label: The flow file's name in `folder`.
+        first: The first image's name, without its suffix.
+        second: The second image's name, without its suffix.
+        splits: Every split name that selects the example.
+        group: A subset for which results are also reported, such as Sintel's pass.
+    """
     source = folder.image(first), folder.image(second), folder.root / label
     return Entry(f"{label}#{group}" if group else label, splits, _read, source, group)
 
@@ -41,7 +54,9 @@ def _autoflow(folder: Folder) -> Iterator[Entry]:
 
 def _sintel(folder: Folder) -> Iterator[Entry]:
     labels = list(folder.matches(r"flow/([^/]+)/frame_(\d+)\.flo"))
-    for rendering in folder.renderings("{}") if labels else ():
+    if not labels:
+        return
+    for rendering in folder.renderings("{}"):
         for m in labels:
             split = VALIDATION if m[2].lower() in _SINTEL_VALIDATION else TRAIN
             first, second = (
@@ -64,14 +79,17 @@ def _chairs(folder: Folder) -> Iterator[Entry]:
         splits = read_splits(listed) if listed else []
         if listed and not 1 <= int(m[2]) <= len(splits):
             raise InputError(f"{listed}: has no row for {m[0]}")
-        stem, split = m["top"] + m[2], splits[int(m[2]) - 1] if listed else TRAIN
+        stem = m["top"] + m[2]
+        split = splits[int(m[2]) - 1] if listed else TRAIN
         yield _entry(folder, m[0], f"{stem}_img1", f"{stem}_img2", (split,))
 
 
 def _things(folder: Folder) -> Iterator[Entry]:
     pattern = r"optical_flow/(.+)/into_(future|past)/left/opticalflowinto[a-z]+_(\d+)_l\.pfm"
     labels = list(folder.matches(pattern))
-    for rendering in folder.renderings("frames_{}pass(?:_webp)?") if labels else ():
+    if not labels:
+        return
+    for rendering in folder.renderings("frames_{}pass(?:_webp)?"):
         for m in labels:
             step = 1 if m[3].lower() == "future" else -1
             clips = [f"{m['top']}frames_{rendering}pass{end}/{m[2]}/left" for end in ("", "_webp")]
@@ -79,10 +97,8 @@ def _things(folder: Folder) -> Iterator[Entry]:
                 folder.image(*(f"{clip}/{int(m[4]) + n:04d}" for clip in clips)) for n in (0, step)
             )
             if second or not first:  # The ends of a clip have flow into frames that are not given.
-                source, splits = (
-                    (first, second, folder.root / m[0]),
-                    (split_in(m[2]) or TRAIN, rendering),
-                )
+                source = first, second, folder.root / m[0]
+                splits = split_in(m[2]) or TRAIN, rendering
                 yield Entry(f"{m[0]}#{rendering}", splits, _read, source, rendering)
 
 
@@ -116,5 +132,6 @@ NAMES = tuple(_LAYOUTS)
 
 
 def read(folder: Folder) -> Iterator[Collection]:
+    """Yields a collection for each flow layout that `folder` holds."""
     for layout, find in _LAYOUTS.items():
         yield from folder.collect("flow", layout, list(find(folder)))

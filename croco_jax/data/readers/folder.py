@@ -1,4 +1,4 @@
-"""Every file below a dataset's folder, to be found by pattern and whatever its letter case."""
+"""An index of the files below a dataset's folder, which readers search by pattern."""
 
 import logging
 import os
@@ -15,6 +15,7 @@ from croco_jax.utils import files
 _log = logging.getLogger(__name__)
 
 _IMAGE_SUFFIXES = (*images.SUFFIXES, ".gif")
+# A pattern that matches the suffix of an image file.
 IMAGE = f"(?:{'|'.join(map(re.escape, _IMAGE_SUFFIXES))})"
 
 
@@ -25,7 +26,12 @@ def _relative_names(root: Path) -> Iterator[str]:
 
 
 class Folder:
-    """Names are paths relative to `root`."""
+    """The files below a folder, listed once. All lookups ignore letter case.
+
+    Attributes:
+        root: The folder, as an absolute path.
+        names: The path of every file, relative to `root` and with forward slashes.
+    """
 
     def __init__(self, root: Path):
         self.root = root.resolve()
@@ -34,32 +40,48 @@ class Folder:
         self._nearest: dict[tuple[str, ...], Path | None] = {}
 
     def matches(self, pattern: str) -> Iterator[re.Match[str]]:
-        """Of whole names. Any folders above the pattern are the group "top"."""
+        """Yields a match for each file whose name ends with the regular expression `pattern`.
+
+        In a match `m`, `m[0]` is the whole name, and `m["top"]` the folders above the pattern with
+        their final slash. The pattern's own groups are numbered from 2.
+        """
         compiled = re.compile(f"(?P<top>(?:.*/)?){pattern}", re.IGNORECASE)
         return filter(None, map(compiled.fullmatch, self.names))
 
     def find(self, *names: str) -> Path | None:
-        """The first of these that exists."""
-        found = next(filter(None, (self._by_lowercase.get(name.lower()) for name in names)), None)
-        return self.root / found if found else None
+        """Returns the path of the first of `names` that exists, or None."""
+        stored_name = next(
+            filter(None, (self._by_lowercase.get(name.lower()) for name in names)), None
+        )
+        return self.root / stored_name if stored_name else None
 
     def nearest(self, top: str, *names: str) -> Path | None:
-        """A file of one of these lower-case names in the folder `top` or above it.
+        """Returns the nearest file with one of the lower-case `names`, in folder `top` or above.
 
-        That includes two levels above the root, which may be a part of a dataset.
+        The search goes up to two levels above the root, which may be only a part of a dataset.
         """
         if (top, *names) not in self._nearest:
-            found = self.find(*(top + name for name in names))
-            if not found and top:
-                found = self.nearest(top[: top.rfind("/", 0, -1) + 1], *names)
-            for parent in () if found or top else self.root.parents[:2]:
-                listed = files.by_lowercase_name(parent) if os.access(parent, os.R_OK) else {}
-                found = found or next((listed[name] for name in names if name in listed), None)
-            self._nearest[top, *names] = found
+            path = self.find(*(top + name for name in names))
+            if not path and top:
+                path = self.nearest(top[: top.rfind("/", 0, -1) + 1], *names)
+            elif not path:
+                path = self._above_root(names)
+            self._nearest[top, *names] = path
         return self._nearest[top, *names]
 
+    def _above_root(self, names: Sequence[str]) -> Path | None:
+        for parent in self.root.parents[:2]:
+            listed = files.by_lowercase_name(parent) if os.access(parent, os.R_OK) else {}
+            for name in names:
+                if name in listed:
+                    return listed[name]
+        return None
+
     def split_by_folder(self, entries: Sequence[Entry]) -> list[Entry]:
-        """Where some folders are named for a split, what lies in others is not for training."""
+        """Returns `entries`, each in the split that its folders name.
+
+        The rest are for training, unless a folder is named for training: then they form "other".
+        """
         splits = [split_in(entry.name.rpartition("/")[0]) for entry in entries]
         rest = "other" if TRAIN in splits else TRAIN
         if rest != TRAIN and None in splits:
@@ -71,28 +93,39 @@ class Folder:
         return [e._replace(splits=(s or rest,)) for e, s in zip(entries, splits, strict=True)]
 
     def image(self, *stems: str) -> Path | None:
+        """Returns the first image that exists with one of `stems` and any image suffix, or None."""
         return self.find(*(stem + suffix for stem in stems for suffix in _IMAGE_SUFFIXES))
 
-    def renderings(self, form: str) -> list[str]:
-        """Which of "clean" and "final" have a folder, whose pattern is `form` around the word."""
-        found = [n for n in ("clean", "final") if any(self.matches(form.format(n) + "/.*"))]
-        return found or ["clean"]
+    def renderings(self, pattern: str) -> list[str]:
+        """Returns the render passes, "clean" and "final", that have a folder, or else only "clean".
+
+        `pattern` matches such a folder's name, with `{}` in place of the pass.
+        """
+        passes = [n for n in ("clean", "final") if any(self.matches(pattern.format(n) + "/.*"))]
+        return passes or ["clean"]
 
     def collect(
         self, kind: str, layout: str, entries: Sequence[Entry], classes: Sequence[str] = ()
     ) -> Iterator[Collection]:
-        """The entries, if there are any, less those whose `source` lacks a file (None)."""
-        whole = [entry for entry in entries if None not in entry.source]
-        if len(whole) < len(entries):
+        """Yields the collection of a layout's entries, or nothing if there are none.
+
+        Args:
+            kind: The kind of example.
+            layout: The layout's name.
+            entries: The examples. One whose `source` has None for a missing image is left out.
+            classes: The class names, if the labels are classes.
+        """
+        complete = [entry for entry in entries if None not in entry.source]
+        if len(complete) < len(entries):
             lacking = next(entry.name for entry in entries if None in entry.source)
-            if not whole:
+            if not complete:
                 raise InputError(
                     f"{self.root}: has {layout} labels such as {lacking}, but not their images; "
                     "give the folder that holds both"
                 )
             _log.warning(
-                f"{self.root}: left out {len(entries) - len(whole)} examples that lack an image, "
-                f"such as {lacking}"
+                f"{self.root}: left out {len(entries) - len(complete)} examples that lack an "
+                f"image, such as {lacking}"
             )
-        if whole:
-            yield collection_of_files(kind, layout, whole, classes)
+        if complete:
+            yield collection_of_files(kind, layout, complete, classes)

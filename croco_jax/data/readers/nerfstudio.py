@@ -1,4 +1,4 @@
-"""nerfstudio's `transforms.json`: images with their intrinsics, and poses of no known scale."""
+"""The reader of nerfstudio's `transforms.json`: images, intrinsics, and poses of unknown scale."""
 
 import dataclasses
 import os
@@ -19,37 +19,39 @@ NAME, FILE = "nerfstudio", "transforms.json"
 
 
 def recognizes(folder: Path, entries: list[Path]) -> bool:
+    """Tells whether `entries` include a `transforms.json` that lists frames."""
     named = (entry for entry in entries if entry.name.lower() == FILE and entry.is_file())
     return any(b'"frames"' in entry.read_bytes() for entry in named)
 
 
 def _image(folder: Path, name: str) -> Path:
-    """The name may lack its suffix, and only a downscaled copy may have been kept."""
+    """Finds the image `name`, which may lack its suffix, or else a downscaled copy of it."""
     path = folder / name.replace("\\", "/")
     copies = (path.parent.with_name(f"images_{n}") / path.name for n in (2, 4, 8))
-    found = (Path(f"{p}{suffix}") for p in (path, *copies) for suffix in ("", ".png", ".jpg"))
-    return next(filter(Path.is_file, found), path)
+    candidates = (Path(f"{p}{suffix}") for p in (path, *copies) for suffix in ("", ".png", ".jpg"))
+    return next(filter(Path.is_file, candidates), path)
 
 
 def _view(file: Path, root: Path, frame: dict[str, Any]) -> View:
-    """`frame` has the file's shared keys too."""
+    """Returns the view of an entry of "frames", into which the file's shared keys are merged."""
     image = _image(file.parent, frame["file_path"])
     matrix = np.vstack([np.array(frame["transform_matrix"], float)[:3], [0, 0, 0, 1]])
     if not (np.isfinite(matrix).all() and rigid.is_rigid(matrix)):
         raise InputError(f"{file}: the transform_matrix of {image.name} is not a rigid motion")
-    known: dict[str, Any] = {"cam_from_world": np.linalg.inv(matrix @ rigid.FLIP_YZ)}
+    attributes: dict[str, Any] = {"cam_from_world": np.linalg.inv(matrix @ rigid.FLIP_YZ)}
     if {"fl_x", "cx", "cy", "w", "h"} <= frame.keys() and image.is_file():
         # As in COLMAP, the first pixel's centre is at (0.5, 0.5).
         pinhole = {"fx": frame["fl_x"], "fy": frame.get("fl_y", frame["fl_x"])}
         pinhole |= {"cx": frame["cx"] - 0.5, "cy": frame["cy"] - 0.5, "p1": frame.get("p1", 0)}
         numbers = {k: v for k, v in frame.items() if not k.endswith("_path")} | pinhole
-        camera, known["distortion"] = calibration.parse_camera(file, numbers)
+        camera, attributes["distortion"] = calibration.parse_camera(file, numbers)
         size = images.read_size(image)
-        known["camera"] = camera.after(sampling.resize_matrix((frame["h"], frame["w"]), size))
-    return View.of_file(image, os.path.relpath(image, root), 0, **known)
+        attributes["camera"] = camera.after(sampling.resize_matrix((frame["h"], frame["w"]), size))
+    return View.of_file(image, os.path.relpath(image, root), 0, **attributes)
 
 
-def read_scene(folder: Path, root: Path, reading: ReadOptions) -> Scene:
+def read_scene(folder: Path, root: Path, options: ReadOptions) -> Scene:
+    """Reads the project in `folder`, with names relative to `root` and OpenCV's camera axes."""
     stored = files.read_json(file := files.by_lowercase_name(folder)[FILE])
     try:
         shared = {key: value for key, value in stored.items() if key != "frames"}
@@ -65,4 +67,4 @@ def read_scene(folder: Path, root: Path, reading: ReadOptions) -> Scene:
     views = natsort.natsorted(views, lambda view: view.name, alg=natsort.ns.IGNORECASE)
     numbers = photos.numbers_of([view.name for view in views])
     views = [dataclasses.replace(view, index=n) for view, n in zip(views, numbers, strict=True)]
-    return Scene(NAME, folder, root, views, metric=False).selected(reading.selection)
+    return Scene(NAME, folder, root, views, metric=False).selected(options.selection)

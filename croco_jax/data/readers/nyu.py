@@ -1,4 +1,7 @@
-"""NYU Depth v2: the labelled `.mat` file, its prepared folders, and exports of the recordings."""
+"""The reader of NYU Depth v2: the labelled `.mat` file, prepared folders, and raw recordings.
+
+It also reads any other `rgb/` and `depth/` folders, whose unit `depth-units.txt` states.
+"""
 
 import functools
 import logging
@@ -24,10 +27,12 @@ _log = logging.getLogger(__name__)
 
 UNITS_FILE = "depth-units.txt"
 _MAT = r"nyu_depth[^/]*labeled\.mat"
-_PREPARED_UNITS, _SIZE = 6553.6, (480, 640)
+_PREPARED_UNITS = 6553.6  # Stored units per metre in the prepared folders.
+_SIZE = (480, 640)
 _CAMERA = Camera(518.8579, 519.46961, 325.58245, 253.73617)
-_MOST_VALUES = 2**25  # Of one image.
-_LEAST_MEDIAN = 1.0  # Metres. Millimetres read in those units put a room at about 0.4.
+_MAX_VALUES = 2**25  # In one image of a `.mat` file.
+# Metres. Millimetres that are read in the prepared folders' unit put a room at about 0.4.
+_MIN_MEDIAN_DEPTH = 1.0
 
 
 def _read_mat(path: Path, index: int) -> Raw:
@@ -36,7 +41,7 @@ def _read_mat(path: Path, index: int) -> Raw:
     try:
         with h5py.File(path, "r", locking=False) as file:
             maps = (file[name] for name in ("images", "depths", "rawDepths") if name in file)
-            if any(math.prod(stack.shape[1:]) > _MOST_VALUES for stack in maps):
+            if any(math.prod(stack.shape[1:]) > _MAX_VALUES for stack in maps):
                 raise InputError(f"{path}: claims images far larger than NYUv2's 640x480")
             image, depth = file["images"][index].T, file["depths"][index].T
             # `depths` is filled in where the sensor measured nothing.
@@ -46,7 +51,7 @@ def _read_mat(path: Path, index: int) -> Raw:
     return {"first": np.ascontiguousarray(image), "depth": depth_label(depth * measured)}
 
 
-def _mat(folder: Folder) -> Iterator[Entry]:
+def _mat_entries(folder: Folder) -> Iterator[Entry]:
     for m in folder.matches(_MAT):
         if not (path := folder.find(m["top"] + "splits.mat")):
             raise InputError(f"{folder.root / m[0]}: needs the publisher's splits.mat beside it")
@@ -83,7 +88,10 @@ def _read_units(path: Path) -> float:
 
 
 def _require_nyu(folder: Folder, top: str, maps: list[Path], masked: bool) -> None:
-    """Its unit is assumed only where the folders' names, or the masks and the size, are NYUv2's."""
+    """Refuses depth maps without a stated unit, unless they are evidently NYUv2's.
+
+    They are if the folders' names say so, or if they have NYUv2's size and masks.
+    """
     above = [folder.root.parent.name] if split_named(folder.root.name) else []
     names = [*above, folder.root.name, *top.split("/")]
     named = any(name.lower().startswith("nyu") for name in names)
@@ -91,24 +99,24 @@ def _require_nyu(folder: Folder, top: str, maps: list[Path], masked: bool) -> No
         f"Write the units in a metre, such as 1000 for millimetres, in {folder.root / UNITS_FILE}"
     )
     if not named and not (masked and images.read_depth_size(maps[0]) == _SIZE):
-        images.read_depth_size(maps[0])  # 8-bit maps are the worse mistake.
+        images.read_depth_size(maps[0])  # Raises for 8-bit maps, the worse mistake.
         raise InputError(f"{folder.root}: the unit of its depth maps is unknown. {advice}")
-    some = [images.read_depth(path, _PREPARED_UNITS) for path in evenly_spaced(maps, 16)]
-    known = np.concatenate([depth[depth > 0] for depth in some])
-    if known.size and np.median(known) < _LEAST_MEDIAN:
+    depths = [images.read_depth(path, _PREPARED_UNITS) for path in evenly_spaced(maps, 16)]
+    valid = np.concatenate([depth[depth > 0] for depth in depths])
+    if valid.size and np.median(valid) < _MIN_MEDIAN_DEPTH:
         raise InputError(
             f"{folder.root}: at NYUv2's {_PREPARED_UNITS} units a metre, its median depth would be "
-            f"{np.median(known):.2f} m. {advice}"
+            f"{np.median(valid):.2f} m. {advice}"
         )
 
 
-def _prepared(folder: Folder, taken: Container[Path]) -> list[Entry]:
+def _prepared_entries(folder: Folder, capture_folders: Container[Path]) -> list[Entry]:
     entries, read_units = [], functools.cache(_read_units)
     assumed: dict[str, list[Path]] = {}
     tops = {m["top"] for m in folder.matches(r"rgb/.+")}
     for m in folder.matches(r"depth/(.+)\.(?:png|npy)"):
         depth, stated = folder.root / m[0], folder.nearest(m["top"], UNITS_FILE)
-        if m["top"] in tops and depth.parent not in taken:
+        if m["top"] in tops and depth.parent not in capture_folders:
             image = folder.image(f"{m['top']}rgb/{m[2]}")
             mask = folder.image(*(f"{m['top']}{name}/{m[2]}" for name in ("mask_valid", "mask")))
             source = image, depth, read_units(stated) if stated else _PREPARED_UNITS
@@ -121,7 +129,7 @@ def _prepared(folder: Folder, taken: Container[Path]) -> list[Entry]:
     return folder.split_by_folder(entries)
 
 
-def _recordings(folder: Folder) -> list[Entry]:
+def _recording_entries(folder: Folder) -> list[Entry]:
     entries, read_units = [], functools.cache(_read_units)
     for m in folder.matches(r"sync_depth_(\d+)\.png"):
         image, stated = folder.image(f"{m['top']}rgb_{m[2]}"), folder.nearest(m["top"], UNITS_FILE)
@@ -131,18 +139,22 @@ def _recordings(folder: Folder) -> list[Entry]:
 
 
 def read_mat(folder: Folder) -> Iterator[Collection]:
-    for found in folder.collect("depth", "NYUv2", list(_mat(folder))):
-        yield found._replace(depth_scales=[1], camera=(_CAMERA, _SIZE))
+    """Yields the examples of the labelled `.mat` file in `folder`, in the published splits."""
+    for collection in folder.collect("depth", "NYUv2", list(_mat_entries(folder))):
+        yield collection._replace(depth_scales=[1], camera=(_CAMERA, _SIZE))
 
 
-def read(folder: Folder, taken: Container[Path]) -> Iterator[Collection]:
-    """Only one of its forms, since they show the same rooms. `taken` are captures' folders."""
+def read(folder: Folder, capture_folders: Container[Path]) -> Iterator[Collection]:
+    """Yields the depth examples in `folder`, in only one form, since all show the same rooms.
+
+    `capture_folders` belong to posed RGB-D captures, and are skipped.
+    """
     forms = {
-        "prepared folders": _prepared(folder, taken),
+        "prepared folders": _prepared_entries(folder, capture_folders),
         ".mat file": list(folder.matches(_MAT)),
-        "recordings": _recordings(folder),
+        "recordings": _recording_entries(folder),
     }
-    chosen, *others = [name for name, found in forms.items() if found] or ["recordings"]
+    chosen, *others = [name for name, examples in forms.items() if examples] or ["recordings"]
     if others:
         _log.warning(f"{folder.root}: using NYUv2's {chosen}, and not its {' or '.join(others)}")
     if chosen == ".mat file":
@@ -155,6 +167,10 @@ def read(folder: Folder, taken: Container[Path]) -> Iterator[Collection]:
     scales = {e.source[2] if e.name.lower().endswith(".png") else 1 for e in entries}
     stated = any(folder.matches(re.escape(UNITS_FILE))) or folder.nearest("", UNITS_FILE)
     is_nyu = chosen == "recordings" or (scales == {_PREPARED_UNITS} and not stated)
-    for found in folder.collect("depth", "NYUv2" if is_nyu else "rgb and depth folders", entries):
-        whole = is_nyu and images.read_depth_size(found.entries[0].source[1]) == _SIZE
-        yield found._replace(depth_scales=list(scales), camera=(_CAMERA, _SIZE) if whole else None)
+    for collection in folder.collect(
+        "depth", "NYUv2" if is_nyu else "rgb and depth folders", entries
+    ):
+        full_size = is_nyu and images.read_depth_size(collection.entries[0].source[1]) == _SIZE
+        yield collection._replace(
+            depth_scales=list(scales), camera=(_CAMERA, _SIZE) if full_size else None
+        )

@@ -1,4 +1,4 @@
-"""The ready-made pairs of the official CroCo code: Habitat renderings and real crops."""
+"""The reader of the official CroCo code's ready-made pairs: Habitat renderings and real crops."""
 
 import math
 import re
@@ -16,23 +16,27 @@ _INDEX_FILES = ("pairs.txt", "listing.txt")
 
 
 class ListedPair(NamedTuple):
-    """Paths relative to the folder that was read."""
+    """The two image paths of a pair, relative to the folder that was read."""
 
     first: str
     second: str
 
     @property
     def is_habitat(self) -> bool:
-        """Habitat's images are `.jpeg` and lie in a folder a scene; crops are `.jpg`."""
+        """Tells whether the images are Habitat's, which end in `.jpeg`. Crops end in `.jpg`."""
         return self.first.lower().endswith(".jpeg")
 
 
 def index_file(entries: list[Path]) -> Path | None:
+    """Returns the `pairs.txt` or `listing.txt` among a folder's `entries`, or None."""
     return next((entry for entry in entries if entry.name.lower() in _INDEX_FILES), None)
 
 
 def read_index(path: Path) -> list[ListedPair]:
-    """`pairs.txt` has two paths a line; `listing.txt` has the stem of `_1.jpg` and `_2.jpg`."""
+    """Reads the distinct pairs that the index file `path` lists.
+
+    A line of `pairs.txt` has two paths. One of `listing.txt` has the stem of `_1.jpg` and `_2.jpg`.
+    """
     pairs: list[ListedPair] = []
     for place, text in tables.read_lines(path):
         line = text.replace("\\", "/")
@@ -55,15 +59,19 @@ def read_index(path: Path) -> list[ListedPair]:
 
 
 def find_in(entries: list[Path], root: Path) -> Iterator[ListedPair]:
-    """The pairs among one folder's entries. A missing twin is named when it is read."""
+    """Yields the pairs `X_1.jpg` and `X_2.jpg` among one folder's `entries`, relative to `root`.
+
+    A folder of ordinary photos gives none. A missing partner is reported later, when it is read.
+    """
     groups: dict[tuple[str, str], dict[str, Path]] = {}
     for entry in entries:
         if match := _IMAGE.fullmatch(entry.name):
             groups.setdefault((match[1], match[3].lower()), {})[match[2]] = entry
     names = {entry.name.lower() for entry in entries}
-    counts_on = any(f"{stem}_3.{suffix}".lower() in names for stem, suffix in groups)  # Photos.
+    # Ordinary photos are numbered beyond 2, or mostly have other names.
+    has_third = any(f"{stem}_3.{suffix}".lower() in names for stem, suffix in groups)
     few = 2 * sum(map(len, groups.values())) <= sum(map(photos.is_photo, entries))
-    if counts_on or few or not any(len(group) == 2 for group in groups.values()):
+    if has_third or few or not any(len(group) == 2 for group in groups.values()):
         return
     prefix = entries[0].parent.relative_to(root)
     for (stem, suffix), group in groups.items():
@@ -72,7 +80,10 @@ def find_in(entries: list[Path], root: Path) -> Iterator[ListedPair]:
 
 
 def read_overlaps(root: Path, pairs: list[ListedPair]) -> list[float]:
-    """The co-visibility in a Habitat scene's `metadata.json`; NaN where none is recorded."""
+    """Returns the co-visibility of each of one scene's `pairs`, whose paths are relative to `root`.
+
+    It comes from Habitat's `metadata.json`, and is NaN where none is recorded.
+    """
     path = (root / pairs[0].first).with_name("metadata.json")
     metadata = files.read_json(path) if pairs[0].is_habitat and path.exists() else {}
     stems = (PurePosixPath(pair.first).stem.removesuffix("_1") for pair in pairs)

@@ -1,4 +1,4 @@
-"""What the readers of posed RGB-D captures share."""
+"""The steps that the readers of posed RGB-D captures share."""
 
 import contextlib
 import dataclasses
@@ -24,39 +24,61 @@ _KINECT_SIZE = (480, 640)
 def view(
     number: int, image: Path, depth: Path, pose: Pose | None, time: float | None = None
 ) -> View:
-    """Starts a view from its files. `completed` adds its name, cameras and depth."""
+    """Returns a view without its name, cameras and depth, which `completed` adds.
+
+    Args:
+        number: The frame's number.
+        image: The colour image's file.
+        depth: The depth map's file.
+        pose: `cam_from_world` in metres, or None where tracking was lost.
+        time: The timestamp in seconds, if it is known.
+    """
     read = functools.partial(images.read_image, image)
     return View(str(image), number, read, cam_from_world=pose, time=time, files=(image, depth))
 
 
-def numbered_frames(folder: Path, found: Iterable[tuple[int, str, Path]]) -> list[View]:
-    """Joins files, given as (frame number, "color" or "depth" or "pose", path), into views."""
+def numbered_frames(folder: Path, frame_files: Iterable[tuple[int, str, Path]]) -> list[View]:
+    """Joins the files of each frame into a view, and leaves out incomplete frames.
+
+    Args:
+        folder: Names the capture in messages.
+        frame_files: For each file, its frame's number, its kind ("color", "depth" or "pose") and
+            its path.
+    """
     groups: dict[int, dict[str, Path]] = {}
-    for number, kind, path in found:
+    for number, kind, path in frame_files:
         other = groups.setdefault(number, {}).setdefault(kind, path)
         if other != path:
             raise InputError(f"{other} and {path.name} are both the {kind} of frame {number}")
-    frames, partial = [], []
+    frames, incomplete = [], []
     for number, group in sorted(groups.items()):
         if missing := {"color", "depth", "pose"} - group.keys():
-            partial.append(f"frame {number} has no {' or '.join(sorted(missing))} file")
+            incomplete.append(f"frame {number} has no {' or '.join(sorted(missing))} file")
         else:
             pose = calibration.read_cam_from_world(group["pose"])
             frames.append(view(number, group["color"], group["depth"], pose))
     if not frames:
-        raise InputError(f"{folder}: no frame has colour, depth and a pose; {partial[0]}")
-    if partial:
-        _log.warning(f"{folder}: left out {len(partial)} incomplete frames; {partial[0]}")
+        raise InputError(f"{folder}: no frame has colour, depth and a pose; {incomplete[0]}")
+    if incomplete:
+        _log.warning(f"{folder}: left out {len(incomplete)} incomplete frames; {incomplete[0]}")
     return frames
 
 
 def depth_camera(
     folder: Path, frames: list[View], file: Path | None, default: Camera | None = None
 ) -> Camera:
-    """The intrinsics in `file`, or else a Kinect's `default`, checked against the depth maps."""
+    """Returns the depth camera's intrinsics, checked against the size of the depth maps.
+
+    Args:
+        folder: Names the capture in error messages.
+        frames: The capture's views.
+        file: The file with the 3x3 matrix, if there is one.
+        default: The intrinsics to assume without a file, if the maps have a Kinect's 640x480
+            pixels.
+    """
     sizes = {}
     for frame in frames:
-        with contextlib.suppress(images.UnreadableImageError):  # Named when it is needed.
+        with contextlib.suppress(images.UnreadableImageError):  # Reported when it is needed.
             sizes[images.read_depth_size(frame.files[1])] = frame.files[1]
     if not sizes:
         raise InputError(
@@ -83,9 +105,9 @@ def depth_camera(
 
 
 def intrinsics_file(*folders: Path) -> Path | None:
-    """The first `camera-intrinsics.txt` in `folders`."""
-    found = (files.by_lowercase_name(folder).get(INTRINSICS_FILE) for folder in folders)
-    return next(filter(None, found), None)
+    """Returns the first `camera-intrinsics.txt` in `folders`, or None."""
+    paths = (files.by_lowercase_name(folder).get(INTRINSICS_FILE) for folder in folders)
+    return next(filter(None, paths), None)
 
 
 def completed(
@@ -96,7 +118,17 @@ def completed(
     units_per_metre: float,
     assumed: bool = False,
 ) -> list[View]:
-    """`assumed` says that the cameras are those of a dataset that this capture may not be."""
+    """Returns the views of `view` or `numbered_frames`, with their names, cameras and depth.
+
+    Args:
+        frames: The views.
+        root: The folder to which names are relative.
+        camera: The colour camera's intrinsics, or None if they are unknown.
+        depth: The depth camera's intrinsics.
+        units_per_metre: The scale of the stored depth.
+        assumed: Whether the intrinsics are those of a published dataset that this capture may not
+            be from, so that validation must confirm them.
+    """
     return [
         dataclasses.replace(
             frame,

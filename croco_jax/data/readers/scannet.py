@@ -1,4 +1,4 @@
-"""ScanNet, as its exporter writes it: `<scene>/{color,depth,pose}/N.*` and `intrinsic/`."""
+"""The reader of ScanNet, as exported: `<scene>/{color,depth,pose}/N.*` and `intrinsic/`."""
 
 from pathlib import Path
 
@@ -13,23 +13,24 @@ _SUFFIXES = {"color": (".jpg", ".jpeg", ".png"), "depth": (".png",), "pose": (".
 
 
 def recognizes(entries: list[Path]) -> bool:
-    # Two of the three are enough, so that a missing folder is named instead of passed over.
+    """Tells whether a folder with these `entries` is a ScanNet scene."""
+    # Two of the three are enough, so that a missing folder is reported, not overlooked.
     return sum(entry.name.lower() in _SUFFIXES and entry.is_dir() for entry in entries) >= 2
 
 
 def read(folder: Path, root: Path) -> list[View]:
-    """Names are relative to `root`."""
+    """Returns the views of the scene in `folder`, with names relative to `root`."""
     entries = files.by_lowercase_name(folder)
-    found = [
+    frame_files = [
         (int(path.stem), kind, path)
         for kind, suffixes in _SUFFIXES.items()
         if kind in entries
         for path in files.list_folder(entries[kind])
         if path.stem.isdecimal() and path.suffix.lower() in suffixes
     ]
-    if not found:
+    if not frame_files:
         raise InputError(f"{folder}: has no numbered frames such as color/0.jpg and depth/0.png")
-    frames = rgbd.numbered_frames(folder, found)
+    frames = rgbd.numbered_frames(folder, frame_files)
     if "intrinsic" in entries:
         entries |= files.by_lowercase_name(entries["intrinsic"])
 

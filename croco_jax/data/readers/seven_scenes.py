@@ -1,4 +1,4 @@
-"""7-Scenes: `<scene>/seq-NN/frame-NNNNNN.{color.png,depth.png,pose.txt}`."""
+"""The reader of 7-Scenes: `<scene>/seq-NN/frame-NNNNNN.{color.png,depth.png,pose.txt}`."""
 
 import re
 from pathlib import Path
@@ -14,16 +14,14 @@ _FILE = re.compile(
 )
 SEQUENCE = re.compile(r"seq-?\d+", re.IGNORECASE)
 # The release's colour is not registered to its depth, and fits a shorter focal length.
-_DEPTH_CAMERA, _COLOR_CAMERA = (
-    Camera(585.0, 585.0, 320.0, 240.0),
-    Camera(525.0, 525.0, 320.0, 240.0),
-)
+_DEPTH_CAMERA = Camera(585.0, 585.0, 320.0, 240.0)
+_COLOR_CAMERA = Camera(525.0, 525.0, 320.0, 240.0)
 
 
 def _has_frames(entries: list[Path]) -> bool:
-    """Colour alone is a folder of photos."""
-    found = (_FILE.match(entry.name) for entry in entries)
-    return any(match and match[2].lower() != "color" for match in found)
+    """Tells whether `entries` include depth or poses. Colour alone is a folder of photos."""
+    matches = (_FILE.match(entry.name) for entry in entries)
+    return any(match and match[2].lower() != "color" for match in matches)
 
 
 def _sequences(entries: list[Path]) -> list[Path]:
@@ -32,19 +30,26 @@ def _sequences(entries: list[Path]) -> list[Path]:
 
 
 def _is_published(sequence: Path) -> bool:
-    """The release lists each scene's training sequences."""
+    """Tells whether a sequence is from the release, whose scenes have a `TrainSplit.txt`."""
     return any((folder / "TrainSplit.txt").is_file() for folder in sequence.resolve().parents[:2])
 
 
 def recognizes(entries: list[Path]) -> bool:
+    """Tells whether a folder with these `entries` is a 7-Scenes scene or sequence."""
     return _has_frames(entries) or bool(_sequences(entries))
 
 
 def read(folder: Path, root: Path) -> list[View]:
-    """One sequence, or all of a scene, which share a world frame. Names are relative to `root`."""
+    """Returns the views of the sequence or scene in `folder`, with names relative to `root`.
+
+    The sequences of a scene share a world frame.
+    """
     entries = files.list_folder(folder)
+    sequences = _sequences(entries)
+    if _has_frames(entries):
+        sequences.insert(0, folder)
     views = []
-    for sequence in [folder] * _has_frames(entries) + _sequences(entries):
+    for sequence in sequences:
         matches = ((_FILE.match(path.name), path) for path in files.list_folder(sequence))
         frames = rgbd.numbered_frames(
             sequence, ((int(match[1]), match[2].lower(), path) for match, path in matches if match)

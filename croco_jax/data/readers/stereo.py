@@ -1,4 +1,4 @@
-"""Stereo pairs with disparity, as their publishers lay them out."""
+"""The reader of stereo datasets with ground-truth disparity, in their publishers' layouts."""
 
 import functools
 import re
@@ -13,7 +13,7 @@ from croco_jax.data.splits import TRAIN, split_in
 from croco_jax.formats import flow, images
 
 _SIZES = {"q": "quarter", "h": "half", "f": "full"}
-_FULL_WIDTH = 1300  # About that of Middlebury 2005 and 2006.
+_FULL_WIDTH = 1300  # The approximate full width of Middlebury 2005 and 2006, in pixels.
 
 
 def _read(left: Path, right: Path, label: Path, units_per_pixel: float = 256) -> Raw:
@@ -22,7 +22,7 @@ def _read(left: Path, right: Path, label: Path, units_per_pixel: float = 256) ->
 
 
 def _read_2005(left: Path, right: Path, label: Path) -> Raw:
-    """Their maps at half and a third of the size still count pixels of the full one."""
+    """Reads Middlebury 2005-6, whose smaller sizes store disparity in full-size pixels."""
     values = np.atleast_3d(images.read_values(label))[..., :1].astype(np.float32)
     scale = max(1, round(_FULL_WIDTH / values.shape[1]))
     return {
@@ -33,7 +33,7 @@ def _read_2005(left: Path, right: Path, label: Path) -> Raw:
 
 
 def _middlebury(folder: Folder) -> Iterator[Entry]:
-    """Also ETH3D, whose labels lie in a twin of the images' folder that ends in `_gt`."""
+    """Lists Middlebury, and ETH3D, whose ground truth is in a parallel folder ending in `_gt`."""
     for m in folder.matches(r"disp0(?:gt)?\.pfm"):
         scenes = m["top"], re.sub(r"(?i)_gt/(?=[^/]+/$)", "/", m["top"])
         left, right = (folder.image(*(scene + view for scene in scenes)) for view in ("im0", "im1"))
@@ -53,7 +53,9 @@ def _middlebury_2005(folder: Folder) -> Iterator[Entry]:
 
 def _scene_flow(folder: Folder) -> Iterator[Entry]:
     labels = list(folder.matches(r"disparity/(.+)/left/(\d+)\.pfm"))
-    for rendering in folder.renderings("frames_{}pass(?:_webp)?") if labels else ():
+    if not labels:
+        return
+    for rendering in folder.renderings("frames_{}pass(?:_webp)?"):
         for m in labels:
             clips = [f"{m['top']}frames_{rendering}pass{end}/{m[2]}" for end in ("", "_webp")]
             left, right = (
@@ -88,5 +90,6 @@ NAMES = tuple(_LAYOUTS)
 
 
 def read(folder: Folder) -> Iterator[Collection]:
+    """Yields a collection for each stereo layout that `folder` holds."""
     for layout, find in _LAYOUTS.items():
         yield from folder.collect("stereo", layout, list(find(folder)))

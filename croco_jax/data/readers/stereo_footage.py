@@ -1,4 +1,4 @@
-"""Stereo footage: KITTI raw, SceneFlow, and `left/` and `right/` with a calibration."""
+"""The reader of stereo footage: KITTI raw, SceneFlow, or `left/`, `right/` and a calibration."""
 
 import contextlib
 import logging
@@ -14,22 +14,24 @@ from croco_jax.data.scene import ReadOptions, Scene, View, evenly_spaced
 from croco_jax.data.stereo_rig import Rig
 from croco_jax.errors import InputError
 from croco_jax.formats import calibration, images, kitti, timestamps
-from croco_jax.formats.calibration import read_stereo
 from croco_jax.geometry.cameras import Camera
 from croco_jax.utils import files
 
 _log = logging.getLogger(__name__)
 
-KITTI, SCENE_FLOW, OWN = "KITTI raw", "SceneFlow", "left and right folders"
+KITTI, SCENE_FLOW, CUSTOM = "KITTI raw", "SceneFlow", "left and right folders"
 PUBLISHED = (KITTI, SCENE_FLOW)
 CAMERAS, SCANNER = "calib_cam_to_cam.txt", "calib_velo_to_cam.txt"
+# The part of a file's name that tells its camera.
 _SIDE = re.compile(r"(?i)left|right|image_0[23]|^[lr](?=[\d_-])|(?<=[\d_-])[lr]$")
 _IMAGE = re.compile(rf"[^.].*{IMAGE}", re.IGNORECASE)
 
 
 def _image_files(folder: Path | None) -> list[Path]:
-    names = sorted(path.name for path in folder.iterdir()) if folder and folder.is_dir() else []
-    return [folder / name for name in names if folder and _IMAGE.fullmatch(name)]
+    if not folder or not folder.is_dir():
+        return []
+    names = sorted(path.name for path in folder.iterdir())
+    return [folder / name for name in names if _IMAGE.fullmatch(name)]
 
 
 def _cameras(entries: list[Path]) -> tuple[bool, list[list[Path]]]:
@@ -44,30 +46,31 @@ def _cameras(entries: list[Path]) -> tuple[bool, list[list[Path]]]:
 
 
 def recognizes(folder: Path, entries: list[Path]) -> bool:
+    """Tells whether `folder`, with these `entries`, holds a stereo sequence."""
     is_unrectified_copy = folder.name.lower().endswith("_extract")  # Of a KITTI drive.
     return not is_unrectified_copy and any(_cameras(entries)[1])
 
 
 def _paired(folder: Path, sides: list[list[Path]]) -> list[tuple[Path, Path]]:
-    """Pairs the images by their names, in the order of time."""
+    """Pairs the left and right images by their names, in temporal order."""
     left: dict[str, Path] = {}
     right: dict[str, Path] = {}
-    for found, paths in zip((left, right), sides, strict=True):
+    for by_frame, paths in zip((left, right), sides, strict=True):
         for path in paths:
             # KITTI's recipe makes JPEG copies beside the PNG files, and either will do.
-            if found.setdefault(_SIDE.sub("", path.stem).lower(), path).stem != path.stem:
+            if by_frame.setdefault(_SIDE.sub("", path.stem).lower(), path).stem != path.stem:
                 raise InputError(f"{path}: is the same frame as another file beside it")
     both = natsort.natsorted(left.keys() & right.keys())
     both = [both[n] for n in timestamps.order_in_time(both) or range(len(both))]
     if not both:
         raise InputError(f"{folder}: no left image has a right one of the same name")
-    if alone := [(left | right)[key] for key in sorted(left.keys() ^ right.keys())]:
-        _log.warning(f"Left out {len(alone)} images without a partner, such as {alone[0]}")
+    if unpaired := [left.get(key) or right[key] for key in sorted(left.keys() ^ right.keys())]:
+        _log.warning(f"Left out {len(unpaired)} images without a partner, such as {unpaired[0]}")
     return [(left[key], right[key]) for key in both]
 
 
 def kitti_file(folder: Path, name: str) -> Path:
-    """It lies in the date's folder, above the drive's."""
+    """Finds KITTI's calibration file `name`, in the date's folder above a drive's `folder`."""
     for parent in (folder, *folder.parents[:3]):
         if path := files.by_lowercase_name(parent).get(name):
             return path
@@ -78,15 +81,14 @@ def _calibration_files(folder: Path) -> list[Path]:
     return [path for path in files.list_folder(folder) if calibration.is_stereo_calibration(path)]
 
 
-def _own_rig(folder: Path, root: Path, size: tuple[int, int], some: list[tuple[Path, Path]]) -> Rig:
-    """By the nearest calibration, up to one folder above the root."""
+def _custom_rig(
+    folder: Path, root: Path, size: tuple[int, int], sampled_pairs: list[tuple[Path, Path]]
+) -> Rig:
+    """Returns the rig of the nearest calibration, up to one folder above `root`."""
     for parent in (folder, *(p for p in folder.parents if p not in root.parent.parents)):
         if paths := _calibration_files(parent):
-            calibration, said = (
-                read_stereo(paths, size),
-                files.by_lowercase_name(parent),
-            )
-            return stereo_rig.rig_from_calibration(folder, calibration, size, some, said)
+            stored, markers = calibration.read_stereo(paths, size), files.by_lowercase_name(parent)
+            return stereo_rig.rig_from_calibration(folder, stored, size, sampled_pairs, markers)
     raise InputError(
         f"{folder}: has no stereo calibration; put OpenCV's (.yml, .xml or .json) or ROS's "
         "left.yaml and right.yaml beside left/ and right/"
@@ -94,6 +96,7 @@ def _own_rig(folder: Path, root: Path, size: tuple[int, int], some: list[tuple[P
 
 
 def _size(paths: list[Path]) -> tuple[int, int]:
+    """Returns the (height, width) of the first readable image."""
     for path in paths[:-1]:
         with contextlib.suppress(images.UnreadableImageError):
             return images.read_size(path)
@@ -101,26 +104,29 @@ def _size(paths: list[Path]) -> tuple[int, int]:
 
 
 def _rig(
-    folder: Path, root: Path, is_kitti: bool, some: list[tuple[Path, Path]]
+    folder: Path, root: Path, is_kitti: bool, sampled_pairs: list[tuple[Path, Path]]
 ) -> tuple[str, Rig]:
-    """Returns the layout's name too."""
-    size = _size([left for left, _ in some])
+    """Returns the layout's name and the sequence's rig."""
+    size = _size([left for left, _ in sampled_pairs])
     if is_kitti:
         path = kitti_file(folder, CAMERAS)
         *projections, sides = kitti.read_calibration(
             path, P_rect_02=(3, 4), P_rect_03=(3, 4), S_rect_02=(2,)
         )
         if tuple(sides[::-1]) != size:
-            raise InputError(f"{some[0][0]}: is not of the size S_rect_02 in {path}")
+            raise InputError(f"{sampled_pairs[0][0]}: is not of the size S_rect_02 in {path}")
         return KITTI, stereo_rig.rig_from_projections(path, projections[0], projections[1], size)
     if re.search(r"(?i)/frames_(clean|final)pass", str(folder)) and size == (540, 960):
         focal = 450.0 if "15mm_focallength" in str(folder) else 1050.0
         return SCENE_FLOW, Rig(Camera(focal, focal, 479.5, 269.5), 1.0, size)
-    return OWN, _own_rig(folder, root, size, some)
+    return CUSTOM, _custom_rig(folder, root, size, sampled_pairs)
 
 
-def read_scene(folder: Path, root: Path, reading: ReadOptions) -> Scene:
-    """The views are the stored images, which the scene's rig rectifies."""
+def read_scene(folder: Path, root: Path, options: ReadOptions) -> Scene:
+    """Reads the stereo sequence in `folder`, with names relative to `root`.
+
+    The views are the stored images, which the scene's rig rectifies. No frame selection applies.
+    """
     is_kitti, sides = _cameras(files.list_folder(folder))
     pairs = _paired(folder, sides)
     layout, rig = _rig(folder, root, is_kitti, evenly_spaced(pairs, 3))
@@ -128,4 +134,5 @@ def read_scene(folder: Path, root: Path, reading: ReadOptions) -> Scene:
         [View.of_file(path, os.path.relpath(path, root), n) for n, path in enumerate(paths)]
         for paths in zip(*pairs, strict=True)
     )
-    return Scene(layout, folder, root, left, right_views=right, rig=rig)
+    numbers = [view.index for view in left]
+    return Scene(layout, folder, root, left, listed=numbers, right_views=right, rig=rig)

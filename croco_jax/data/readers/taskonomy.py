@@ -1,4 +1,4 @@
-"""Taskonomy: `<target>/<building>/point_<p>_view_<v>_domain_<target>.png`."""
+"""The reader of Taskonomy: `<target>/<building>/point_<p>_view_<v>_domain_<target>.png`."""
 
 import functools
 import logging
@@ -16,7 +16,7 @@ from croco_jax.formats import images, tables
 _log = logging.getLogger(__name__)
 
 CHANNELS_OF_8_BIT = {"principal_curvature": 2, "normal": 3, "reshading": 1}
-# The paper takes the first rows of these lists.
+# For each split, the name of its list, and how many of the first rows the paper takes.
 _LISTS = {TRAIN: ("train", 800), VALIDATION: ("val", 200), TEST: ("test", None)}
 
 _View = tuple[str, int, int]  # Building, point, view.
@@ -50,8 +50,8 @@ def _is_view(row: tables.Row) -> bool:
 
 def _read_list(path: Path) -> list[_View]:
     rows = tables.skip_titles(tables.read_cells(path, or_words=True), _is_view)
-    if odd := next((row for row in rows if not _is_view(row)), None):
-        raise InputError(f"{odd.place}: is not 'building,point,view'")
+    if wrong := next((row for row in rows if not _is_view(row)), None):
+        raise InputError(f"{wrong.place}: is not 'building,point,view'")
     if not rows:
         raise InputError(f"{path}: has no rows of 'building,point,view'")
     return [(building.lower(), int(point), int(view)) for _, (building, point, view) in rows]
@@ -59,14 +59,14 @@ def _read_list(path: Path) -> list[_View]:
 
 def _listed_splits(folder: Folder) -> dict[_View, str]:
     splits: dict[_View, str] = {}
-    for split, (word, most) in _LISTS.items():
+    for split, (word, count) in _LISTS.items():
         for m in folder.matches(rf"tiny_{word}\.csv"):
-            splits |= dict.fromkeys(_read_list(folder.root / m[0])[:most], split)
+            splits |= dict.fromkeys(_read_list(folder.root / m[0])[:count], split)
     return splits
 
 
 def _splits_by_building(views: list[_View]) -> dict[_View, str]:
-    """The last tenth of the buildings for testing, and the tenth before for validation."""
+    """Holds out the last tenth of the buildings for testing, and the one before for validation."""
     buildings = sorted({building for building, _, _ in views}, reverse=True)
     tenth = max(1, len(buildings) // 10) if len(buildings) > 2 else 0
     held_out = dict(zip(buildings, [TEST] * tenth + [VALIDATION] * tenth, strict=False))
@@ -74,19 +74,20 @@ def _splits_by_building(views: list[_View]) -> dict[_View, str]:
 
 
 def read(folder: Folder, target: str) -> Iterator[Collection]:
-    found = list(folder.matches(rf"{target}/(.+/)?(point_(\d+)_view_(\d+)_domain_){target}\.png"))
+    """Yields the examples in `folder` of one `target`, such as "normal", if there are any."""
+    labels = list(folder.matches(rf"{target}/(.+/)?(point_(\d+)_view_(\d+)_domain_){target}\.png"))
     views = [
         ((m[2] or m["top"]).rstrip("/").rpartition("/")[2].lower(), int(m[4]), int(m[5]))
-        for m in found
+        for m in labels
     ]
-    splits = (_listed_splits(folder) or _splits_by_building(views)) if found else {}
+    splits = (_listed_splits(folder) or _splits_by_building(views)) if labels else {}
     if absent := splits.keys() - set(views):
         _log.warning(
             f"{folder.root}: lacks the {target} of {len(absent)} of the {len(splits)} listed "
             "views, so its splits are not the published ones"
         )
     entries = []
-    for m, view in zip(found, views, strict=True):
+    for m, view in zip(labels, views, strict=True):
         stem = (m[2] or "") + m[3]
         image, mask, depth = (
             folder.image(*(f"{m['top']}{kind}/{stem}{name}" for name in (kind, "depth_zbuffer")))

@@ -1,4 +1,4 @@
-"""TUM RGB-D: `rgb.txt`, `depth.txt` and `groundtruth.txt`, each on its own clock ticks."""
+"""The reader of TUM RGB-D: `rgb.txt`, `depth.txt` and `groundtruth.txt`, joined by timestamp."""
 
 from pathlib import Path
 
@@ -16,10 +16,11 @@ NAME = "TUM"
 _LISTS = ("rgb.txt", "depth.txt", "groundtruth.txt")
 # What the dataset's authors recommend for its registered, distorted images.
 _CAMERA = Camera(525.0, 525.0, 319.5, 239.5)
-_SAME_MOMENT = 0.02  # Seconds.
+_MAX_TIME_OFFSET = 0.02  # Seconds between an image and its depth map.
 
 
 def recognizes(entries: list[Path]) -> bool:
+    """Tells whether a folder with these `entries` is a TUM RGB-D sequence."""
     return sum(entry.name.lower() in _LISTS for entry in entries) >= 2
 
 
@@ -33,7 +34,10 @@ def _read_list(path: Path) -> tuple[np.ndarray, list[Path]]:
 
 
 def read(folder: Path, root: Path) -> list[View]:
-    """Frames are numbered by their place in time in `rgb.txt`. Names are relative to `root`."""
+    """Returns the views of the sequence in `folder`, with names relative to `root`.
+
+    A frame's number is the rank of its timestamp in `rgb.txt`.
+    """
     entries = files.by_lowercase_name(folder)
     for name in _LISTS:
         if name not in entries:
@@ -44,11 +48,11 @@ def read(folder: Path, root: Path) -> list[View]:
     poses = trajectories.read_tum_poses(entries["groundtruth.txt"], times)
     frames = [
         rgbd.view(index, colors[index], depths[nearest[index]], poses[index], times[index])
-        for index in np.flatnonzero(gaps <= _SAME_MOMENT).tolist()
+        for index in np.flatnonzero(gaps <= _MAX_TIME_OFFSET).tolist()
     ]
     if not any(frame.cam_from_world is not None for frame in frames):
         raise InputError(
-            f"{folder}: no image has a depth map and a pose within {_SAME_MOMENT} s; are the "
+            f"{folder}: no image has a depth map and a pose within {_MAX_TIME_OFFSET} s; are the "
             "timestamps of all three lists in seconds, on one clock?"
         )
     camera = rgbd.depth_camera(folder, frames, file := rgbd.intrinsics_file(folder), _CAMERA)

@@ -1,4 +1,4 @@
-"""A video as a scene. Its frames are extracted as JPEG files, which can be read in any order."""
+"""The reader of a video as a scene. Frames are extracted as JPEG files, for random access."""
 
 from pathlib import Path
 from typing import Any
@@ -48,11 +48,13 @@ def _extract(path: Path, folder: Path, selection: FrameSelection) -> list[tuple[
 
 
 def recognizes(path: Path, entries: list[Path]) -> bool:
+    """Tells whether `path` is a video file."""
     return path.suffix.lower() in video.SUFFIXES and path.is_file()
 
 
-def read_scene(path: Path, root: Path, reading: ReadOptions) -> Scene:
-    selection, folder, views = reading.selection, reading.frames_folder, []
+def read_scene(path: Path, root: Path, options: ReadOptions) -> Scene:
+    """Reads the video `path`. It has views only if `options` give a folder for its frames."""
+    selection, folder, views = options.selection, options.frames_folder, []
     if folder:
         saved = _extract(path, folder, selection)
         views = [

@@ -1,6 +1,8 @@
-"""Generated furnished rooms with exact depth, pose and labels.
+"""The built-in synthetic dataset: generated furnished rooms with exact depth, poses and labels.
 
-How users name the built-in rooms.
+`generator` builds a room, `meshes` loads a scanned one instead, `viewpoints` samples cameras,
+`renderer` renders their views, and `dataset` lists labelled examples. This module only parses names
+such as `rooms:20`, and so imports none of their libraries.
 """
 
 import re
@@ -8,11 +10,11 @@ import re
 from croco_jax.errors import InputError
 
 LAYOUT = "rendered rooms"
-_DEFAULT, _MOST = 10, 100_000
+_DEFAULT_COUNT, _MAX_COUNT = 10, 100_000
 
 
 def room_numbers(text: str) -> range | None:
-    """Of `rooms`, `rooms:COUNT` or `rooms:FIRST-LAST`; None for any other name."""
+    """Returns the rooms that `rooms`, `rooms:COUNT` or `rooms:FIRST-LAST` names, else None."""
     if text != "rooms" and not text.startswith("rooms:"):
         return None
     match = re.fullmatch(r"rooms(?::(\d+)(?:-(\d+))?)?", text)
@@ -20,7 +22,9 @@ def room_numbers(text: str) -> range | None:
     if match and match[2]:
         rooms = range(int(match[1]), int(match[2]) + 1)
     elif match:
-        rooms = range(int(match[1] or _DEFAULT))
-    if not 0 < rooms.stop - rooms.start <= _MOST:
-        raise InputError(f"{text}: write rooms:COUNT or rooms:FIRST-LAST, for 1 to {_MOST:,} rooms")
+        rooms = range(int(match[1] or _DEFAULT_COUNT))
+    if not 0 < rooms.stop - rooms.start <= _MAX_COUNT:
+        raise InputError(
+            f"{text}: write rooms:COUNT or rooms:FIRST-LAST, for 1 to {_MAX_COUNT:,} rooms"
+        )
     return rooms

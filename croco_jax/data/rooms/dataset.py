@@ -13,9 +13,9 @@ from croco_jax.geometry import rigid
 from croco_jax.utils import files
 
 KINDS = ("depth", "stereo", "segmentation", "normal")
-_PAIRS_A_ROOM = 20
+_PAIRS_PER_ROOM = 20
 _SPREAD = 0.03  # The two views of a pair are about 10 cm apart.
-_BASELINES = (0.05, 0.35)  # Metres. If there were only one, a single view would tell the disparity.
+_BASELINE_RANGE = (0.05, 0.35)  # Metres. With a fixed one, a single view would tell the disparity.
 
 
 @functools.lru_cache(1)
@@ -41,16 +41,14 @@ def _read(kind: str, room: int, size: int, pose: rigid.Pose, baseline: float) ->
 
 def _entries(kind: str, room: int, size: int) -> Iterator[Entry]:
     name, rng = f"room-{room:05d}", np.random.default_rng([room, 2])
-    walker = viewpoints.Walker(generator.walkable(room), _SPREAD, rng)
-    for pair in range(_PAIRS_A_ROOM):
-        first = walker.first()
+    sampler = viewpoints.Walker(generator.walkable(room), _SPREAD, rng)
+    for pair in range(_PAIRS_PER_ROOM):
+        first = sampler.first()
         ahead = rigid.transform(np.linalg.inv(first), np.array([[0, 0, 3.0]]))[0]
-        poses = (
-            first,
-            walker.second(first, ahead, unsteadiness=0.5) if kind == "depth" else walker.first(),
-        )
-        for number, pose in enumerate(poses):
-            source = kind, room, size, pose, float(rng.uniform(*_BASELINES))
+        # Only depth examples are paired, for flow and pose. Other kinds get unrelated views.
+        second = sampler.second(first, ahead, jitter=0.5) if kind == "depth" else sampler.first()
+        for number, pose in enumerate((first, second)):
+            source = kind, room, size, pose, float(rng.uniform(*_BASELINE_RANGE))
             splits = (TEST if room % 5 == 4 else TRAIN,)
             entry = Entry(f"{name}#{2 * pair + number}", splits, _read, source)
             if kind == "depth":
@@ -59,11 +57,20 @@ def _entries(kind: str, room: int, size: int) -> Iterator[Entry]:
 
 
 def fingerprint(kind: str, rooms: range, size: int) -> str:
+    """Returns the fingerprint of `read(kind, rooms, size)`, without generating any room."""
     return files.digest(["rooms", 1, kind, rooms.start, rooms.stop, size])
 
 
 def read(kind: str, rooms: range, size: int) -> Collection:
-    """Reading is quick only room by room, as packing does it."""
+    """Lists labelled examples, which are rendered when they are read.
+
+    Reading is quick only room by room, as packing does it.
+
+    Args:
+        kind: One of `KINDS`.
+        rooms: The numbers of the rooms.
+        size: The side of the square images, in pixels.
+    """
     entries = [entry for room in rooms for entry in _entries(kind, room, size)]
     classes = [label.name.lower() for label in generator.Label] if kind == "segmentation" else []
     return Collection(kind, LAYOUT, entries, fingerprint(kind, rooms, size), classes)

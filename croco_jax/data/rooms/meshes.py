@@ -1,4 +1,4 @@
-"""A mesh of a real place, made ready to render: its colours, which way is up, and its floor."""
+"""Loading the mesh of a real place for rendering: its colours, its up axis and its floor."""
 
 import logging
 from pathlib import Path
@@ -15,12 +15,20 @@ from croco_jax.geometry import sampling
 _log = logging.getLogger(__name__)
 
 SUFFIXES = (".glb", ".ply", ".obj")
-_SPOTS = 4000
-_HEADROOM, _ELBOW_ROOM, _LEVEL = 1.9, 0.3, 0.15  # Metres.
+_FLOOR_SAMPLES = 4000  # Points that are sampled in search of the floor.
+_HEADROOM, _CLEARANCE, _LEVEL_TOLERANCE = 1.9, 0.3, 0.15  # Metres.
 
 
 class ColoredMesh(NamedTuple):
-    """Triangles whose corners have a colour or, where `texture` is not -1, a place in one."""
+    """A triangle mesh with vertex colours, textures, or both.
+
+    Attributes:
+        triangles: The corners of each face.
+        corners: For each corner, its RGB from 0 to 255 or, on a textured face, its (u, v, 0), with
+            v pointing down.
+        texture: For each face, its index in `textures`, or -1 if it has none.
+        textures: RGB images.
+    """
 
     triangles: Float[np.ndarray, "f 3 3"]
     corners: Float[np.ndarray, "f 3 3"]
@@ -28,11 +36,10 @@ class ColoredMesh(NamedTuple):
     textures: list[np.ndarray]
 
     def colors(self, face: np.ndarray, u: np.ndarray, v: np.ndarray) -> np.ndarray:
+        """Returns RGB [h, w, 3] at barycentric `u` and `v` [h, w] of the faces `face` [h, w]."""
         weights = np.stack([1 - u - v, u, v], axis=-1).astype(np.float32)
-        values, texture = (
-            np.einsum("hwk,hwkc->hwc", weights, self.corners[face]),
-            self.texture[face],
-        )
+        values = np.einsum("hwk,hwkc->hwc", weights, self.corners[face])
+        texture = self.texture[face]
         pixels = values.clip(0, 255).round().astype(np.uint8)
         for number in np.unique(texture[texture >= 0]):
             image, rows = self.textures[number], np.nonzero(texture == number)[0]
@@ -43,8 +50,10 @@ class ColoredMesh(NamedTuple):
         return pixels
 
 
-def _paint(mesh: Any, textures: dict[int, tuple[int, np.ndarray]]) -> tuple[np.ndarray, int] | None:
-    """The values at each face's corners, and the number of the texture."""
+def _corner_values(
+    mesh: Any, textures: dict[int, tuple[int, np.ndarray]]
+) -> tuple[np.ndarray, int] | None:
+    """Returns a trimesh's `ColoredMesh.corners` and texture index, or None if it has no colour."""
     visual = mesh.visual
     if visual.kind == "texture":
         image = getattr(
@@ -58,9 +67,8 @@ def _paint(mesh: Any, textures: dict[int, tuple[int, np.ndarray]]) -> tuple[np.n
         colors = visual.vertex_attributes.get("color")  # As glTF has them beside a material.
         if colors is None:
             return None
-        colors = colors[:, :3] * (
-            255 / np.iinfo(colors.dtype).max if colors.dtype.kind == "u" else 255
-        )
+        scale = 255 / np.iinfo(colors.dtype).max if colors.dtype.kind == "u" else 255
+        colors = colors[:, :3] * scale
         return colors[mesh.faces], -1
     if visual.kind == "face":
         return visual.face_colors[:, None, :3].repeat(3, axis=1), -1
@@ -79,12 +87,12 @@ def _read(path: Path) -> ColoredMesh:
         placement, name = scene.graph[node]
         if isinstance(mesh := scene.geometry[name], trimesh.Trimesh) and len(mesh.faces):
             triangles = trimesh.transform_points(mesh.vertices, placement)[mesh.faces]
-            paint = _paint(mesh, textures)
-            values, texture = paint or (np.full(triangles.shape, 128), -1)
+            corner_values = _corner_values(mesh, textures)
+            values, texture = corner_values or (np.full(triangles.shape, 128), -1)
             parts.append(
                 (triangles.astype("f4"), values.astype("f4"), np.full(len(values), texture))
             )
-            colored |= bool(paint)
+            colored |= bool(corner_values)
     if not parts:
         raise UnusableFileError(f"{path}: has no faces; a point cloud cannot be rendered")
     if not colored:
@@ -98,20 +106,26 @@ def _read(path: Path) -> ColoredMesh:
     return ColoredMesh(triangles, corners, numbers, [image for _, image in textures.values()])
 
 
-def _areas(triangles: np.ndarray) -> np.ndarray:
-    """Normals, as long as their triangles are large."""
+def _area_vectors(triangles: np.ndarray) -> np.ndarray:
+    """Returns each triangle's normal, with the triangle's area as its length."""
     return np.cross(triangles[:, 1] - triangles[:, 0], triangles[:, 2] - triangles[:, 0]) / 2
 
 
 def read(path: Path, up: str | None) -> ColoredMesh:
-    """In metres, with z up. Unless told, up is y or z: that which more of the surface faces."""
+    """Reads a mesh in metres, and rotates it so that z points up.
+
+    Args:
+        path: A file with one of `SUFFIXES`.
+        up: The file's up axis, such as "y" or "-z". If None, it is y or z, whichever more of the
+            surface faces.
+    """
     mesh = _read(path)
     if not 2 < (extent := float(np.ptp(mesh.triangles.reshape(-1, 3), axis=0).max())) < 200:
         raise UnusableFileError(
             f"{path}: is {extent:.3g} units across; it must be a place, in metres"
         )
     if up is None:
-        facing = np.abs(_areas(mesh.triangles)).sum(axis=0)
+        facing = np.abs(_area_vectors(mesh.triangles)).sum(axis=0)
         up = "y" if facing[1] > facing[2] else "z"
         _log.info(f"{path.name}: {up} is taken to be up; else give --up")
     axis = np.eye(3)["xyz".index(up[-1])] * (-1 if up.startswith("-") else 1)
@@ -120,32 +134,35 @@ def read(path: Path, up: str | None) -> ColoredMesh:
 
 
 def floor(mesh: ColoredMesh, renderer: renderer.Renderer) -> Float[np.ndarray, "n 3"]:
-    """Spots where a person could stand: level, with room above and around, and indoors."""
-    rng, areas = np.random.default_rng(0), _areas(mesh.triangles).astype(float)
+    """Returns points of `mesh` where a person could stand: level, indoors, and with room around.
+
+    `renderer` casts rays into the same mesh.
+    """
+    rng, areas = np.random.default_rng(0), _area_vectors(mesh.triangles).astype(float)
     level = np.abs(areas[:, 2]) * (np.abs(areas[:, 2]) > 0.9 * np.linalg.norm(areas, axis=-1))
     if not level.any():
         return np.zeros((0, 3))
-    faces = mesh.triangles[rng.choice(len(level), _SPOTS, p=level / level.sum())]
-    spots = np.einsum("nk,nkc->nc", rng.dirichlet([1, 1, 1], _SPOTS), faces)
+    faces = mesh.triangles[rng.choice(len(level), _FLOOR_SAMPLES, p=level / level.sum())]
+    points = np.einsum("nk,nkc->nc", rng.dirichlet([1, 1, 1], _FLOOR_SAMPLES), faces)
 
-    def free(height: float, direction: Any) -> np.ndarray:
+    def free_distance(height: float, direction: Any) -> np.ndarray:
         return renderer.distances(
-            spots + np.array([0, 0, height]), np.tile(direction, (len(spots), 1))
+            points + np.array([0, 0, height]), np.tile(direction, (len(points), 1))
         )
 
     around = [(np.cos(angle), np.sin(angle), 0) for angle in np.arange(12) * np.pi / 6]
-    walls = np.array([[free(height, way) for way in around] for height in (0.5, 1.2, 1.7)])
-    below = free(-0.05, (0, 0, -1))
-    spots = spots[
-        (free(0.05, (0, 0, 1)) > _HEADROOM)
-        & ~((below > 0.25) & (below < 1.5))  # Else it is a table or a bed.
-        & (walls.min(axis=(0, 1)) > _ELBOW_ROOM)
-        & (np.isfinite(walls[1]).mean(axis=0) >= 0.5)  # Else it is the roof.
+    walls = np.array(
+        [[free_distance(height, direction) for direction in around] for height in (0.5, 1.2, 1.7)]
+    )
+    below = free_distance(-0.05, (0, 0, -1))
+    points = points[
+        (free_distance(0.05, (0, 0, 1)) > _HEADROOM)
+        & ~((below > 0.25) & (below < 1.5))  # Otherwise it is a table or a bed.
+        & (walls.min(axis=(0, 1)) > _CLEARANCE)
+        & (np.isfinite(walls[1]).mean(axis=0) >= 0.5)  # Otherwise it is the roof.
     ]
     # Furniture that was scanned from above alone has nothing below it, but a floor beside it.
-    above = spots[:, None, 2] - spots[:, 2]
-    lower, beside = (
-        ((above > 2 * _LEVEL) & (above < 1.5)).sum(axis=1),
-        (np.abs(above) < _LEVEL).sum(axis=1),
-    )
-    return spots[beside > lower]
+    above = points[:, None, 2] - points[:, 2]
+    lower = ((above > 2 * _LEVEL_TOLERANCE) & (above < 1.5)).sum(axis=1)
+    beside = (np.abs(above) < _LEVEL_TOLERANCE).sum(axis=1)
+    return points[beside > lower]
