@@ -20,7 +20,7 @@ def run(flags: argparse.Namespace) -> dict[str, Any]:
     from croco_jax import config
 
     if flags.config is not None:
-        values = config.resolve(flags.config, flags.overrides)
+        values = config.with_defaults(config.resolve(flags.config, flags.overrides))
         for key, value in config.flatten(values).items():
             print(f"{key} = {value!r}")
         return {"config": values}

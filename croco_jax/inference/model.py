@@ -29,7 +29,6 @@ from croco_jax.models import patches
 from croco_jax.models.compute import Compute, avoid_faulty_cpu_kernels, safe_compiler_options
 from croco_jax.models.encoder import Encoder
 from croco_jax.tasks.architecture import Architecture
-from croco_jax.tasks.depth_hints.task import DepthHints
 from croco_jax.tasks.task import PIXELS_AT_ONCE, Task
 from croco_jax.weights import croco, model_files, monodepth
 from croco_jax.weights.checkpoints import SavedModel
@@ -60,8 +59,7 @@ def _build(saved: SavedModel, compute: Compute) -> tuple[OpenedModel, Any]:
     key = jax.random.key(0)
     if "name" in saved.config["task"]:
         task = tasks.build(saved.config, compute)
-        if isinstance(task, DepthHints):
-            task.training_footage = saved.config.get("data", {}).get("path", "")
+        task.training_data_path = saved.config.get("data", {}).get("path", "")
         return OpenedModel(saved, task.module, task), jax.eval_shape(task.init, key)
     if monodepth.is_resnet(saved.config):
         raise InputError("is a ResNet alone, which serves only as init_from for depth_hints")
@@ -77,7 +75,9 @@ def _overridden(saved: SavedModel, overrides: Sequence[str], scoring: bool) -> S
             return saved
         raise InputError("is an encoder alone, which has no task to override")
     built = tasks.build(saved.config, Compute())
-    settings = built.settings.model_dump() | (getattr(built, "published", {}) if scoring else {})
+    settings = built.settings.model_dump()
+    if scoring:
+        settings |= built.published_settings
     task = config.overridden({"task": settings}, overrides)["task"]
     return saved._replace(config=saved.config | {"task": saved.config["task"] | task})
 
@@ -159,7 +159,7 @@ class Model:
         self.module, self.config, self.task = opened.module, opened.saved.config, opened.task
         self.variables = jax.device_put(opened.saved.variables)
         jit = functools.partial(jax.jit, compiler_options=safe_compiler_options())
-        self._predict = jit(self.task.predict) if self.task else None
+        self._predict = jit(self.task.forward) if self.task else None
         self._features = jit(self._layers, static_argnames=("layers", "class_token"))
 
     def _run(self, function: Callable[..., Any], batch: dict[str, np.ndarray]) -> Any:
@@ -190,7 +190,7 @@ class Model:
         """
         size, (focal, turns) = images.read_size(photo), images.read_exif(photo, by_sensor=False)
         if given is None:
-            if not focal or not getattr(self.task, "takes_any_camera", True):
+            if not focal or (self.task and not self.task.takes_any_camera):
                 return None
             _log.info(f"{photo}: its EXIF focal length is taken, which is {focal:.0f} pixels")
             return list(Camera.centred(focal, size[::-1] if turns % 2 else size))

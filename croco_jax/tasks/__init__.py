@@ -1,6 +1,9 @@
-"""One file a task: its examples, model, loss, metrics and picture."""
+"""The tasks, each with its examples, model, loss, metrics and visualisation.
 
-from collections.abc import Callable, Mapping
+`task.py` defines the `Task` protocol, and `TASKS` lists the classes by their `task.name`.
+"""
+
+from collections.abc import Mapping
 from typing import Any
 
 from croco_jax.errors import InputError
@@ -16,7 +19,7 @@ from croco_jax.tasks.segmentation import Segmentation
 from croco_jax.tasks.task import Task
 from croco_jax.tasks.taskonomy import Taskonomy
 
-TASKS: dict[str, Callable[[Mapping[str, Any], Mapping[str, Any], Compute], Task]] = {
+TASKS: dict[str, type[Task]] = {
     "completion": Completion,
     "relative_improvement": RelativeImprovement,
     "flow": Flow,
@@ -30,10 +33,20 @@ TASKS: dict[str, Callable[[Mapping[str, Any], Mapping[str, Any], Compute], Task]
 }
 
 
-def build(config: Mapping[str, Any], compute: Compute) -> Task:
-    """The task that a config's `task` and `model` sections describe."""
-    settings = dict(config["task"])
-    name = settings.pop("name", None)
+def task_class(config: Mapping[str, Any]) -> type[Task]:
+    """Returns the class that a config's `task.name` names."""
+    name = config["task"].get("name")
     if name not in TASKS:
         raise InputError(f"task.name={name!r}: must be one of {', '.join(TASKS)}")
-    return TASKS[name](settings, config["model"], compute)
+    return TASKS[name]
+
+
+def build(config: Mapping[str, Any], compute: Compute) -> Task:
+    """Returns the task that the sections `task` and `model` of `config` describe.
+
+    Args:
+        config: A run's config, or that of a saved model.
+        compute: The type of the activations, and whether to use cuDNN and rematerialisation.
+    """
+    settings = {key: value for key, value in config["task"].items() if key != "name"}
+    return task_class(config)(settings, config["model"], compute)

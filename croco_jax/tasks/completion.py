@@ -19,13 +19,12 @@ from croco_jax.errors import InputError
 from croco_jax.formats import images, visualization
 from croco_jax.geometry import sampling
 from croco_jax.losses.completion import completion_loss, patch_statistics
-from croco_jax.metrics import pooling
 from croco_jax.models import patches
 from croco_jax.models.compute import Compute
 from croco_jax.models.croco import CroCo
 from croco_jax.models.decoder import start_matching
 from croco_jax.tasks.architecture import Architecture, Side, grid_of
-from croco_jax.tasks.task import Batch, Predict, Score, Variables
+from croco_jax.tasks.task import Batch, Predict, Task, Variables
 
 _SEARCH = 1000  # Records to look through for an unrelated view.
 
@@ -67,11 +66,15 @@ def _checked_mask(hidden: np.ndarray, count: int) -> np.ndarray:
     return np.broadcast_to(hidden.astype(bool), (count, hidden.shape[-1]))
 
 
-class Completion:
+class Completion(Task):
     """Examples hold uint8 images "first" and "second", and the indices "visible" in the first.
 
     A training example may also hold "first_jitter" and "second_jitter", which `loss` applies.
     """
+
+    Settings = CompletionSettings
+    settings: CompletionSettings
+    module: CroCo
 
     def __init__(self, task: Mapping[str, Any], model: Mapping[str, Any], compute: Compute):
         self.settings = CompletionSettings.checked(task, "task.")
@@ -96,9 +99,6 @@ class Completion:
             return StridedPairs(dataset, curriculum, folder)
         return dataset
 
-    def settings_from(self, datasets: Sequence[Dataset]) -> dict[str, Any]:
-        return {}
-
     def unused_settings(self) -> dict[str, str]:
         unused = self._architecture.unused_settings()
         unused["model.head"] = "pre-training always predicts patches by a linear layer"
@@ -106,9 +106,6 @@ class Completion:
             reason = "task.stride_every is not set"
             unused |= {"task.stride_growth": reason, "task.stride_most": reason}
         return unused
-
-    def head_meaning(self) -> Any:
-        return Completion
 
     def _view(self, encoded: bytes, along: float, rng: np.random.Generator | None) -> images.Image:
         image = spatial.largest_window(
@@ -192,7 +189,7 @@ class Completion:
         jittered = {name: photometric.jittered_view(batch, name) for name in VIEWS}
         return self._complete(variables, {**batch, **jittered}, "second", key)["loss"].mean(), {}
 
-    def metrics(
+    def example_metrics(
         self, variables: Variables, batch: Batch
     ) -> dict[str, tuple[Float[Array, " b"], Float[Array, " b"]]]:
         true, unrelated = (
@@ -204,15 +201,7 @@ class Completion:
             "loss_unrelated_reference": (unrelated * counted, counted),
         }
 
-    def summarize(self, rows: dict[str, Any]) -> dict[str, float]:
-        return pooling.pooled(rows)
-
-    def evaluate(
-        self, datasets: Sequence[Dataset], score: Score, predict: Predict
-    ) -> dict[str, Any]:
-        return score(datasets) | {"examples": sum(map(len, datasets))}
-
-    def predict(self, variables: Variables, batch: Batch) -> dict[str, Array]:
+    def forward(self, variables: Variables, batch: Batch) -> dict[str, Array]:
         return self._complete(variables, batch, "second")
 
     def _working_size(self, size: tuple[int, ...]) -> tuple[int, int]:

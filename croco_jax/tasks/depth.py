@@ -1,6 +1,6 @@
 """Depth from one image, in metres, by MultiMAE's protocol for NYUv2 (arXiv:2204.01678)."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -18,6 +18,7 @@ from croco_jax.geometry.cameras import Camera
 from croco_jax.losses import dense as losses
 from croco_jax.metrics import dense as metrics
 from croco_jax.metrics import pooling
+from croco_jax.models.compute import Compute
 from croco_jax.tasks import pictures, training_camera
 from croco_jax.tasks.supervised import Supervised, SupervisedSettings
 from croco_jax.tasks.task import Batch, Predict
@@ -37,17 +38,17 @@ class Depth(Supervised[DepthSettings]):
     """Examples hold "first" and "depth", [h, w, 1]."""
 
     Settings = DepthSettings
-    meaningful = ("mean", "unit")
+    head_settings = ("mean", "unit")
     kinds, channels = ("depth",), 1
 
-    def settings_from(self, datasets: Sequence[Any]) -> dict[str, Any]:
+    def __init__(self, task: Mapping[str, Any], model: Mapping[str, Any], compute: Compute):
+        super().__init__(task, model, compute)
+        self.takes_any_camera = bool(self.settings.cameras)
+
+    def settings_from_data(self, datasets: Sequence[Any]) -> dict[str, Any]:
         cameras = [dataset.cameras() for dataset in datasets]
         known = (camera for own in cameras if all(cameras) for camera in own)
         return {"cameras": training_camera.distinct_cameras(known)}
-
-    @property
-    def takes_any_camera(self) -> bool:
-        return bool(self.settings.cameras)
 
     def _input_camera(self) -> Camera:
         """Returns the camera of the network's input, a crop of the training camera's image."""

@@ -54,8 +54,8 @@ class Displacement(Supervised[_Settings]):
     """Examples hold "first", "second" and the `field`: [h, w, components], in pixels."""
 
     views = VIEWS
-    meaningful = ("unit",)
-    published: ClassVar = {"reach": None}  # The same window of both views, at one scale.
+    head_settings = ("unit",)
+    published_settings: ClassVar = {"reach": None}  # The same window of both views, at one scale.
     field: ClassVar[str]
     components: ClassVar[int]
     thresholds: ClassVar[tuple[float, ...]]
@@ -165,7 +165,7 @@ class Displacement(Supervised[_Settings]):
             groups[record.group].append(metrics.displacement(ours, truth, self.thresholds))
 
         def pooled(rows: list[Any]) -> dict[str, float]:
-            return self.summarize(pooling.joined(rows))
+            return self.aggregate_metrics(pooling.joined(rows))
 
         result: dict[str, Any] = pooled([row for rows in groups.values() for row in rows])
         if len(groups) > 1:

@@ -120,7 +120,7 @@ class Pose(Supervised[PoseSettings]):
     """Examples hold "first", "second" and "second_from_first", 4x4, in metres."""
 
     Settings = PoseSettings
-    meaningful = ("image_size", "field_of_view")
+    head_settings = ("image_size", "field_of_view")
     views, kinds, head_kinds, channels = VIEWS, ("depth",), ("pose",), 12
 
     def _camera(self, size: tuple[int, ...]) -> Camera:
@@ -142,7 +142,7 @@ class Pose(Supervised[PoseSettings]):
             frames, settings.frame_gap, settings.min_overlap, use == TRAIN
         )
 
-    def settings_from(self, datasets: Sequence[FramePairs]) -> dict[str, Any]:
+    def settings_from_data(self, datasets: Sequence[FramePairs]) -> dict[str, Any]:
         return {
             "cameras": training_camera.distinct_cameras(c for d in datasets for c in d.cameras())
         }
@@ -185,7 +185,7 @@ class Pose(Supervised[PoseSettings]):
     def scores(self, raw: Array, batch: Batch) -> dict[str, Any]:
         return {"poses": (self.outputs(raw)["second_from_first"], batch["second_from_first"])}
 
-    def summarize(self, rows: dict[str, Any]) -> dict[str, float]:
+    def aggregate_metrics(self, rows: dict[str, Any]) -> dict[str, float]:
         return pooling.pooled({"loss": rows["loss"]}) | _errors(*np.array(rows["poses"], float))
 
     def protocol(self) -> dict[str, Any]:

@@ -37,7 +37,7 @@ class Probe(Supervised[ProbeSettings]):
     """Examples hold "first" and "class". Classes are matched by name, not by their order."""
 
     Settings = ProbeSettings
-    meaningful = ("class_names",)
+    head_settings = ("class_names",)
     kinds, head_kinds = ("classes",), ("probe",)
 
     @property
@@ -55,7 +55,7 @@ class Probe(Supervised[ProbeSettings]):
             raise InputError(f"{path}: has the class '{min(unknown)}', which the model has not")
         return dataset
 
-    def settings_from(self, datasets: Sequence[LabelledDataset]) -> dict[str, Any]:
+    def settings_from_data(self, datasets: Sequence[LabelledDataset]) -> dict[str, Any]:
         names = list(dict.fromkeys(name for d in datasets for name in d.collection.classes))
         if len(names) < 2:
             raise InputError(f"{datasets[0].path}: has only the class '{names[0]}'")

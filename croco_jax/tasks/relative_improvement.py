@@ -77,13 +77,13 @@ class RelativeImprovement(Completion):
         means = {f"loss_{name}": term.mean() for name, term in terms.items()}
         return sum(means.values(), jnp.zeros(())), {LOGGED: means}
 
-    def predict(self, variables: Variables, batch: Batch) -> dict[str, Array]:
+    def forward(self, variables: Variables, batch: Batch) -> dict[str, Array]:
         first, second = patches.normalize(batch["first"]), patches.normalize(batch["second"])
         grid = patches.patch_grid(first.shape[1:3], self._patch_size)
         found = patches.unpatchify(
             self._improvement(variables, first, second), grid, self._patch_size
         )
-        return super().predict(variables, batch) | {"covisibility": found[..., 0]}
+        return super().forward(variables, batch) | {"covisibility": found[..., 0]}
 
     def infer(
         self, predict: Predict, views: Sequence[np.ndarray], hidden: Any = None, seed: int = 0

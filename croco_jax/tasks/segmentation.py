@@ -37,7 +37,7 @@ class Segmentation(Supervised[SegmentationSettings]):
     """Examples hold "first" and "labels", [h, w], which count from 1; 0 is ignored."""
 
     Settings = SegmentationSettings
-    meaningful = ("class_names",)
+    head_settings = ("class_names",)
     kinds = ("segmentation",)
 
     @property
@@ -58,7 +58,7 @@ class Segmentation(Supervised[SegmentationSettings]):
                 f"are not the model's {len(ours)} ({', '.join(ours[:3])}, ...)"
             )
 
-    def settings_from(self, datasets: Sequence[LabelledDataset]) -> dict[str, Any]:
+    def settings_from_data(self, datasets: Sequence[LabelledDataset]) -> dict[str, Any]:
         names = next((d.collection.classes for d in datasets if d.collection.classes), ())
         for dataset in datasets:
             self._require_own(dataset, names)
@@ -114,7 +114,7 @@ class Segmentation(Supervised[SegmentationSettings]):
             "overlaps": metrics.overlaps(found, truth, self.channels),
         }
 
-    def summarize(self, rows: dict[str, Any]) -> dict[str, float]:
+    def aggregate_metrics(self, rows: dict[str, Any]) -> dict[str, float]:
         rows = dict(rows)
         return {"miou": metrics.mean_iou(*rows.pop("overlaps"))} | pooling.pooled(rows)
 

@@ -27,7 +27,7 @@ from croco_jax.models.downstream import Downstream
 from croco_jax.prepare import pack
 from croco_jax.tasks import heads, tiling
 from croco_jax.tasks.architecture import Architecture, Side, grid_of
-from croco_jax.tasks.task import Batch, Predict, Score, Variables
+from croco_jax.tasks.task import Batch, Predict, Score, Task, Variables
 
 _MOST_ENLARGED = 4096**2
 
@@ -42,14 +42,15 @@ class SupervisedSettings(Settings):
 _Settings = TypeVar("_Settings", bound=SupervisedSettings)
 
 
-class Supervised(abc.ABC, Generic[_Settings]):
+class Supervised(Task, Generic[_Settings]):
     """A `Task`, once the abstract methods, `infer` and `picture` are given."""
 
     Settings: type[_Settings]
     views: ClassVar[tuple[str, ...]] = VIEWS[:1]
     head_kinds: ClassVar[tuple[str, ...]] = heads.DENSE
-    meaningful: ClassVar[tuple[str, ...]] = ()  # The settings that say what the head gives.
-    additive = False
+    head_settings: ClassVar[tuple[str, ...]] = ()  # The settings that say what the head gives.
+    settings: _Settings
+    module: Downstream
 
     def __init__(self, task: Mapping[str, Any], model: Mapping[str, Any], compute: Compute):
         self.settings = self.Settings.checked(task, "task.")
@@ -97,7 +98,7 @@ class Supervised(abc.ABC, Generic[_Settings]):
 
     @abc.abstractmethod
     def scores(self, raw: Array, batch: Batch) -> dict[str, Any]:
-        """What `summarize` needs of each example."""
+        """What `aggregate_metrics` needs of each example."""
 
     @abc.abstractmethod
     def protocol(self) -> dict[str, Any]:
@@ -114,14 +115,15 @@ class Supervised(abc.ABC, Generic[_Settings]):
     def open(self, path: str, split: str | None = None, use: str = TRAIN) -> Any:
         return self.labelled(path, split, use, self.settings.short_side)
 
-    def settings_from(self, datasets: Sequence[Any]) -> dict[str, Any]:
-        return {}
-
     def unused_settings(self) -> dict[str, str]:
         return self._unused
 
-    def head_meaning(self) -> Any:
-        return type(self), self.module.head, self.settings.model_dump(include=set(self.meaningful))
+    def head_signature(self) -> Any:
+        return (
+            type(self),
+            self.module.head,
+            self.settings.model_dump(include=set(self.head_settings)),
+        )
 
     @property
     def sizing(self) -> str:
@@ -177,7 +179,7 @@ class Supervised(abc.ABC, Generic[_Settings]):
         raw, state = self._apply(variables, batch, rngs={"dropout": key}, mutable=["batch_stats"])
         return pooling.mean(self.losses(raw, batch)), dict(state)
 
-    def metrics(self, variables: Variables, batch: Batch) -> dict[str, Any]:
+    def example_metrics(self, variables: Variables, batch: Batch) -> dict[str, Any]:
         def alone(raw: Array, example: Batch) -> pooling.Tally:
             """As a batch of one, since a loss may depend on its whole batch."""
             total, count = self.losses(*jax.tree.map(lambda x: x[None], (raw, example)))
@@ -186,10 +188,7 @@ class Supervised(abc.ABC, Generic[_Settings]):
         raw = self._apply(variables, batch)
         return {"loss": jax.vmap(alone)(raw, batch), **self.scores(raw, batch)}
 
-    def summarize(self, rows: dict[str, Any]) -> dict[str, float]:
-        return pooling.pooled(rows)
-
-    def predict(self, variables: Variables, batch: Batch) -> dict[str, Array]:
+    def forward(self, variables: Variables, batch: Batch) -> dict[str, Array]:
         return self.outputs(self._apply(variables, batch))
 
     def stated(self, datasets: Sequence[Any], **more: Any) -> dict[str, Any]:

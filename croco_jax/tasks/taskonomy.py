@@ -38,7 +38,7 @@ class Taskonomy(Supervised[TaskonomySettings]):
     """Examples hold "first" and "target", [h, w, c], between 0 and 1. The output has its name."""
 
     Settings = TaskonomySettings
-    meaningful = ("target",)
+    head_settings = ("target",)
 
     @property
     def kinds(self) -> Sequence[str]:

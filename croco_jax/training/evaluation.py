@@ -20,7 +20,7 @@ from croco_jax.data.splits import DatasetSplit
 from croco_jax.errors import InputError
 from croco_jax.formats.images import Image
 from croco_jax.metrics import pooling
-from croco_jax.tasks.task import Batch, Predict, Task, Variables
+from croco_jax.tasks.task import Batch, EvaluationTask, InferenceTask, Predict, Task, Variables
 from croco_jax.training import sharding
 from croco_jax.training.settings import AUTO, DataSettings
 from croco_jax.utils import messages
@@ -36,7 +36,7 @@ class _Shares:
 
     def __init__(
         self,
-        task: Task,
+        task: EvaluationTask,
         datasets: Sequence[pipeline.Dataset],
         mesh: Mesh,
         batch_size: int,
@@ -59,10 +59,10 @@ class _Shares:
 class Evaluator:
     """Counts every example once, whatever the batch size and the number of devices and hosts."""
 
-    def __init__(self, task: Task, mesh: Mesh, batch_size: int, limit: int | None = None):
+    def __init__(self, task: EvaluationTask, mesh: Mesh, batch_size: int, limit: int | None = None):
         def rows(variables: Variables, batch: Batch) -> tuple[Any, jax.Array]:
             with sharding.shard_activations(mesh):
-                return task.metrics(variables, batch), batch["real"]
+                return task.example_metrics(variables, batch), batch["real"]
 
         self._task, self._mesh, self._sizes = task, mesh, (batch_size, limit)
         self._rows = jax.jit(rows, out_shardings=sharding.replicated(mesh))
@@ -82,12 +82,12 @@ class Evaluator:
                 results[-2:-1] = jax.device_get(results[-2:-1])  # While the last one runs.
                 on_batch()
         rows, real = pooling.joined(jax.device_get(results))
-        return self._task.summarize(jax.tree.map(lambda array: array[real], rows))
+        return self._task.aggregate_metrics(jax.tree.map(lambda array: array[real], rows))
 
 
-def predictor(task: Task, variables: Variables, mesh: Mesh, batch_size: int) -> Predict:
+def predictor(task: InferenceTask, variables: Variables, mesh: Mesh, batch_size: int) -> Predict:
     """Spreads a batch that every host has over all devices, `batch_size` at a time."""
-    predict = jax.jit(task.predict, out_shardings=sharding.replicated(mesh))
+    predict = jax.jit(task.forward, out_shardings=sharding.replicated(mesh))
 
     def run(batch: pipeline.Example) -> pipeline.Example:
         count, results = len(batch["first"]), []
@@ -109,7 +109,7 @@ class Visualizer:
     def __init__(self, task: Task, datasets: Sequence[pipeline.Dataset], mesh: Mesh):
         def predict(variables: Variables, batch: Batch) -> dict[str, jax.Array]:
             with sharding.shard_activations(mesh):
-                return first_rows(task.predict(variables, batch))
+                return first_rows(task.forward(variables, batch))
 
         def first_rows(arrays: Any) -> Any:
             return jax.tree.map(lambda array: array[:_PICTURED], arrays)
@@ -166,7 +166,7 @@ class Validation(NamedTuple):
 
 
 def open_validation(
-    settings: DataSettings, task: Any, training: pipeline.Mixture, trained: set[int], lenient: bool
+    settings: DataSettings, task: Task, training: pipeline.Mixture, trained: set[int], lenient: bool
 ) -> Validation | None:
     """Opens `data.validation_path`, and refuses it if it has images among the `trained` ids.
 

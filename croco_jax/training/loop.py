@@ -16,7 +16,7 @@ import numpy as np
 
 from croco_jax.data import pipeline
 from croco_jax.errors import DivergedError, StoppedError
-from croco_jax.tasks.task import Batch, Task, Variables
+from croco_jax.tasks.task import Batch, TrainingTask, Variables
 from croco_jax.training import (
     costs,
     devices,
@@ -44,7 +44,7 @@ _MOST_KEPT = 2**30  # Bytes. More would add too much to the peak, which is durin
 class Recipe:
     """`mesh` may be abstract, for a step that is only lowered."""
 
-    def __init__(self, settings: TrainSettings, task: Task, mesh: Any, total_steps: int):
+    def __init__(self, settings: TrainSettings, task: TrainingTask, mesh: Any, total_steps: int):
         settings.check_batch(mesh.size)
         self.settings, self.task, self.mesh = settings, task, mesh
         self.total_steps = total_steps

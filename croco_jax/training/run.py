@@ -96,7 +96,6 @@ _FREE = {
     "optimizer.accumulate",
     "data.workers",
     "data.path",
-    "data.hints",
     "data.validation_path",
     "steps",
     "epochs",
@@ -129,8 +128,9 @@ def restore_defaults(
 
 
 def _compared(about: dict[str, Any]) -> dict[str, Any]:
-    whole = TrainSettings.of(about["config"]).model_dump()  # With keys that are newer than the run.
-    values = {k: v for k, v in config.flatten(whole).items() if k not in _FREE}
+    settings = TrainSettings.of(about["config"])  # It fills in keys that are newer than the run.
+    free = _FREE | {f"data.{key}" for key in settings.data.task_paths}
+    values = {k: v for k, v in config.flatten(settings.model_dump()).items() if k not in free}
     return json.loads(json.dumps(values | about["data"]))  # Tuples become lists, as when stored.
 
 
@@ -165,7 +165,7 @@ OUTPUTS = (CONFIG, ENVIRONMENT_FILE, checkpoints.FOLDER, *logs.OUTPUTS)
 def _refuse_unused(settings: TrainSettings, task: tasks.Task) -> None:
     """Refuses a setting of the user's that would have no effect."""
     values = config.flatten(settings.model_dump())
-    unused = settings.unused_settings() | getattr(task, "unused_settings", dict)()
+    unused = settings.unused_settings() | task.unused_settings()
     for key, reason in unused.items():
         within = (k for k in values if k == key or k.startswith(f"{key}."))
         # A whole section that a task lacks is in no recipe of it, and so can only be the user's.
@@ -197,7 +197,7 @@ class RunSetup:
         if not earlier:
             _refuse_unused(settings, task)
         self.data = pipeline.Mixture.open(data.path, data.opener(task), "data.path")
-        for key, value in task.settings_from(self.data.datasets).items():
+        for key, value in task.settings_from_data(self.data.datasets).items():
             given = self.config["task"].get(key)
             if f"task.{key}" in explicit and given and value and not np.array_equal(given, value):
                 raise InputError(f"task.{key}={given}: the training data has {value}")

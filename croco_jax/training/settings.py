@@ -9,6 +9,7 @@ import pydantic
 from pydantic import NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
 from croco_jax import config as configs
+from croco_jax import tasks
 from croco_jax.config import Settings
 from croco_jax.errors import InputError
 
@@ -24,23 +25,30 @@ def _step_range(text: str) -> range:
 
 
 class DataSettings(Settings):
+    """The `data` section, to which a task may add keys. `TrainSettings.of` checks those."""
+
+    model_config = pydantic.ConfigDict(extra="allow")
+
     path: Text
     validation_path: Text
     batch_size: PositiveInt
     validation_examples: PositiveInt | None
     workers: NonNegativeInt | None
     block_size: Annotated[int, pydantic.Field(gt=0, le=256)] = 1
-    hints: Text = ""
+
+    @property
+    def task_paths(self) -> dict[str, Any]:
+        """The keys that belong to a task (`Task.extra_data_keys`), with their values."""
+        return self.model_extra or {}
 
     @property
     def named_validation(self) -> str:
         return "" if self.validation_path == AUTO else self.validation_path
 
-    def opener(self, task: Any, use: str = "train") -> Callable[[str], Any]:
-        """Opens a dataset for `task`. Only the configs of a task that takes hints have that key."""
-        return functools.partial(
-            task.open, use=use, **({"hints": self.hints} if self.hints else {})
-        )
+    def opener(self, task: tasks.Task, use: str = "train") -> Callable[[str], Any]:
+        """Returns a function that opens a path as a dataset of `task`, for the given `use`."""
+        paths = {key: path for key, path in self.task_paths.items() if path}
+        return functools.partial(task.open, use=use, **paths)
 
 
 class OptimizerSettings(Settings):
@@ -103,10 +111,34 @@ class TrainSettings(Settings):
 
     @classmethod
     def of(cls, config: Mapping[str, Any], explicit: Collection[str] = ()) -> Self:
-        """The section "rooms" is not the trainer's: it says how to make data."""
-        settings = cls.checked({key: value for key, value in config.items() if key != "rooms"}, "")
+        """Validates a config.
+
+        Args:
+            config: Its values. Sections that only describe how to prepare data are left out.
+            explicit: The dotted keys that the user has set.
+        """
+        values = {k: v for k, v in config.items() if k not in ("rooms",)}
+        settings = cls.checked(values, "")
         settings._explicit = frozenset(explicit)
+        # Release 0.4.0 stored the `data` keys of all tasks in every run, so those pass while empty.
+        of_any_task = {key for task in tasks.TASKS.values() for key in task.extra_data_keys}
+        for key, path in settings.data.task_paths.items():
+            if key in of_any_task and path in ("", None):
+                continue
+            if key not in tasks.task_class(config).extra_data_keys:
+                raise InputError(f"data.{key}: unknown key")
+            if not isinstance(path, str):
+                raise InputError(f"data.{key}={path!r}: must be a path, as text")
         return settings
+
+    @classmethod
+    def defaults(cls, values: Mapping[str, Any]) -> dict[str, Any]:
+        """Returns the defaults for the config `values`, with the `data` keys that its task adds."""
+        defaults = super().defaults(values)
+        task = tasks.TASKS.get(values["task"].get("name"))
+        if task and "data" in defaults:
+            defaults["data"] |= dict.fromkeys(task.extra_data_keys, "")
+        return defaults
 
     @classmethod
     def resolve(cls, name: str, overrides: Sequence[str]) -> Self:

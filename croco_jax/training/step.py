@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import optax
 from jaxtyping import Array
 
-from croco_jax.tasks.task import LOGGED, PROGRESS, Batch, Task, Variables
+from croco_jax.tasks.task import LOGGED, PROGRESS, Batch, TrainingTask, Variables
 from croco_jax.training import sharding
 
 
@@ -24,7 +24,7 @@ def initial_state(variables: Variables, optimizer: optax.GradientTransformation)
 
 
 def gradients(
-    task: Task,
+    task: TrainingTask,
     variables: Variables,
     batch: Batch,
     key: Array,
@@ -65,7 +65,7 @@ def gradients(
 
 
 def make_step(
-    task: Task,
+    task: TrainingTask,
     optimizer: optax.GradientTransformation,
     mesh: Any,
     seed: int,

@@ -23,11 +23,12 @@ from croco_jax.matching import sgm
 from croco_jax.prepare import hints
 from croco_jax.tasks import training_camera
 from croco_jax.tasks.depth_hints.settings import DepthHintsSettings
+from croco_jax.tasks.task import Task
 
 _BASELINE = 0.1  # In the network's units, of the rig that sets them.
 
 
-class FootageExamples:
+class FootageExamples(Task):
     """An example holds, at the training size:
 
     "first": the network's input, which may have a "first_jitter";
@@ -35,6 +36,10 @@ class FootageExamples:
     "camera", "shift", "hint": its intrinsics, its move to the partner, and depths or 0;
     "neighbours", "neighbour_inputs": for mono + stereo, the frames before and after.
     """
+
+    Settings = DepthHintsSettings
+    extra_data_keys = ("hints",)
+    settings: DepthHintsSettings
 
     def __init__(self, settings: DepthHintsSettings):
         if settings.shared_focal_y and not (settings.unit and settings.focal):
@@ -54,7 +59,7 @@ class FootageExamples:
             )
         return StereoDataset(path, split, use, self.size, self._temporal, hints if stored else "")
 
-    def settings_from(self, datasets: Sequence[StereoDataset]) -> dict[str, Any]:
+    def settings_from_data(self, datasets: Sequence[StereoDataset]) -> dict[str, Any]:
         rigs = [frame.rig for dataset in datasets for frame in dataset.frames]
         unit = self.settings.unit or np.median([rig.baseline for rig in rigs]) / _BASELINE
         focal = self.settings.focal or np.median([rig.camera.fx / rig.size[1] for rig in rigs])

@@ -1,12 +1,12 @@
 """The config of Depth Hints, and the networks that it describes."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Annotated, Any, Literal
 
 import pydantic
 from pydantic import PositiveFloat
 
-from croco_jax.config import Settings
+from croco_jax.config import Settings, flatten
 from croco_jax.data import spatial
 from croco_jax.data.photometric import Photometric
 from croco_jax.errors import InputError
@@ -17,6 +17,8 @@ from croco_jax.models.resnet import ResNet
 from croco_jax.tasks import heads
 from croco_jax.tasks.architecture import Architecture, Side, grid_of
 from croco_jax.tasks.training_camera import TrainingCamera
+from croco_jax.weights import model_files, monodepth
+from croco_jax.weights.checkpoints import SavedModel
 
 
 class DepthHintsSettings(Settings):
@@ -80,3 +82,28 @@ def make_module(
             PoseDecoder(4 * width, compute.dtype),
         ]
     return Monodepth(*parts)
+
+
+class ResNetWarmStart:
+    """The `WarmStartRules` of a ResNet, which needs weights of the same depth and width."""
+
+    def read(self, config: dict[str, Any]) -> SavedModel:
+        """Reads the ResNet that `init_from` names, which also starts the pose encoder."""
+        pretrained = model_files.read_model(config["init_from"])
+        if pretrained.config["model"] != config["model"]:
+            needed = "a ViT (depth_hints/croco_b16)"
+            if monodepth.is_resnet(pretrained.config):
+                sizes = flatten(pretrained.config["model"])
+                needed = " ".join(f"--config.model.{key}={value}" for key, value in sizes.items())
+            raise InputError(f"init_from={config['init_from']}: needs {needed}")
+        return pretrained._replace(variables=monodepth.with_pose_encoder(pretrained.variables))
+
+    def adapt_config(
+        self, config: dict[str, Any], pretrained: dict[str, Any], explicit: Collection[str]
+    ) -> None:
+        """Changes nothing, since a ResNet inherits no sizes."""
+
+    def check_transfer(
+        self, config: dict[str, Any], pretrained: dict[str, Any], loaded: Collection[str]
+    ) -> None:
+        """Accepts any transfer, since `read` has required the same architecture."""

@@ -33,7 +33,8 @@ from croco_jax.models.monodepth import Monodepth, inverse_depth
 from croco_jax.models.resampling import bilinear
 from croco_jax.tasks import training_camera
 from croco_jax.tasks.depth_hints.examples import FootageExamples
-from croco_jax.tasks.depth_hints.settings import DepthHintsSettings, make_module
+from croco_jax.tasks.depth_hints.settings import DepthHintsSettings, ResNetWarmStart, make_module
+from croco_jax.tasks.pretrained import WarmStartRules
 from croco_jax.tasks.task import LOGGED, PROGRESS, Batch, Predict, Score, Variables
 from croco_jax.tasks.training_camera import TrainingCamera
 from croco_jax.utils import host, messages
@@ -44,14 +45,18 @@ _KITTI = TrainingCamera(721.5377, 721.5377, 609.5593, 172.854, 375, 1242)
 
 
 class DepthHints(FootageExamples):
-    additive = False
-    training_footage = ""  # `data.path` of the run that a loaded model comes from.
+    module: Monodepth
 
     def __init__(self, task: Mapping[str, Any], model: Mapping[str, Any], compute: Compute):
         super().__init__(DepthHintsSettings.checked(task, "task."))
         self.module = make_module(self.settings, model, compute)
 
-    def head_meaning(self) -> Any:
+    @classmethod
+    def warm_start_rules(cls, model: Mapping[str, Any]) -> WarmStartRules:
+        """Returns the rules for a ResNet or for a ViT, whichever `model` describes."""
+        return ResNetWarmStart() if "resnet" in model else super().warm_start_rules(model)
+
+    def head_signature(self) -> Any:
         """The unit follows the rig, and an inverse depth in baselines is a good start for any."""
         return DepthHints, self.module.head
 
@@ -139,7 +144,7 @@ class DepthHints(FootageExamples):
         error = views.error(1 / inverse_depth(outputs[0][..., 0]))
         return outputs[0], error, self.terms(outputs[:1], views)[0][1].mask
 
-    def metrics(self, variables: Variables, batch: Batch) -> dict[str, Any]:
+    def example_metrics(self, variables: Variables, batch: Batch) -> dict[str, Any]:
         """The loss is the photometric error of all pixels, which runs of any kind can compare."""
         _, error, taken = self._judged(variables, batch)
         return {
@@ -147,10 +152,7 @@ class DepthHints(FootageExamples):
             "hinted_share": pooling.once(taken.mean(axis=(1, 2))),
         }
 
-    def summarize(self, rows: dict[str, Any]) -> dict[str, float]:
-        return pooling.pooled(rows)
-
-    def predict(self, variables: Variables, batch: Batch) -> dict[str, Array]:
+    def forward(self, variables: Variables, batch: Batch) -> dict[str, Array]:
         if "other" in batch:
             raw, _, taken = self._judged(variables, batch)
             return {"inverse_depth": inverse_depth(raw[..., 0]), "hinted": taken}
@@ -172,11 +174,11 @@ class DepthHints(FootageExamples):
         if settings.cameras or settings.shared_focal_y:
             return settings.cameras or [_KITTI]
         with contextlib.suppress(InputError, OSError):
-            paths = pipeline.split_paths(self.training_footage, "data.path")
+            paths = pipeline.split_paths(self.training_data_path, "data.path")
             footage = [StereoDataset(path, None, "train", self.size, False) for path, _ in paths]
             focals = [f.rig.camera.fx / f.rig.size[1] for own in footage for f in own.frames]
             if focals and np.isclose(np.median(focals), settings.focal or 0):
-                return [TrainingCamera(*one) for one in self.settings_from(footage)["cameras"]]
+                return [TrainingCamera(*one) for one in self.settings_from_data(footage)["cameras"]]
         return []
 
     def _assumed_camera(self, size: tuple[int, int], intrinsics: Any) -> TrainingCamera:
