@@ -46,7 +46,7 @@ def test_drop_path_acts_in_pre_training_and_not_in_its_scores(name):
     variables = jax.jit(task.init)(key)
 
     def both(own):
-        return own.loss(variables, batch, key)[0], own.predict(variables, batch)["loss"]
+        return own.loss(variables, batch, key)[0], own.forward(variables, batch)["loss"]
 
     (trained, scored), (plainly, expected) = jax.jit(lambda: (both(task), both(plain)))()
     assert abs(trained - plainly) > 1e-4 and not task.additive
