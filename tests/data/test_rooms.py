@@ -1,3 +1,5 @@
+"""The generated rooms: their geometry, labels and viewpoints."""
+
 import itertools
 
 import cv2
@@ -9,6 +11,9 @@ from croco_jax.data.rooms import generator
 from croco_jax.data.rooms.generator import Label
 from croco_jax.data.rooms.viewpoints import room_pairs
 from croco_jax.geometry import covisibility, rigid
+from tests.labelled import (
+    warp_errors,
+)
 
 
 @pytest.fixture(scope="module")
@@ -86,3 +91,20 @@ def test_a_number_is_one_room():
     np.testing.assert_array_equal(a.texture, b.texture)
     np.testing.assert_array_equal(a.triangles, b.triangles)
     assert not np.array_equal(a.triangles[:12], other.triangles[:12])
+
+
+def test_rendered_disparity_depth_and_normals_agree_with_each_other():
+    from croco_jax.data.rooms import dataset
+    from croco_jax.data.samples import decode_sample
+
+    def rendered(kind):
+        entry = dataset.read(kind, range(1), 96).entries[0]
+        return entry, decode_sample("", entry.read(*entry.source))
+
+    warped, plain = warp_errors(rendered("stereo")[1])
+    assert warped < 0.4 * plain
+    (entry, sample), normals = rendered("depth"), rendered("normal")[1]["target"] / 127.5 - 1
+    points = entry.view.camera.unproject(sample["depth"][..., 0])
+    towards = np.cross(points[1:, :-1] - points[:-1, :-1], points[:-1, 1:] - points[:-1, :-1])
+    cosines = (towards * normals[:-1, :-1]).sum(axis=-1) / np.linalg.norm(towards, axis=-1)
+    assert np.median(cosines) > 0.99

@@ -1,3 +1,5 @@
+"""The loader processes: their environment, their failures, and their end."""
+
 import functools
 import os
 import signal

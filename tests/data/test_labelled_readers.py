@@ -1,4 +1,4 @@
-"""Each publisher's layout: on real files where there are some, else on files made here."""
+"""Each publisher's layout of labelled data: on real files where there are some, else on fakes."""
 
 import shutil
 
@@ -8,10 +8,9 @@ import numpy as np
 import pytest
 import scipy.io
 
-from croco_jax.data import frame_pairs
 from croco_jax.errors import InputError
-from croco_jax.formats import flow
-from tests.helpers import save, write_scannet, write_seven_scenes, write_tum
+from croco_jax.formats import images
+from tests.helpers import save, write_seven_scenes, write_tum
 from tests.labelled import (
     opened,
     samples,
@@ -25,85 +24,9 @@ from tests.labelled import (
 IMAGE = texture(0)
 FLOW = np.random.default_rng(0).integers(-99, 99, (40, 48, 2)).astype(np.float32) / 4
 DISPARITY = np.abs(FLOW[..., 0]) + 1
-
-
-@pytest.mark.parametrize(
-    ("folder", "kind", "errors"),  # As the samples' own notes give them.
-    [
-        ("FlyingChairs", "flow", [9.4, 5.9, 3.8]),
-        ("MPI-Sintel", "flow", [2.6, 1.5]),
-        ("kitti_flow", "flow", [16]),
-        ("MiddEval3", "stereo", [18.5, 5.6, 4.3]),
-        ("FlyingThings3D", "stereo", [5.8]),
-    ],
-)
-def test_real_labels_align_their_images(real_data, folder, kind, errors):
-    found = []
-    for record in opened(real_data / folder, kind)[:]:
-        sample, mask = record.load(), (real_data / folder / record.name).with_name("mask0nocc.png")
-        if mask.exists():
-            visible = cv2.imread(str(mask))[..., :1] == 255
-            sample = sample | {"disparity": np.where(visible, sample["disparity"], np.nan)}
-        found.append(warp_errors(sample))
-    np.testing.assert_allclose([warped for warped, _ in found], errors, rtol=0.1)
-    assert all(warped < 0.55 * plain for warped, plain in found)
-
-
-def test_the_real_capture_gives_flow_and_holds_out_its_last_fifth(real_data):
-    numbers = {
-        split: [e.view.index for e in opened(real_data / "7scenes", "depth", split).entries]
-        for split in ("train", "test")
-    }
-    assert numbers == {"train": list(range(0, 800, 5)), "test": list(range(800, 1000, 5))}
-    pairs = frame_pairs.pairs_by_number(
-        opened(real_data / "7scenes", "depth", "800-995"), 10, False
-    )
-    assert len(pairs) == 38
-    warped, plain = np.mean(
-        [warp_errors(frame_pairs.with_flow(r.load())) for r in pairs[::6]], axis=0
-    )
-    assert warped < 0.55 * plain
-
-
-def test_real_depth_labels_and_targets(real_data):
-    nyu = samples(real_data / "nyuv2", "depth")[0]["depth"][..., 0]
-    stored = cv2.imread(str(real_data / "nyuv2/basement/sync_depth_00000.png"), -1)
-    np.testing.assert_allclose(np.nan_to_num(nyu), stored / 1000, rtol=1e-6)
-    assert (np.isnan(nyu) == (stored == 0)).all()
-
-    scannet = samples(real_data / "scannet", "depth")[0]
-    stored = cv2.imread(str(next(real_data.glob("scannet/*/*/depth/0.png"))), -1)
-    assert scannet["depth"].shape == (968, 1296, 1)
-    assert np.nanmedian(scannet["depth"]) == pytest.approx(
-        np.median(stored[stored > 0]) / 1000, 0.02
-    )
-
-    ade = opened(real_data / "ADEChallengeData2016", "segmentation", "validation")
-    assert (len(ade), len(ade.collection.classes)) == (2, 150)
-    assert ade.collection.classes[:3] == ["wall", "building", "sky"]
-    stored = cv2.imread(str(real_data / "ADEChallengeData2016" / ade[0].name), -1)
-    np.testing.assert_array_equal(ade[0].load()["labels"], stored)
-
-    [normal] = samples(real_data / "taskonomy", "normal")
-    assert normal["valid"].mean() == pytest.approx(0.92, abs=0.01)
-
-
-def test_flow_and_disparity_files_are_read_as_opencv_reads_them(real_data):
-    flo = real_data / "MPI-Sintel/training/flow/alley_1/frame_0001.flo"
-    np.testing.assert_array_equal(flow.read_flow(flo), cv2.readOpticalFlow(str(flo)))
-    assert flow.encode_flo(flow.read_flow(flo)) == flo.read_bytes()
-    pfm = real_data / "MiddEval3/trainingQ/Teddy/disp0GT.pfm"
-    theirs = cv2.imread(str(pfm), -1)
-    scale = abs(float(pfm.read_bytes().split()[3]))  # OpenCV divides by it; Middlebury does not.
-    known = np.isfinite(theirs) & (theirs > 0)
-    np.testing.assert_allclose(
-        flow.read_disparity(pfm)[..., 0], np.where(known, theirs * scale, np.nan), 1e-5
-    )
-
-
 KITTI_FLOW = np.dstack([FLOW * 64 + 32768, np.ones(FLOW.shape[:2])]).astype(np.uint16)
 THINGS = "TRAIN/A/0000"
-MADE = {
+FAKE_EXAMPLES = {
     "AutoFlow": (
         "a/table_0_batch_1/im0.png",
         "a/table_0_batch_1/im1.png",
@@ -156,19 +79,64 @@ MADE = {
 }
 
 
-@pytest.mark.parametrize("layout", MADE)
+@pytest.mark.parametrize(
+    ("folder", "kind", "errors"),  # As the samples' own notes give them.
+    [
+        ("FlyingChairs", "flow", [9.4, 5.9, 3.8]),
+        ("MPI-Sintel", "flow", [2.6, 1.5]),
+        ("kitti_flow", "flow", [16]),
+        ("MiddEval3", "stereo", [18.5, 5.6, 4.3]),
+        ("FlyingThings3D", "stereo", [5.8]),
+    ],
+)
+def test_real_ground_truth_aligns_its_images(real_data, folder, kind, errors):
+    measured = []
+    for record in opened(real_data / folder, kind)[:]:
+        sample, mask = record.load(), (real_data / folder / record.name).with_name("mask0nocc.png")
+        if mask.exists():
+            visible = cv2.imread(str(mask))[..., :1] == 255
+            sample = sample | {"disparity": np.where(visible, sample["disparity"], np.nan)}
+        measured.append(warp_errors(sample))
+    np.testing.assert_allclose([warped for warped, _ in measured], errors, rtol=0.1)
+    assert all(warped < 0.55 * plain for warped, plain in measured)
+
+
+def test_real_depth_labels_and_targets(real_data):
+    nyu = samples(real_data / "nyuv2", "depth")[0]["depth"][..., 0]
+    stored = cv2.imread(str(real_data / "nyuv2/basement/sync_depth_00000.png"), -1)
+    np.testing.assert_allclose(np.nan_to_num(nyu), stored / 1000, rtol=1e-6)
+    assert (np.isnan(nyu) == (stored == 0)).all()
+
+    scannet = samples(real_data / "scannet", "depth")[0]
+    stored = cv2.imread(str(next(real_data.glob("scannet/*/*/depth/0.png"))), -1)
+    assert scannet["depth"].shape == (968, 1296, 1)
+    assert np.nanmedian(scannet["depth"]) == pytest.approx(
+        np.median(stored[stored > 0]) / 1000, 0.02
+    )
+
+    ade = opened(real_data / "ADEChallengeData2016", "segmentation", "validation")
+    assert (len(ade), len(ade.collection.classes)) == (2, 150)
+    assert ade.collection.classes[:3] == ["wall", "building", "sky"]
+    stored = cv2.imread(str(real_data / "ADEChallengeData2016" / ade[0].name), -1)
+    np.testing.assert_array_equal(ade[0].load()["labels"], stored)
+
+    [normal] = samples(real_data / "taskonomy", "normal")
+    assert normal["valid"].mean() == pytest.approx(0.92, abs=0.01)
+
+
+@pytest.mark.parametrize("layout", FAKE_EXAMPLES)
 def test_layouts_without_real_samples(tmp_path, layout):
-    first, second, label, values = MADE[layout]
+    first, second, label, values = FAKE_EXAMPLES[layout]
     save(tmp_path / first, IMAGE)
     save(tmp_path / second, 255 - IMAGE)
     write_map(tmp_path / label, values)
     for junk in (".DS_Store", f"._{(tmp_path / label).name}"):
         (tmp_path / label).with_name(junk).write_bytes(b"\0")
-    kind, field, truth = (
+    kind, field, expected = (
         ("flow", "flow", FLOW) if values.ndim == 3 else ("stereo", "disparity", DISPARITY)
     )
     [sample] = samples(tmp_path, kind, "train")
-    np.testing.assert_array_equal(sample[field], np.atleast_3d(truth))
+    np.testing.assert_array_equal(sample[field], np.atleast_3d(expected))
     np.testing.assert_array_equal([sample["first"], 255 - sample["second"]], [IMAGE, IMAGE])
 
     (tmp_path / first).unlink()
@@ -186,22 +154,6 @@ def test_middlebury_2006_at_a_third_of_its_size(tmp_path):
         save(tmp_path / "Aloe" / f"{name}.png", texture(0, (8, 428)))
     save(tmp_path / "Aloe/disp1.png", np.full((8, 428), 90, np.uint8))
     assert [np.unique(s["disparity"]).tolist() for s in samples(tmp_path, "stereo")] == [[30], [30]]
-
-
-@pytest.mark.parametrize(
-    "content",
-    [
-        b"",
-        b"PIEH" + np.array([2**30, 2**30], "<i4").tobytes(),
-        b"Pf\n999999999 9\n-1\n",
-        b"PIEH\xff\xff\xff\xff\1\0\0\0",
-    ],
-)
-@pytest.mark.parametrize("suffix", [".flo", ".pfm", ".png", ".npy"])
-def test_a_damaged_map_is_named(tmp_path, content, suffix):
-    (path := tmp_path / f"odd{suffix}").write_bytes(content)
-    with pytest.raises(InputError, match="odd"):
-        flow.read_flow(path)
 
 
 def test_published_splits(tmp_path):
@@ -232,14 +184,6 @@ def test_published_splits(tmp_path):
     assert {e.name[:6] for e in opened(scene, "depth", None).entries} == {"seq-01"}
 
 
-@pytest.mark.parametrize("write", [write_seven_scenes, write_scannet, write_tum])
-def test_every_capture_gives_the_flow_of_its_wall(tmp_path, write):
-    pairs = frame_pairs.pairs_by_number(opened(write(tmp_path, [0, 0.1, 0.2]), "depth"), 2, False)
-    [sample] = [frame_pairs.with_flow(record.load()) for record in pairs[:]]
-    pixels = 0.2 * 100 / 2 * sample["first"].shape[1] / 128
-    np.testing.assert_allclose(np.nanmean(sample["flow"], axis=(0, 1)), [-pixels, 0], atol=0.02)
-
-
 def test_nyu_as_mat_and_as_prepared_folders(tmp_path):
     depths = np.random.default_rng(0).uniform(1, 9, (3, 40, 48)).astype(np.float32)
     with h5py.File(tmp_path / "nyu_depth_v2_labeled.mat", "w", userblock_size=512) as file:
@@ -266,7 +210,7 @@ def test_nyu_as_mat_and_as_prepared_folders(tmp_path):
     )
 
     save(prepared / "test/depth/data/0001.png", (depths[1] * 1000).astype(np.uint16))
-    with pytest.raises(InputError, match="millimetres"):
+    with pytest.raises(InputError, match=r"median depth would be.*millimetres"):
         samples(prepared, "depth")
     (prepared / "depth-units.txt").write_text("1000\n")
     np.testing.assert_allclose(samples(prepared, "depth")[0]["depth"], sample["depth"], atol=1e-3)
@@ -301,7 +245,6 @@ def test_classes_as_folders_and_by_a_tfds_name(tmp_path, monkeypatch):
     import tensorflow_datasets as tfds
 
     from croco_jax.data.records import shard_path, write_shard, write_tfds_metadata
-    from croco_jax.formats import images
 
     write_classes(tmp_path / "photos/train")
     write_classes(tmp_path / "photos/Val", ["dog"], 1)
@@ -318,28 +261,11 @@ def test_classes_as_folders_and_by_a_tfds_name(tmp_path, monkeypatch):
     write_shard(shard_path(folder, "pets", 0, 1), records)
     write_tfds_metadata(folder, "pets", 1, features, "", [2])
     monkeypatch.setattr(tfds.core.constants, "DATA_DIR", tmp_path / "tfds")  # TFDS_DATA_DIR
-    found = samples("pets", "classes", "train")
-    assert [sample["class"] for sample in found] == [1, 0]
-    np.testing.assert_array_equal(found[0]["first"], IMAGE)
+    loaded = samples("pets", "classes", "train")
+    assert [sample["class"] for sample in loaded] == [1, 0]
+    np.testing.assert_array_equal(loaded[0]["first"], IMAGE)
     with pytest.raises(InputError, match="no such folder"):
         samples("imagenet2012", "classes")
-
-
-def test_rendered_labels_agree_with_each_other():
-    from croco_jax.data.rooms import dataset
-    from croco_jax.data.samples import decode_sample
-
-    def rendered(kind):
-        entry = dataset.read(kind, range(1), 96).entries[0]
-        return entry, decode_sample("", entry.read(*entry.source))
-
-    warped, plain = warp_errors(rendered("stereo")[1])
-    assert warped < 0.4 * plain
-    (entry, sample), normals = rendered("depth"), rendered("normal")[1]["target"] / 127.5 - 1
-    points = entry.view.camera.unproject(sample["depth"][..., 0])
-    towards = np.cross(points[1:, :-1] - points[:-1, :-1], points[:-1, 1:] - points[:-1, :-1])
-    cosines = (towards * normals[:-1, :-1]).sum(axis=-1) / np.linalg.norm(towards, axis=-1)
-    assert np.median(cosines) > 0.99
 
 
 def test_lists_and_units_are_found_from_any_level(tmp_path):
@@ -377,3 +303,13 @@ def test_unsorted_validation_images_are_refused_and_a_class_may_be_called_test(t
     save(tmp_path / "b/val/0.JPEG", IMAGE)
     with pytest.raises(InputError, match="validation images are not in folders"):
         opened(tmp_path / "b", "classes")
+
+
+@pytest.mark.parametrize("size", [(40, 48), (480, 640)])
+def test_rgb_beside_depth_is_not_taken_for_nyu(tmp_path, size):
+    save(tmp_path / "street/rgb/0.png", texture(0, size))
+    save(tmp_path / "street/depth/0.png", np.full(size, 13_800, np.uint16))
+    with pytest.raises(InputError, match=r"unit of its depth maps is unknown.*depth-units\.txt"):
+        samples(tmp_path / "street", "depth")
+    (tmp_path / "street/depth-units.txt").write_text("1000")
+    np.testing.assert_allclose(samples(tmp_path / "street", "depth")[0]["depth"], 13.8)
