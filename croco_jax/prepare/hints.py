@@ -1,7 +1,12 @@
-"""Making the hints of some footage, on all cores, and only those that are missing or stale."""
+"""Computing depth hints for stereo footage, on all cores, where they are missing or stale.
+
+A hint is the disparity that semi-global matching finds (`matching/sgm.py`). The stored format is
+described in `data/hints.py`.
+"""
 
 import functools
 import math
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -21,128 +26,153 @@ from croco_jax.matching import sgm
 from croco_jax.utils import files, host, messages, output_folder
 from croco_jax.utils.output_folder import JobShard
 
-PREVIEW = "preview.png"
+_PREVIEW = "preview.png"
 
 
 def rig_disparity_ranges(rig: Rig, width: int, nearest: float | None = None) -> list[int]:
-    """For its images at that width, and things no closer than `nearest` metres."""
+    """Returns the numbers of disparities with which semi-global matching is run for a rig.
+
+    Args:
+        rig: The rectified stereo rig.
+        width: The width at which its images are matched, in pixels.
+        nearest: The smallest depth in the scene, in metres. The default is a fixed multiple of the
+            baseline, `sgm.NEAREST_IN_BASELINES`.
+    """
     baselines = nearest / rig.baseline if nearest else sgm.NEAREST_IN_BASELINES
     return sgm.disparity_ranges(rig.camera.fx * width / rig.size[1] / baselines, width)
 
 
-def _matched_size(size: tuple[int, int], width: int) -> sampling.Size:
-    """For KITTI, the paper's 320x1024."""
-    return (
-        size
-        if size[1] <= width
-        else (min(size[0], 32 * math.ceil(size[0] * width / size[1] / 32)), width)
-    )
+def _matching_size(size: tuple[int, int], max_width: int) -> sampling.Size:
+    """Returns the size at which images are matched. For KITTI it is the paper's 320x1024."""
+    height, width = size
+    if width <= max_width:
+        return size
+    return min(height, 32 * math.ceil(height * max_width / width / 32)), max_width
 
 
-def _make(out: Path, settings: HintSettings, frame: StereoFrame) -> int:
-    """Both views of the frame's pair. Returns how many it had to make."""
-    rig, source = frame.rig, hints.source_hash(frame)
+def _write_pair(out: Path, settings: HintSettings, frame: StereoFrame) -> int:
+    """Writes those of a stereo pair's two hints that are missing or stale, and counts them."""
+    rig, source_hash = frame.rig, hints.source_hash(frame)
     paths = [out / hints.hint_name(view.name) for view in frame.pair()]
-    missing = [side for side in (0, 1) if hints.stored_source_hash(paths[side], settings) != source]
-    if theirs := [paths[side] for side in missing if hints.is_foreign(paths[side])]:
-        raise output_folder.not_ours(out, theirs[0].relative_to(out))
-    if missing:
-        stereo_rig.check_sides(rig, frame.files)  # Opening the footage has checked only some.
-        size = _matched_size(rig.size, settings.width)
-        views = [sampling.resize(rig.read(p, n), size) for n, p in enumerate(frame.files)]
-    for side in missing:
-        disparity = sgm.fused_hint(
-            views[side], views[1 - side], side, rig_disparity_ranges(rig, size[1], settings.nearest)
-        )
-        # The last bit of its sixteenths is noise, and a seventh of the file.
+    stale = [n for n in (0, 1) if hints.stored_source_hash(paths[n], settings) != source_hash]
+    if not stale:
+        return 0
+    for side in stale:
+        if hints.is_foreign(paths[side]):
+            raise output_folder.not_ours(out, paths[side].relative_to(out))
+    stereo_rig.check_sides(rig, frame.files)  # Opening the footage has checked only a sample.
+    size = _matching_size(rig.size, settings.width)
+    views = [sampling.resize(rig.read(path, side), size) for side, path in enumerate(frame.files)]
+    ranges = rig_disparity_ranges(rig, size[1], settings.nearest)
+    for side in stale:
+        disparity = sgm.fused_hint(views[side], views[1 - side], side, ranges)
+        # SGM gives sixteenths of a pixel, whose last bit is noise and takes a seventh of the file.
+        # A valid disparity must not be rounded to 0, which means that there is no hint.
         disparity = np.maximum(np.round(8 * disparity), disparity > 0) / 8
-        shares = sampling.resize_map(disparity / size[1], rig.size, nearest=True)
-        files.write_atomically(paths[side], hints.encode(shares, source, settings))
-    return len(missing)
+        relative = sampling.resize_map(disparity / size[1], rig.size, nearest=True)
+        files.write_atomically(paths[side], hints.encode(relative, source_hash, settings))
+    return len(stale)
 
 
-def _try(out: Path, settings: HintSettings, frame: StereoFrame) -> int | InputError:
+def _write_pair_or_error(out: Path, settings: HintSettings, frame: StereoFrame) -> int | InputError:
     try:
-        return _make(out, settings, frame)
+        return _write_pair(out, settings, frame)
     except InputError as error:
         return error
 
 
-def _sources(out: Path, frames: list[StereoFrame]) -> list[str]:
-    """The folders that `out` has hints of, with this one, which must not replace another's."""
-    root, known = str(frames[0].scene.root), []
+def _write_hints(out: Path, settings: HintSettings, frames: Sequence[StereoFrame]) -> int:
+    """Returns the number of hints written. Bad pairs are reported once all others are done."""
+    # OpenCV and NumPy release the GIL, so one thread for each pair fills the cores.
+    opencv_threads = cv2.getNumThreads()
+    cv2.setNumThreads(1)
+    try:
+        with host.thread_pool() as pool:
+            pending = pool.map(functools.partial(_write_pair_or_error, out, settings), frames)
+            bar = messages.progress_bar("hints", "pair", iterable=pending, total=len(frames))
+            results = list(bar)
+    finally:
+        cv2.setNumThreads(opencv_threads)
+    if errors := [str(result) for result in results if isinstance(result, InputError)]:
+        raise InputError(
+            "\n".join([f"{len(errors)} pairs have no hints; the others are done", *errors[:10]])
+        )
+    return sum(result for result in results if isinstance(result, int))
+
+
+def _source_folders(out: Path, frames: list[StereoFrame]) -> list[str]:
+    """Returns the folders of footage that `out` has hints for, including that of `frames`.
+
+    Raises:
+        InputError: If the new hints would replace those of other footage with the same file names.
+    """
+    root, earlier = str(frames[0].scene.root), []
     if (out / hints.MARKER).exists():
         stored = files.read_json(out / hints.MARKER)
         files.check_format(out / hints.MARKER, stored, hints.FORMAT)
-        known = stored.get("sources", [])
-    for frame in frames if known and root not in known else ():
-        there = hints.stored_source_hash(out / hints.hint_name(frame.name))
-        if there and there != hints.source_hash(frame):
-            raise InputError(
-                f"{out}: has hints of {known[0]} under the same names; choose another --out, or "
-                "give a folder above both as the source"
-            )
-    return list(dict.fromkeys([*known, root]))
+        earlier = stored.get("sources", [])
+    if earlier and root not in earlier:
+        for frame in frames:
+            stored_hash = hints.stored_source_hash(out / hints.hint_name(frame.name))
+            if stored_hash and stored_hash != hints.source_hash(frame):
+                raise InputError(
+                    f"{out}: has hints of {earlier[0]} under the same names; choose another --out, "
+                    "or give a folder above both as the source"
+                )
+    return list(dict.fromkeys([*earlier, root]))
 
 
-def _preview(out: Path, frames: list[StereoFrame]) -> float:
-    """Returns the share of the pictured pixels that have a hint."""
-    rows, covered = [], []
+def _write_preview(out: Path, frames: list[StereoFrame]) -> float:
+    """Visualises four frames' hints, and returns the fraction of their pixels that have one."""
+    rows, coverage = [], []
     for frame in evenly_spaced(frames, 4):
         image = frame.rig.read(frame.files[0], 0)
-        both = [hints.read_hint(out / hints.hint_name(view.name)) for view in frame.pair()]
-        both = [np.where(shares > 0, shares, np.nan) for shares in both]
-        rows.append(
-            [
-                image,
-                *(
-                    visualization.colorize_values(shares, 0, visualization.value_range(*both)[1])
-                    for shares in both
-                ),
-            ]
-        )
-        covered.append(np.isfinite(both).mean())
-    sheet = visualization.image_grid(
-        rows, [["left view, rectified", "its hint: near is red, none is black", "the right view's"]]
-    )
-    output_folder.publish(out, {PREVIEW: images.encode_png(sheet)})
-    return float(np.mean(covered))
+        stored = [hints.read_hint(out / hints.hint_name(view.name)) for view in frame.pair()]
+        disparities = [np.where(disparity > 0, disparity, np.nan) for disparity in stored]
+        largest = visualization.value_range(*disparities)[1]
+        rows.append([image, *(visualization.colorize_values(d, 0, largest) for d in disparities)])
+        coverage.append(np.isfinite(disparities).mean())
+    captions = ["left view, rectified", "its hint: near is red, none is black", "the right view's"]
+    grid = visualization.image_grid(rows, [captions])
+    output_folder.publish(out, {_PREVIEW: images.encode_png(grid)})
+    return float(np.mean(coverage))
 
 
 def build(
-    source: str, out: Path, settings: HintSettings, share: JobShard | None = None
+    source: str, out: Path, settings: HintSettings, shard: JobShard | None = None
 ) -> dict[str, Any]:
-    share = share or JobShard()
+    """Writes a hint for both views of every stereo pair, unless it is up to date.
+
+    Args:
+        source: A folder of stereo footage, or `DIR@LIST` for the frames of a split list.
+        out: A local folder outside the footage.
+        settings: The matching width and the smallest depth.
+        shard: Which of several parallel commands this is. The last to finish writes the preview.
+
+    Returns:
+        The result that `croco-jax hints` prints.
+    """
+    shard = shard or JobShard()
     _, _, frames = stereo_frames.select(source, "all", TRAIN)
-    frames = list({frame.files: frame for frame in frames}.values())
+    frames = list({frame.files: frame for frame in frames}.values())  # One for each stereo pair.
     root = frames[0].scene.root
     if out.resolve() == root or root in out.resolve().parents:
         raise InputError(f"--out={out}: lies in {root}, where hints would pass for images")
-    tops = {view.name.partition("/")[0] for frame in frames for view in frame.pair()}
-    with output_folder.held(out, hints.MARKER, [PREVIEW, *tops], share):
+    top_folders = {view.name.partition("/")[0] for frame in frames for view in frame.pair()}
+    with output_folder.held(out, hints.MARKER, [_PREVIEW, *top_folders], shard):
         marker = {"format": hints.FORMAT, "settings": settings.model_dump()}
-        files.write_json(out / hints.MARKER, marker | {"sources": _sources(out, frames)})
-        own = share.select(frames)
-        # OpenCV and NumPy leave Python's lock free, so threads fill the cores.
-        threads = cv2.getNumThreads()
-        cv2.setNumThreads(1)
-        try:
-            with host.thread_pool() as pool:
-                made = pool.map(functools.partial(_try, out, settings), own)
-                results = list(
-                    messages.progress_bar("hints", "pair", iterable=made, total=len(own))
-                )
-        finally:
-            cv2.setNumThreads(threads)
-        if errors := [str(result) for result in results if isinstance(result, InputError)]:
-            raise InputError(
-                "\n".join([f"{len(errors)} pairs have no hints; the others are done", *errors[:10]])
-            )
-        made_now = sum(result for result in results if isinstance(result, int))
-        if not share.finish(out, [[frame.name for frame in frames], marker]):
-            return {"images": 2 * len(own), "made": made_now, "complete": False}
-        covered = _preview(out, frames)
-    result = {"images": 2 * len(frames), "made": made_now, "covered": round(covered, 3)}
-    return (
-        result | {"preview": str(out / PREVIEW)} | ({"complete": True} if share.total > 1 else {})
-    )
+        files.write_json(out / hints.MARKER, marker | {"sources": _source_folders(out, frames)})
+        shard_frames = shard.select(frames)
+        written = _write_hints(out, settings, shard_frames)
+        if not shard.finish(out, [[frame.name for frame in frames], marker]):
+            return {"images": 2 * len(shard_frames), "made": written, "complete": False}
+        coverage = _write_preview(out, frames)
+    result = {
+        "images": 2 * len(frames),
+        "made": written,
+        "covered": round(coverage, 3),
+        "preview": str(out / _PREVIEW),
+    }
+    if shard.total > 1:
+        result["complete"] = True
+    return result

@@ -1,8 +1,7 @@
-"""What lets a person judge a pair dataset: its table, a contact sheet and a histogram.
+"""Building a pair dataset, with one command or with several in parallel.
 
-Building a pair dataset out of parts, by one command or by several side by side.
-
-The `rooms` section of a config, with which a run renders its own pairs.
+`build` makes the sources' parts, removes those that they replace, and writes a summary by which a
+person can judge the pairs. `render_rooms` builds the datasets of a config's `rooms` section.
 """
 
 import collections
@@ -11,7 +10,7 @@ import io
 import logging
 import math
 import shutil
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -19,243 +18,277 @@ import numpy as np
 import pydantic
 
 from croco_jax.data import pair_dataset
-from croco_jax.data.pair_dataset import PairDataset
+from croco_jax.data.pair_dataset import PairDataset, Part
 from croco_jax.data.records import scratch
 from croco_jax.data.sources import NERFSTUDIO
 from croco_jax.data.splits import TRAIN, VALIDATION
 from croco_jax.errors import InputError
 from croco_jax.formats import images, visualization
 from croco_jax.geometry import sampling
-from croco_jax.prepare.pairs import parts, plan
-from croco_jax.prepare.pairs.from_rgbd import RgbdSource, RoomSource
+from croco_jax.prepare.pairs import parts
+from croco_jax.prepare.pairs.from_mesh import RoomSource
+from croco_jax.prepare.pairs.from_rgbd import RgbdSource
 from croco_jax.prepare.pairs.from_video import VideoSource
-from croco_jax.prepare.pairs.parts import SCRATCH, discard, is_part_folder, make_parts, part_folder
-from croco_jax.prepare.pairs.plan import PairSettings, PairSource
+from croco_jax.prepare.pairs.parts import PartSpec
+from croco_jax.prepare.pairs.plan import NO_PARALLAX, PairSettings, PairSource
 from croco_jax.utils import buckets, files, host, output_folder
 from croco_jax.utils.output_folder import JobShard
 
 _log = logging.getLogger(__name__)
 
-TABLE, SHEET, HISTOGRAM = "pairs.csv", "contact_sheet.png", "overlap_histogram.png"
-_ROWS, _PAIRS_A_ROW, _WIDTH = 6, 3, 224
-
-
-def _contact_sheet(dataset: PairDataset) -> images.Image:
-    count = min(len(dataset), _ROWS * _PAIRS_A_ROW)
-    cells, captions = [], []
-    for index in np.linspace(0, len(dataset) - 1, count).round().astype(int).tolist():
-        record = dataset[index]
-        for encoded in (record.first, record.second):
-            image = images.read_image(encoded)
-            height = max(1, round(image.shape[0] * _WIDTH / image.shape[1]))
-            cells.append(sampling.resize(image, (height, _WIDTH)))
-        overlap = "" if math.isnan(record.overlap) else f", overlap {record.overlap:.2f}"
-        scene = record.scene.rpartition("/")[2][-20:]
-        captions += [f"{scene} {record.first_index}", f"with {record.second_index}{overlap}"]
-    rows = [
-        slice(start, start + 2 * _PAIRS_A_ROW) for start in range(0, 2 * count, 2 * _PAIRS_A_ROW)
-    ]
-    return visualization.image_grid([cells[row] for row in rows], [captions[row] for row in rows])
-
-
-def write_summary(folder: Path, found: list[pair_dataset.Part]) -> None:
-    """The table's rows are in the order of the dataset's records."""
-    tables = host.map_in_threads(lambda part: (part.folder / TABLE).read_bytes().decode(), found)
-    rows = "".join(table.removeprefix(pair_dataset.CSV_HEADER) for table in tables)
-    dataset = PairDataset(folder, found)
-    overlaps = np.array([float(row[2]) for row in csv.reader(io.StringIO(rows)) if row[2]])
-    title = f"{len(dataset):,} pairs"
-    if len(overlaps) < len(dataset):
-        title += f", {len(dataset) - len(overlaps):,} of unknown overlap"
-    contents = {
-        TABLE: (pair_dataset.CSV_HEADER + rows).encode(),
-        SHEET: images.encode_png(_contact_sheet(dataset)),
-        HISTOGRAM: visualization.histogram_png(overlaps, "overlap", title),
-    }
-    output_folder.publish(folder, contents)
-
-
+_TABLE, _CONTACT_SHEET, _HISTOGRAM = "pairs.csv", "contact_sheet.png", "overlap_histogram.png"
 _OUTPUTS = (
     pair_dataset.PARTS,
     pair_dataset.UNFINISHED,
-    TABLE,
-    SHEET,
-    HISTOGRAM,
-    SCRATCH,
+    _TABLE,
+    _CONTACT_SHEET,
+    _HISTOGRAM,
+    parts.SCRATCH,
 )
-
-
-def _refuse_nested(out: Path, sources: Sequence[PairSource]) -> None:
-    """A scene and one of its sequences would give the same pairs twice."""
-    places = {source.place for source in sources}
-    for capture in (source for source in sources if isinstance(source, RgbdSource)):
-        for folder in (capture.folder.resolve().parent, *files.list_folder(capture.folder)):
-            place = str(folder.resolve()) if folder.is_dir() else capture.place
-            made = [part_folder(out, place, split) for split in (TRAIN, VALIDATION)]
-            if place != capture.place and (place in places or any(p.exists() for p in made)):
-                raise InputError(
-                    f"{capture.folder}: shares frames with {folder}, which is also a source of "
-                    f"{out}; use one of the two, and delete any {made[0]}*"
-                )
-
-
-def _refuse_split_projects(out: Path, sources: Sequence[PairSource]) -> None:
-    """Release 0.4.0 took each folder of a nerfstudio project for a scene."""
-    for source in sources:
-        if isinstance(source, VideoSource) and source.location.layout == NERFSTUDIO:
-            places = (f"{f.resolve()}#footage" for f in files.list_folder(source.location.path))
-            made = (part_folder(out, p, split) for p in places for split in (TRAIN, VALIDATION))
-            if stale := [str(folder) for folder in made if folder.exists()]:
-                raise InputError(
-                    f"{source.location.path}: is one scene, and {out} has its folders as several. "
-                    f"Choose another --out, or delete {', '.join(stale)}"
-                )
-
-
-def _make_own(out: Path, orders: Sequence[parts.PartSpec], alone: bool) -> None:
-    results = list(make_parts(out, orders))
-    barren = [(o, why) for o, why in zip(orders, results, strict=True) if isinstance(why, str)]
-    reasons = [
-        f"{source.name} gives no {'validation ' * (own.split == VALIDATION)}pairs: {why}"
-        for (source, _, own), why in barren
-    ]
-    replaced = any(part_folder(out, s.place, own.split).exists() for (s, _, own), _ in barren)
-    if len(barren) == len(orders) and (alone or replaced):  # Likely a wrong flag: drop nothing.
-        raise InputError("\n".join(reasons[:5]))
-    for ((source, _, own), _), reason in zip(barren, reasons, strict=True):
-        _log.warning(reason)
-        discard(out, part_folder(out, source.place, own.split))
-
-
-def _tidy(out: Path, orders: Sequence[parts.PartSpec]) -> list[pair_dataset.Part]:
-    """Takes out what the orders' parts replace, and gives all that are left."""
-    ordered = {part_folder(out, source.place, own.split) for source, _, own in orders}
-    # A scene must not stay in a split that it has left, nor be here twice because it was moved.
-    twins = {part_folder(out, s.place, split) for s, *_ in orders for split in (TRAIN, VALIDATION)}
-    found = pair_dataset.read_parts(out)
-    # A part without an identity has a hash of its images, and one of its source's file sizes.
-    identities = {order.identity for order in orders}
-    names = {(Path(p.scene).name, p.content) for p in found if p.folder in ordered}
-    digests = {part.digest for part in found if part.folder in ordered}
-    of_frames = {
-        part_folder(out, s.place, own.split)
-        for s, _, own in orders
-        if isinstance(s, RgbdSource | VideoSource)
-    }
-    contents = {part.content for part in found if part.folder in of_frames}
-    for part in found:
-        moved = part.identity in identities or (
-            not part.identity
-            and (
-                part.digest in digests
-                or part.content in contents
-                or (Path(part.scene).name, part.content) in names
-            )
-        )
-        if part.folder not in ordered and (moved or part.folder in twins):
-            discard(out, part.folder)
-    found = pair_dataset.read_parts(out)
-    if buckets.is_bucket_path(out):  # What an earlier command has left half uploaded.
-        for torn in {*files.list_folder(out / pair_dataset.PARTS)} - {
-            part.folder for part in found
-        }:
-            if is_part_folder(torn):
-                discard(out, torn)
-    if earlier := sum(part.folder not in ordered for part in found):
-        _log.info(f"{out} also holds {earlier} scenes that were added before, in their splits")
-    settings = orders[0].settings
-    if settings.hold_out_scenes or settings.hold_out_frames:
-        for split in {TRAIN, VALIDATION} - {part.split for part in found}:
-            _log.warning(f"The split '{split}' has no pairs; hold out another share")
-    return found
-
-
-def _result(out: Path, found: list[pair_dataset.Part]) -> dict[str, Any]:
-    pairs = sum(sum(part.shards) for part in found)
-    held_out = sum(sum(part.shards) for part in found if part.split == VALIDATION)
-    counts = sum((collections.Counter(part.counts) for part in found), collections.Counter())
-    if flat := counts[plan.NO_PARALLAX]:
-        _log.warning(
-            f"{flat} of the {pairs} pairs have no parallax, as in a pan or before a flat wall, "
-            "and teach little"
-        )
-    return {
-        "pairs": pairs,
-        **({"validation_pairs": held_out} if held_out else {}),
-        "scenes": len({part.folder.name.removesuffix("-validation") for part in found}),
-        **counts,
-        "contact_sheet": str(out / SHEET),
-        "histogram": str(out / HISTOGRAM),
-    }
+_GRID_ROWS, _PAIRS_PER_ROW, _THUMBNAIL_WIDTH = 6, 3, 224
 
 
 def build(
     sources: Mapping[str, PairSource],
     out: Path,
     settings: PairSettings,
-    share: JobShard | None = None,
+    shard: JobShard | None = None,
 ) -> dict[str, Any]:
-    """Adds the pairs of `sources` to the dataset in `out`, replacing their earlier ones.
+    """Adds the pairs of some sources to a dataset, in place of any that they gave before.
 
-    `sources` are keyed by their identity. Of several commands with a `share` each, the last to
-    finish completes the dataset.
+    Args:
+        sources: Each source under its identity, as `inputs.find_sources` returns them.
+        out: The dataset's folder, local or in a bucket.
+        settings: The user's settings.
+        shard: Which of several parallel commands this is. The last to finish completes the dataset.
+
+    Returns:
+        The result that `croco-jax pairs` prints.
     """
-    share = share or JobShard()
+    shard = shard or JobShard()
+    is_sharded, marker = shard.total > 1, out / pair_dataset.MARKER
     parts.part_specs(sources, settings)  # Refuses impossible settings before anything is written.
-    with output_folder.held(out, pair_dataset.MARKER, _OUTPUTS, share):
-        if not (out / pair_dataset.MARKER).exists():
-            files.write_json(out / pair_dataset.MARKER, {"format": pair_dataset.FORMAT})
-        files.check_format(
-            out / pair_dataset.MARKER,
-            files.read_json(out / pair_dataset.MARKER),
-            pair_dataset.FORMAT,
-        )
-        _refuse_nested(out, list(sources.values()))
-        _refuse_split_projects(out, list(sources.values()))
-        orders = parts.part_specs(sources, settings, pair_dataset.read_parts(out, whole=False))
-        own_sources = set(share.select(list(sources)))
-        own_orders = [order for order in orders if order.identity in own_sources]
-        if share.total > 1:
+    with output_folder.held(out, pair_dataset.MARKER, _OUTPUTS, shard):
+        if not marker.exists():
+            files.write_json(marker, {"format": pair_dataset.FORMAT})
+        files.check_format(marker, files.read_json(marker), pair_dataset.FORMAT)
+        _refuse_nested_captures(out, sources.values())
+        _refuse_split_projects(out, sources.values())
+
+        specs = parts.part_specs(sources, settings, pair_dataset.read_parts(out, whole=False))
+        shard_identities = set(shard.select(list(sources)))
+        shard_specs = [spec for spec in specs if spec.identity in shard_identities]
+        if is_sharded:
             (out / pair_dataset.UNFINISHED).touch()
-        _make_own(out, own_orders, share.total == 1)
-        if not share.finish(out, [list(sources), settings.model_dump()]):
+        _update_parts(out, shard_specs, is_sharded)
+        if not shard.finish(out, [list(sources), settings.model_dump()]):
             _log.info("This shard is done. The last one to finish completes the dataset")
-            own = (part_folder(out, source.place, o.split) for source, _, o in own_orders)
-            made = [
-                pair_dataset.Part.read(folder)
-                for folder in own
-                if (folder / pair_dataset.MANIFEST).exists()
-            ]
-            return {"pairs": sum(sum(part.shards) for part in made), "complete": False}
-        found = _tidy(out, orders)
-        write_summary(out, found)
+            folders = (spec.folder(out) for spec in shard_specs)
+            made = [Part.read(f) for f in folders if (f / pair_dataset.MANIFEST).exists()]
+            return {"pairs": _count_pairs(made), "complete": False}
+
+        all_parts = _remove_replaced_parts(out, specs)
+        _report_splits(out, specs, all_parts)
+        _write_summary(out, all_parts)
         (out / pair_dataset.UNFINISHED).unlink(missing_ok=True)
-        left = scratch(out, SCRATCH)  # A shard that has just begun again may be using it.
-        for folder in [left] if share.total == 1 else left.glob("*.old"):
+        scratch_folder = scratch(out, parts.SCRATCH)
+        # A shard that has just been started again may be using the rest of the scratch folder.
+        disposable = list(scratch_folder.glob("*.old")) if is_sharded else [scratch_folder]
+        for folder in disposable:
             shutil.rmtree(folder, ignore_errors=True)
-    return _result(out, found) | ({"complete": True} if share.total > 1 else {})
+    result = _result(out, all_parts)
+    if is_sharded:
+        result["complete"] = True
+    return result
+
+
+def _refuse_nested_captures(out: Path, sources: Collection[PairSource]) -> None:
+    """Refuses a scene together with one of its sequences, which would give the same pairs twice."""
+    locators = {source.locator for source in sources}
+    for capture in (source for source in sources if isinstance(source, RgbdSource)):
+        parent_and_children = [capture.folder.resolve().parent, *files.list_folder(capture.folder)]
+        for folder in parent_and_children:
+            if not folder.is_dir() or (locator := str(folder.resolve())) == capture.locator:
+                continue
+            its_parts = parts.part_folders(out, locator)
+            if locator in locators or any(part.exists() for part in its_parts):
+                raise InputError(
+                    f"{capture.folder}: shares frames with {folder}, which is also a source of "
+                    f"{out}; use one of the two, and delete any {its_parts[0]}*"
+                )
+
+
+def _refuse_split_projects(out: Path, sources: Collection[PairSource]) -> None:
+    """Refuses a nerfstudio project whose folders release 0.4.0 has stored as separate scenes."""
+    for source in sources:
+        if isinstance(source, VideoSource) and source.location.layout == NERFSTUDIO:
+            locators = (f"{f.resolve()}#footage" for f in files.list_folder(source.location.path))
+            folders = (f for locator in locators for f in parts.part_folders(out, locator))
+            if stale := [str(folder) for folder in folders if folder.exists()]:
+                raise InputError(
+                    f"{source.location.path}: is one scene, and {out} has its folders as several. "
+                    f"Choose another --out, or delete {', '.join(stale)}"
+                )
+
+
+def _update_parts(out: Path, specs: Sequence[PartSpec], is_sharded: bool) -> None:
+    """Makes the parts of `specs`, and discards the earlier version of any that is now empty."""
+    results = list(parts.make_parts(out, specs))
+    empty: list[tuple[Path, str]] = []
+    for spec, result in zip(specs, results, strict=True):
+        if isinstance(result, str):
+            what = "validation pairs" if spec.settings.split == VALIDATION else "pairs"
+            empty.append((spec.folder(out), f"{spec.source.name} gives no {what}: {result}"))
+    # If all are empty, a flag is probably wrong, and nothing must be dropped. One shard among many
+    # may have got only empty sources, which is harmless as long as it has nothing to drop.
+    would_drop = any(folder.exists() for folder, _ in empty)
+    if len(empty) == len(specs) and (would_drop or not is_sharded):
+        raise InputError("\n".join(message for _, message in empty[:5]))
+    for folder, message in empty:
+        _log.warning(message)
+        parts.discard(out, folder)
+
+
+def _remove_replaced_parts(out: Path, specs: Sequence[PartSpec]) -> list[Part]:
+    """Discards the parts that those of `specs` replace, and returns all that remain.
+
+    A scene must not stay in a split that it has left, nor be stored twice because it was moved.
+    """
+    current = {spec.folder(out) for spec in specs}
+    in_any_split = {f for spec in specs for f in parts.part_folders(out, spec.source.locator)}
+    with_strong_content = {
+        spec.folder(out) for spec in specs if isinstance(spec.source, parts.RECOGNISED_BY_CONTENT)
+    }
+    existing = pair_dataset.read_parts(out)
+    identities = {spec.identity for spec in specs}
+    digests = {part.digest for part in existing if part.folder in current}
+    contents = {part.content for part in existing if part.folder in with_strong_content}
+    named_contents = {(Path(p.scene).name, p.content) for p in existing if p.folder in current}
+
+    def was_moved(part: Part) -> bool:
+        if part.identity:
+            return part.identity in identities
+        # A part of release 0.4.0 has only a hash of its images and one of its source's file sizes.
+        return (
+            part.digest in digests
+            or part.content in contents
+            or (Path(part.scene).name, part.content) in named_contents
+        )
+
+    for part in existing:
+        if part.folder not in current and (was_moved(part) or part.folder in in_any_split):
+            parts.discard(out, part.folder)
+    remaining = pair_dataset.read_parts(out)
+    if buckets.is_bucket_path(out):  # An earlier command may have left a part half uploaded.
+        complete = {part.folder for part in remaining}
+        for folder in files.list_folder(out / pair_dataset.PARTS):
+            if folder not in complete and parts.is_part_folder(folder):
+                parts.discard(out, folder)
+    return remaining
+
+
+def _report_splits(out: Path, specs: Sequence[PartSpec], all_parts: Sequence[Part]) -> None:
+    """Tells the user of scenes from earlier commands, and of a split that has no pairs."""
+    current = {spec.folder(out) for spec in specs}
+    if earlier := sum(part.folder not in current for part in all_parts):
+        _log.info(f"{out} also holds {earlier} scenes that were added before, in their splits")
+    settings = specs[0].settings
+    if settings.hold_out_scenes or settings.hold_out_frames:
+        for split in {TRAIN, VALIDATION} - {part.split for part in all_parts}:
+            _log.warning(f"The split '{split}' has no pairs; hold out another fraction")
+
+
+def _contact_sheet(dataset: PairDataset) -> images.Image:
+    """Returns an image grid of pairs that are evenly spaced through the dataset."""
+    count = min(len(dataset), _GRID_ROWS * _PAIRS_PER_ROW)
+    cells, captions = [], []
+    for index in np.linspace(0, len(dataset) - 1, count).round().astype(int).tolist():
+        record = dataset[index]
+        for encoded in (record.first, record.second):
+            image = images.read_image(encoded)
+            height = max(1, round(image.shape[0] * _THUMBNAIL_WIDTH / image.shape[1]))
+            cells.append(sampling.resize(image, (height, _THUMBNAIL_WIDTH)))
+        overlap = "" if math.isnan(record.overlap) else f", overlap {record.overlap:.2f}"
+        scene = record.scene.rpartition("/")[2][-20:]
+        captions += [f"{scene} {record.first_index}", f"with {record.second_index}{overlap}"]
+    columns = 2 * _PAIRS_PER_ROW
+    rows = [slice(start, start + columns) for start in range(0, len(cells), columns)]
+    return visualization.image_grid([cells[row] for row in rows], [captions[row] for row in rows])
+
+
+def _write_summary(out: Path, all_parts: list[Part]) -> None:
+    """Writes the table of pairs in the order of the records, a contact sheet and a histogram."""
+    tables = host.map_in_threads(lambda part: (part.folder / _TABLE).read_bytes(), all_parts)
+    rows = "".join(table.decode().removeprefix(pair_dataset.CSV_HEADER) for table in tables)
+    dataset = PairDataset(out, all_parts)
+    overlaps = np.array([float(row[2]) for row in csv.reader(io.StringIO(rows)) if row[2]])
+    title = f"{len(dataset):,} pairs"
+    if len(overlaps) < len(dataset):
+        title += f", {len(dataset) - len(overlaps):,} of unknown overlap"
+    contents = {
+        _TABLE: (pair_dataset.CSV_HEADER + rows).encode(),
+        _CONTACT_SHEET: images.encode_png(_contact_sheet(dataset)),
+        _HISTOGRAM: visualization.histogram_png(overlaps, "overlap", title),
+    }
+    output_folder.publish(out, contents)
+
+
+def _count_pairs(dataset_parts: Sequence[Part]) -> int:
+    return sum(sum(part.shards) for part in dataset_parts)
+
+
+def _result(out: Path, all_parts: Sequence[Part]) -> dict[str, Any]:
+    result: dict[str, Any] = {"pairs": _count_pairs(all_parts)}
+    if held_out := _count_pairs([part for part in all_parts if part.split == VALIDATION]):
+        result["validation_pairs"] = held_out
+    counts = sum((collections.Counter(part.counts) for part in all_parts), collections.Counter())
+    if counts[NO_PARALLAX]:
+        _log.warning(
+            f"{counts[NO_PARALLAX]} of the {result['pairs']} pairs have no parallax, as in a pan "
+            "or before a flat wall, and teach little"
+        )
+    return result | {
+        "scenes": len({parts.base_name(part) for part in all_parts}),
+        **counts,
+        "contact_sheet": str(out / _CONTACT_SHEET),
+        "histogram": str(out / _HISTOGRAM),
+    }
 
 
 class RoomSettings(PairSettings):
+    """The `rooms` section of a config, with which a training run renders its own pairs.
+
+    Attributes:
+        count: The number of rooms for training.
+        unseen: The number of further rooms for validation.
+    """
+
     count: pydantic.PositiveInt
-    unseen: pydantic.PositiveInt  # Further rooms, for validation.
+    unseen: pydantic.PositiveInt
 
 
 class RoomDatasets(NamedTuple):
+    """The folders of two pair datasets: the `training` rooms, and the `unseen` validation rooms."""
+
     training: Path
     unseen: Path
 
 
 def render_rooms(section: Mapping[str, Any], folder: Path, write: bool = True) -> RoomDatasets:
-    """Without `write`, only says where another host puts them."""
+    """Renders the pairs that a config's `rooms` section asks for, unless they exist.
+
+    Args:
+        section: The values of `RoomSettings`.
+        folder: The folder below which both datasets go.
+        write: If False, only return the paths, to which another host writes.
+    """
     settings = RoomSettings.checked(section, "rooms.")
-    # Other settings get other folders, which leaves the data of an existing run as it is.
+    # Other settings get other folders, so the data of an existing run is never replaced.
     folder /= files.digest(settings.stored())[:8]
-    rendered = RoomDatasets(folder / "training", folder / "unseen")
-    rooms = [RoomSource(number) for number in range(settings.count + settings.unseen)]
+    datasets = RoomDatasets(folder / "training", folder / "unseen")
     if write:
-        for some, out in zip(
-            (rooms[: settings.count], rooms[settings.count :]), rendered, strict=True
-        ):
-            build({room.identity(): room for room in some}, out, settings)
-    return rendered
+        training = range(settings.count)
+        unseen = range(settings.count, settings.count + settings.unseen)
+        for numbers, out in ((training, datasets.training), (unseen, datasets.unseen)):
+            build({room.identity(): room for room in map(RoomSource, numbers)}, out, settings)
+    return datasets

@@ -1,6 +1,7 @@
-"""Deciding the parts that each source gets: one for its split, or two if frames are held out.
+"""The parts of a pair dataset: which ones each source gets, and making those that are out of date.
 
-Making the parts of a pair dataset that are missing or out of date.
+A part holds the pairs of one source in one split. A source has one part, or two if some of its
+frames are held out. A part is written in a scratch folder, and moved into the dataset when whole.
 """
 
 import collections
@@ -15,7 +16,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from croco_jax.data import pair_dataset, splits
-from croco_jax.data.pair_dataset import Part
+from croco_jax.data.pair_dataset import Part, WrittenShard
 from croco_jax.data.records import scratch
 from croco_jax.data.splits import TRAIN, VALIDATION
 from croco_jax.errors import InputError, UnusableFileError
@@ -23,206 +24,266 @@ from croco_jax.prepare.pairs import homography
 from croco_jax.prepare.pairs.from_colmap import ColmapSource
 from croco_jax.prepare.pairs.from_rgbd import RgbdSource
 from croco_jax.prepare.pairs.from_video import VideoSource
-from croco_jax.prepare.pairs.plan import BuildContext, PairSettings, PairSource
+from croco_jax.prepare.pairs.plan import BuildContext, MakeRecords, PairSettings, PairSource, Plan
 from croco_jax.utils import buckets, files, host, messages
 from croco_jax.utils.stage import Stage, run_once
 
 _log = logging.getLogger(__name__)
 
-IN_TIME = (RgbdSource, VideoSource, ColmapSource)  # Sources whose frames have an order and numbers.
+SCRATCH = ".scratch"
+SEQUENCE_SOURCES = (RgbdSource, VideoSource, ColmapSource)  # Their frames are ordered and numbered.
+# Only these have a `Plan.content` that is strong enough to recognise a moved source by.
+RECOGNISED_BY_CONTENT = (RgbdSource, VideoSource)
+_VALIDATION_SUFFIX = "-validation"
 
 
 class PartSpec(NamedTuple):
-    """For one part."""
+    """The description of one part that a dataset should have.
+
+    Attributes:
+        source: The scene that the pairs come from.
+        identity: The result of `source.identity()`.
+        settings: The user's settings, with this part's split.
+    """
 
     source: PairSource
     identity: str
     settings: PairSettings
 
+    def folder(self, out: Path) -> Path:
+        """Returns this part's folder in the dataset `out`."""
+        return part_folder(out, self.source.locator, self.settings.split)
 
-def _split_of(source: PairSource, share: float, earlier: Sequence[Part]) -> str:
-    """A scene that was held out by the same share keeps its split, even under another name."""
-    path = source.place.rpartition("#")[0] or source.place
+
+def part_folder(out: Path, locator: str, split: str = TRAIN) -> Path:
+    """Returns the folder in the dataset `out` for one `split` of the source with this `locator`."""
+    suffix = _VALIDATION_SUFFIX if split == VALIDATION else ""
+    return out / pair_dataset.PARTS / (pair_dataset.part_name(locator) + suffix)
+
+
+def part_folders(out: Path, locator: str) -> list[Path]:
+    """Returns a source's `part_folder` for training and for validation, which need not exist."""
+    return [part_folder(out, locator, split) for split in (TRAIN, VALIDATION)]
+
+
+def is_part_folder(path: Path) -> bool:
+    """Returns whether `path` has a name that `part_folder` could have given it."""
+    return bool(re.fullmatch(rf"[\w-]*-[0-9a-f]{{8}}({_VALIDATION_SUFFIX})?", path.name))
+
+
+def base_name(part: Part) -> str:
+    """Returns the name of a part's folder without its split, which a source's two parts share."""
+    return part.folder.name.removesuffix(_VALIDATION_SUFFIX)
+
+
+def discard(out: Path, folder: Path) -> None:
+    """Marks the dataset `out` as unfinished, and takes the part in `folder` out of it in one step.
+
+    A local part moves to the scratch folder, which is deleted later. In a bucket, the manifest is
+    deleted first.
+    """
+    (out / pair_dataset.UNFINISHED).touch()
+    if not folder.exists():
+        return
+    if buckets.is_bucket_path(folder):
+        (folder / pair_dataset.MANIFEST).unlink(missing_ok=True)
+        if folder.exists():  # In a bucket, a folder disappears with its last file.
+            host.map_in_threads(lambda file: file.unlink(), folder.iterdir())
+        return
+    trash = out / SCRATCH / f"{folder.name}.old"
+    shutil.rmtree(trash, ignore_errors=True)
+    trash.parent.mkdir(exist_ok=True)
+    with contextlib.suppress(FileNotFoundError):  # Two commands may finish together.
+        folder.rename(trash)
+
+
+def _scene_split(source: PairSource, fraction: float, earlier: Sequence[Part]) -> str:
+    """Returns a scene's split when `fraction` of the scenes is held out.
+
+    If one of its `earlier` parts was split by the same fraction, the scene keeps that split, even
+    if it has been renamed since.
+    """
+    path = source.locator.rpartition("#")[0] or source.locator
     for part in earlier:
-        as_in_format_1 = not part.identity and part.split == splits.split_scene(path, share, True)
-        if not part.settings.get("hold_out_frames") and (
-            part.hold_out_scenes == share or as_in_format_1
-        ):
+        # Release 0.4.0 stored neither identity nor fraction, and split scenes by another rule.
+        split_by_0_4 = not part.identity and part.split == splits.split_scene(path, fraction, True)
+        same_fraction = part.hold_out_scenes == fraction or split_by_0_4
+        if same_fraction and not part.settings.get("hold_out_frames"):
             return part.split
-    return splits.split_scene(path, share)
+    return splits.split_scene(path, fraction)
 
 
-def _settings_of(
-    source: PairSource, given: PairSettings, earlier: Sequence[Part]
+def _settings_per_part(
+    source: PairSource, settings: PairSettings, earlier: Sequence[Part]
 ) -> list[PairSettings]:
-    frames, scenes = given.hold_out_frames, given.hold_out_scenes
-    if frames is None and scenes is None and earlier:  # What was held out stays so.
+    """Returns the settings of each part of a source, given the parts that it had `earlier`."""
+    frames, scenes = settings.hold_out_frames, settings.hold_out_scenes
+    if frames is None and scenes is None and earlier:  # Without a flag, the split stays as it is.
         frames, scenes = earlier[0].settings.get("hold_out_frames"), earlier[0].hold_out_scenes
-        chosen = [earlier[0].split]
+        scene_split = earlier[0].split
     else:
-        chosen = [_split_of(source, scenes, earlier) if scenes else TRAIN]
-    if frames and not isinstance(source, IN_TIME):
+        scene_split = _scene_split(source, scenes, earlier) if scenes else TRAIN
+    if frames and not isinstance(source, SEQUENCE_SOURCES):
         raise InputError(f"--hold_out_frames: {source.name} has no frames; use --hold_out_scenes")
-    shares = {"hold_out_frames": frames or None, "hold_out_scenes": scenes or None}
-    return [
-        given.model_copy(update=shares | {"split": split})
-        for split in ([TRAIN, VALIDATION] if frames else chosen)
-    ]
+    fractions = {"hold_out_frames": frames or None, "hold_out_scenes": scenes or None}
+    part_splits = [TRAIN, VALIDATION] if frames else [scene_split]
+    return [settings.model_copy(update=fractions | {"split": split}) for split in part_splits]
 
 
-def _renamed(source: PairSource, given: PairSettings, orphans: Sequence[Part]) -> list[Part]:
-    """Finds a source's parts among those of release 0.4.0, which knew it by its name alone."""
-    if not isinstance(source, RgbdSource | VideoSource):  # Only their content hash is a strong one.
+def _parts_by_content(
+    source: PairSource, settings: PairSettings, orphans: Sequence[Part]
+) -> list[Part]:
+    """Finds a renamed source's parts among those of release 0.4.0, which have no identity."""
+    if not isinstance(source, RECOGNISED_BY_CONTENT):
         return []
-    found = []
+    matching = []
     for stored in {json.dumps(part.settings) for part in orphans}:
         with contextlib.suppress(InputError):  # It is raised again when the part is made.
             content = source.plan(PairSettings.checked(json.loads(stored), "")).content
-            found += [part for part in orphans if part.content == content]
-    return [part._replace(hold_out_scenes=given.hold_out_scenes) for part in found]
+            matching += [part for part in orphans if part.content == content]
+    return [part._replace(hold_out_scenes=settings.hold_out_scenes) for part in matching]
 
 
 def part_specs(
     sources: Mapping[str, PairSource], settings: PairSettings, existing: Sequence[Part] = ()
 ) -> list[PartSpec]:
-    """`sources` are keyed by their identity, and `existing` are the dataset's parts so far."""
-    known = collections.defaultdict(list)
+    """Decides which parts the sources get, and in which splits.
+
+    Args:
+        sources: Each source under its identity.
+        settings: The user's settings.
+        existing: The parts that the dataset already has. Their scenes keep their splits, unless
+            `settings` hold out another fraction.
+    """
+    by_name, by_identity = collections.defaultdict(list), collections.defaultdict(list)
     for part in existing:
-        known[part.folder.name.removesuffix("-validation")].append(part)
-        known[part.identity].append(part)
-    named = {p.folder for s in sources.values() for p in known[pair_dataset.part_name(s.place)]}
-    orphans = [part for part in known[""] if part.folder not in named]
+        by_name[base_name(part)].append(part)
+        by_identity[part.identity].append(part)
+    names = {pair_dataset.part_name(source.locator) for source in sources.values()}
+    orphans = [part for part in existing if not part.identity and base_name(part) not in names]
     if not settings.hold_out_scenes and all(part.split == TRAIN for part in orphans):
-        orphans = []  # No split could change.
-    result = []
+        orphans = []  # Finding their sources could not change any split.
+    specs = []
     for identity, source in sources.items():
-        earlier = known[pair_dataset.part_name(source.place)] or known[identity]
-        earlier = earlier or _renamed(source, settings, orphans)
-        result += [
-            PartSpec(source, identity, own) for own in _settings_of(source, settings, earlier)
-        ]
-    return result
+        earlier = (
+            by_name[pair_dataset.part_name(source.locator)]
+            or by_identity[identity]
+            or _parts_by_content(source, settings, orphans)
+        )
+        for part_settings in _settings_per_part(source, settings, earlier):
+            specs.append(PartSpec(source, identity, part_settings))
+    return specs
 
 
-SCRATCH = ".scratch"
+def _plan_of(source: PairSource, settings: PairSettings) -> Plan:
+    if settings.method == "transformed":
+        return homography.plan(source, settings, enlarge=not isinstance(source, VideoSource))
+    return source.plan(settings)
 
 
-def part_folder(out: Path, place: str, split: str = TRAIN) -> Path:
-    suffix = "-validation" if split == VALIDATION else ""
-    return out / pair_dataset.PARTS / (pair_dataset.part_name(place) + suffix)
+def _write_shards(
+    plan: Plan, stage: Stage, draft: Path, threads: int, report: Callable[[str], None]
+) -> list[WrittenShard]:
+    """Writes a plan's shards into `draft`, except those that an interrupted build has finished."""
+    pair_dataset.features()  # While TFDS is being imported, the imports of other threads fail.
+    with host.thread_pool(threads) as pool:
+
+        def write(path: Path, make_records: MakeRecords) -> dict[str, Any]:
+            context = BuildContext(stage, pool, report, collections.Counter())
+            shard = pair_dataset.write_shard(path, make_records(context))
+            return shard._replace(counts=+context.counts)._asdict()  # The plus drops zero counts.
+
+        def write_once(index: int) -> WrittenShard:
+            path = pair_dataset.shard_path(draft, index, len(plan.shards))
+            compute = functools.partial(write, path, plan.shards[index])
+            record, signature = stage.folder / f"{path.name}.json", stage.folder.name
+            return WrittenShard(**run_once(record, signature, compute, lambda _: [path]))
+
+        return [write_once(index) for index in range(len(plan.shards))]
 
 
-def is_part_folder(path: Path) -> bool:
-    return bool(re.fullmatch(r"[\w-]*-[0-9a-f]{8}(-validation)?", path.name))
-
-
-def discard(out: Path, part: Path) -> None:
-    """Takes a part out of the dataset in one step; the scratch folder is removed later."""
-    (out / pair_dataset.UNFINISHED).touch()
-    if part.exists() and buckets.is_bucket_path(part):
-        (part / pair_dataset.MANIFEST).unlink(missing_ok=True)
-        host.map_in_threads(lambda file: file.unlink(), part.iterdir() if part.exists() else ())
-    elif part.exists():
-        trash = out / SCRATCH / f"{part.name}.old"
-        shutil.rmtree(trash, ignore_errors=True)
-        trash.parent.mkdir(exist_ok=True)
-        with contextlib.suppress(FileNotFoundError):  # Two shards may finish together.
-            part.rename(trash)
+def _warn_of_replacement(old: Part, new: Part) -> None:
+    current = json.loads(json.dumps(new.settings))  # Tuples become lists, as they do when stored.
+    previous = PairSettings().model_dump() | old.settings
+    changed = [key for key in current | old.settings if current.get(key) != old.settings.get(key)]
+    reason = ", ".join(f"{key} was {previous[key]}" for key in changed) or "its files have changed"
+    _log.warning(f"{new.scene}: replacing its {sum(old.shards)} earlier pairs ({reason})")
 
 
 def _make_part(
-    out: Path,
-    threads: int,
-    order: PartSpec,
-    report: Callable[[str], None] = lambda _: None,
-) -> pair_dataset.Part | str:
-    """The source's part or, if it gives no pairs, the reason."""
+    out: Path, threads: int, spec: PartSpec, report: Callable[[str], None] = lambda _: None
+) -> Part | str:
+    """Makes a part unless it is up to date, and returns it or the reason why it has no pairs.
+
+    One unusable file among thousands must not stop the rest, so it only makes its part empty. It is
+    an error if the part exists, whose pairs would otherwise be dropped.
+    """
     out = files.any_path(out)  # A new process has yet to set up its access to a bucket.
-    source, identity, settings = order
-    folder, chosen = part_folder(out, source.place, settings.split), settings.stored()
-    old = pair_dataset.Part.read(folder) if (folder / pair_dataset.MANIFEST).exists() else None
+    source, identity, settings = spec
+    folder, stored_settings = spec.folder(out), settings.stored()
+    old = Part.read(folder) if (folder / pair_dataset.MANIFEST).exists() else None
     try:
-        if settings.method == "transformed":
-            plan = homography.plan(source, settings, enlarge=not isinstance(source, VideoSource))
-        else:
-            plan = source.plan(settings)
-    except UnusableFileError as error:  # One among thousands must not stop the rest.
+        plan = _plan_of(source, settings)
+    except UnusableFileError as error:
         if old:
             raise
         return str(error)
     signature = files.digest(
-        [pair_dataset.FORMAT, source.name, plan.content, plan.freshness, chosen]
+        [pair_dataset.FORMAT, source.name, plan.content, plan.freshness, stored_settings]
     )
-    decided: dict[str, Any] = {"identity": identity, "hold_out_scenes": settings.hold_out_scenes}
     if old and old.signature == signature:
-        if (kept := old._replace(**decided)) != old and (old.identity or settings.hold_out_scenes):
-            pair_dataset.write_manifest(kept)
+        updated = old._replace(identity=identity, hold_out_scenes=settings.hold_out_scenes)
+        # A manifest of release 0.4.0 is left as it is, unless it must now record a split.
+        if updated != old and (old.identity or settings.hold_out_scenes):
+            pair_dataset.write_manifest(updated)
         return old
 
     stage = Stage(scratch(out, SCRATCH) / folder.name, signature)
     draft = stage.folder / "part"
-    pair_dataset.features()  # While TFDS is being imported, the imports of other threads fail.
-    with host.thread_pool(threads) as pool:
-
-        def write(path: Path, make: Callable[[BuildContext], Any]) -> dict[str, Any]:
-            context = BuildContext(stage, pool, report, collections.Counter())
-            shard = pair_dataset.write_shard(path, make(context))
-            return shard._replace(counts=+context.counts)._asdict()
-
-        def write_once(index: int) -> pair_dataset.WrittenShard:
-            path = pair_dataset.shard_path(draft, index, len(plan.shards))
-            compute = functools.partial(write, path, plan.shards[index])
-            record = stage.folder / f"{path.name}.json"
-            return pair_dataset.WrittenShard(
-                **run_once(record, signature, compute, lambda _: [path])
-            )
-
-        try:
-            shards = [write_once(index) for index in range(len(plan.shards))]
-        except UnusableFileError as error:
-            stage.clear()
-            if old:
-                raise
-            return str(error)
-    lengths, digest = [s.length for s in shards], files.digest([s.digest for s in shards])
-    if not any(lengths):
+    try:
+        shards = _write_shards(plan, stage, draft, threads, report)
+    except UnusableFileError as error:
         stage.clear()
-        return plan.why_none
-    counts = sum((collections.Counter(s.counts) for s in shards), collections.Counter())
-    shots = pair_dataset.shots_of(shards[0].table) if settings.method == "consecutive" else []
-    part = pair_dataset.Part(
-        draft,
-        source.name,
-        lengths,
-        digest,
-        plan.content,
-        signature,
-        chosen,
-        counts,
-        shots,
-        **decided,
+        if old:
+            raise
+        return str(error)
+    if not any(shard.length for shard in shards):
+        stage.clear()
+        return plan.empty_reason
+    part = Part(
+        folder=draft,
+        scene=source.name,
+        shards=[shard.length for shard in shards],
+        digest=files.digest([shard.digest for shard in shards]),
+        content=plan.content,
+        signature=signature,
+        settings=stored_settings,
+        counts=sum((collections.Counter(shard.counts) for shard in shards), collections.Counter()),
+        shots=pair_dataset.shots_of(shards[0].table) if settings.method == "consecutive" else [],
+        identity=identity,
+        hold_out_scenes=settings.hold_out_scenes,
     )
     pair_dataset.write_part_metadata(part, shards, plan.image_id)
     if old:
-        now = json.loads(json.dumps(chosen))  # Tuples become lists, as when stored.
-        was = PairSettings().model_dump() | old.settings
-        changes = [
-            f"{k} was {was[k]}" for k in now | old.settings if now.get(k) != old.settings.get(k)
-        ]
-        why = ", ".join(changes) or "its files have changed"
-        _log.warning(f"{source.name}: replacing its {sum(old.shards)} earlier pairs ({why})")
+        _warn_of_replacement(old, part)
     discard(out, folder)
     files.move_folder(draft, folder, last=pair_dataset.MANIFEST)
     stage.clear()
     return part._replace(folder=folder)
 
 
-def make_parts(out: Path, orders: Sequence[PartSpec]) -> Iterator[pair_dataset.Part | str]:
-    """In their order: a process for each, or all cores on a single one."""
-    processes = max(1, min(host.cores(), len(orders)))
+def make_parts(out: Path, specs: Sequence[PartSpec]) -> Iterator[Part | str]:
+    """Makes the parts of the dataset `out` that are missing or out of date, on all cores.
+
+    Several parts get a process each. A single one is made in this process, with threads.
+
+    Yields:
+        For each of `specs` in order, its part or the reason why it has no pairs.
+    """
+    processes = max(1, min(host.cores(), len(specs)))
     make = functools.partial(_make_part, out, host.cores() // processes)
     with (
-        messages.progress_bar("pairs", "scene", total=len(orders)) as bar,
+        messages.progress_bar("pairs", "scene", total=len(specs)) as bar,
         host.process_map(processes) as run,
     ):
 
@@ -230,8 +291,8 @@ def make_parts(out: Path, orders: Sequence[PartSpec]) -> Iterator[pair_dataset.P
             bar.set_postfix_str(status, refresh=False)
             bar.update(0)
 
-        for result in run(
-            make if processes > 1 else functools.partial(make, report=report), orders
-        ):
+        if processes == 1:  # Other processes cannot reach the progress bar.
+            make = functools.partial(make, report=report)
+        for result in run(make, specs):
             yield result
             bar.update()
