@@ -1,6 +1,7 @@
 #!/usr/bin/env bash
 # The startup script of a slice that launch/tpu.sh creates. It deletes the slice once nothing trains
-# on it, which needs no laptop. worker.sh moves the deadline, the date of a file, while it works.
+# on it, even if the launching machine is off. The deadline is the modification time of a file, which
+# worker.sh keeps moving into the future while it trains.
 # The launcher puts name, zone, project, token, idle_seconds and poll_seconds below this line.
 # shellcheck disable=SC2154
 
@@ -12,7 +13,7 @@ resource() {
   timeout 300 gcloud "${words[@]}" || timeout 300 gcloud alpha "${words[@]}"
 }
 
-# The second call names nothing that exists, which is its only fault if deleting is allowed.
+# Tests the permission by deleting a slice that does not exist: if allowed, the error is NOT_FOUND.
 can_delete() {
   [[ $(resource describe "$name" --format='value(state.state)') == ACTIVE &&
     $(resource delete "absent-$token" --force 2>&1) == *NOT_FOUND* ]]
@@ -20,7 +21,7 @@ can_delete() {
 
 guard() {
   until can_delete; do sleep "$poll_seconds"; done
-  # worker.sh starts only under a guard that is alive and able.
+  # worker.sh waits for this link, which shows that the guard is running and may delete the slice.
   ln -sfT "/proc/$BASHPID" "$files.guard"
   local first_deadline=$(($(date +%s) + idle_seconds)) deadline
   while sleep "$poll_seconds"; do

@@ -38,22 +38,22 @@ if ((SLURM_JOB_NUM_NODES > 1)); then
   export JAX_COORDINATOR_ADDRESS=${nodes[0]}:$((20000 + SLURM_JOB_ID % 10000))
   export JAX_NUM_PROCESSES=$SLURM_JOB_NUM_NODES
 fi
-# Unless told, JAX falls back on the CPU when it finds no GPU.
+# Without JAX_PLATFORMS, JAX falls back on the CPU when it finds no GPU.
 export JAX_PLATFORMS=${JAX_PLATFORMS:-cuda,cpu}
 
 # --signal reaches only the trainers. This script gets SIGTERM too when Slurm itself ends the job:
 # on scancel, which is final, and on preemption, after which Slurm does the requeueing.
 ended_by_slurm=
 trap 'ended_by_slurm=1' TERM
-said=$(mktemp)
-trap 'rm -f "$said"' EXIT
+output=$(mktemp)
+trap 'rm -f "$output"' EXIT
 code=0
-# shellcheck disable=SC2016  # Each node expands its own number.
+# shellcheck disable=SC2016  # Each node expands its own SLURM_PROCID.
 srun --ntasks="$SLURM_JOB_NUM_NODES" --cpu-bind=none \
   bash -c 'JAX_PROCESS_ID=$SLURM_PROCID exec croco-jax train "$@"' bash "$@" 2>&1 |
-  (trap '' TERM && exec tee "$said") || code=$?
+  (trap '' TERM && exec tee "$output") || code=$?
 # A trainer that is stopped while it starts exits with 143 too, and would be requeued for ever.
-if [[ $code == 143 && -z $ended_by_slurm ]] && grep -q "stopped by SIGTERM, and saved" "$said"; then
+if [[ $code == 143 && -z $ended_by_slurm ]] && grep -q "stopped by SIGTERM, and saved" "$output"; then
   echo "The run has saved and stopped, so job $SLURM_JOB_ID goes back in the queue." >&2
   scontrol requeue "$SLURM_JOB_ID"
 fi

@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Trains on a Cloud TPU slice, and outlives losing it. See --help and docs/pods.md.
+# Trains on a Cloud TPU slice, and resumes after preemptions. See --help and docs/pods.md.
 set -euo pipefail
 
 checkout=$(cd "$(dirname "$0")/.." && pwd)

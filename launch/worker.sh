@@ -1,7 +1,8 @@
 #!/usr/bin/env bash
-# One host's part in launch/tpu.sh: `start ATTEMPT ADDRESS...` or `stop`, called over SSH.
-# It reports through the run's folder, which outlives the slice: N.log all the time, N.exit last.
-# shellcheck disable=SC2154  # job.sh sets them.
+# Runs on each worker of a slice. The watcher calls it over SSH with `start ATTEMPT ADDRESS...` or
+# `stop`. It reports through the run's folder, which outlives the slice: worker N uploads N.log at
+# every poll, and N.exit when its trainer has exited.
+# shellcheck disable=SC2154  # job.sh sets these variables.
 set -u
 
 cd "$(dirname "$0")/.." || exit
@@ -17,7 +18,7 @@ fail() {
 signal_trainer() {
   local pid
   pid=$(cat trainer.pid 2>/dev/null) || return 0
-  # After a reboot, the number may be another program's.
+  # After a reboot, the process id may be another program's.
   if grep -qsF "$PWD/" "/proc/$pid/cmdline"; then kill "-$1" "$pid"; fi
 }
 
@@ -29,12 +30,12 @@ upload() {
 start() {
   attempt=$1
   shift
-  local addresses=("$@") own
-  read -r _ _ own _ <<<"$SSH_CONNECTION"
+  local addresses=("$@") own_address
+  read -r _ _ own_address _ <<<"$SSH_CONNECTION"
   for index in "${!addresses[@]}" none; do
-    [[ $index == none || ${addresses[index]} == "$own" ]] && break
+    [[ $index == none || ${addresses[index]} == "$own_address" ]] && break
   done
-  [[ $index != none ]] || fail "This worker's address, $own, is not among the slice's: $*"
+  [[ $index != none ]] || fail "This worker's address, $own_address, is not among the slice's: $*"
   until [[ -z $guarded || -e $files.guard ]]; do
     ((SECONDS < poll_seconds + 15)) ||
       fail "The slice could not delete itself: its service account needs roles/tpu.admin."
@@ -45,7 +46,7 @@ start() {
   mkdir "$attempt/started" 2>/dev/null || return 0 # gcloud repeats a command whose connection broke.
 
   signal_trainer KILL
-  # Or systemd deletes this user's semaphores when the SSH session ends.
+  # Without this, systemd deletes this user's semaphores when the SSH session ends.
   sudo -n loginctl enable-linger "$(id -un)" || true
   setsid -f bash "$PWD/launch/worker.sh" supervise "$attempt" "$index" "$#" "$1:8476" \
     </dev/null &>"$attempt/supervisor.log"
@@ -66,13 +67,14 @@ train() {
   exec "$PWD/venv/bin/croco-jax" train "${arguments[@]}"
 }
 
+# Runs the trainer and uploads its log. The arguments are ATTEMPT INDEX HOSTS COORDINATOR.
 supervise() {
   attempt=$1 index=$2
   if (($3 > 1)); then
     export JAX_PROCESS_ID=$index JAX_NUM_PROCESSES=$3
     export JAX_COORDINATOR_ADDRESS=$4 JAX_COORDINATOR_BIND_ADDRESS=$4
   fi
-  # Unless told, JAX falls back on the CPU when the TPU fails to start.
+  # Without JAX_PLATFORMS, JAX falls back on the CPU when the TPU fails to start.
   export JAX_PLATFORMS=${JAX_PLATFORMS:-tpu,cpu} LIBTPU_INIT_ARGS=$libtpu_flags
   export JAX_COMPILATION_CACHE_DIR=$reports/xla CROCO_JAX_COMMIT=$commit
   # A machine that shuts down sends every process SIGTERM, then SIGHUP. The trainer saves, and this

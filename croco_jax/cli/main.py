@@ -41,6 +41,11 @@ _VERBS = {
 
 
 def parse(arguments: Sequence[str] | None) -> argparse.Namespace:
+    """Parses command-line `arguments`, or those of this process if they are None.
+
+    Returns:
+        The verb's flags, with `verb` itself and `overrides`, the list of `--config.KEY=VALUE`.
+    """
     parser = argparse.ArgumentParser(
         "croco-jax",
         description=croco_jax.__doc__,
@@ -67,26 +72,35 @@ def parse(arguments: Sequence[str] | None) -> argparse.Namespace:
 
 
 def report(name: str, command: Callable[[], dict[str, Any]]) -> None:
-    """Runs a command, and turns its result or failure into output and an exit code."""
+    """Runs a command, and turns its result or failure into output and an exit code.
+
+    Args:
+        name: The command's name, with which an error message begins.
+        command: Does the work, and returns the result to print as JSON.
+    """
     messages.show_messages()
     # An orderly exit waits for the other hosts, which may be waiting for this one's next step.
-    leave = host.exit_at_once if host.in_cluster() else sys.exit
+    exit_this_host = host.exit_at_once if host.in_cluster() else sys.exit
     try:
         print(json.dumps(command()))
     except (InputError, OSError, RunError) as error:
         print(f"{name}: {error}", file=sys.stderr)
-        on_every_host = isinstance(error, DivergedError | StoppedError)
-        (sys.exit if on_every_host else leave)(getattr(error, "exit_code", 2))
+        exit_code = getattr(error, "exit_code", 2)
+        if isinstance(error, DivergedError | StoppedError):  # All hosts raise these together.
+            sys.exit(exit_code)
+        else:
+            exit_this_host(exit_code)
     except KeyboardInterrupt:
         print(f"{name}: stopped; run it again to continue", file=sys.stderr)
-        leave(130)
+        exit_this_host(130)
     except Exception:
         if not host.in_cluster():
             raise
         traceback.print_exc()
-        leave(1)
+        exit_this_host(1)
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
+    """Runs `croco-jax` with these command-line `arguments`, by default those of this process."""
     flags = parse(arguments)
     report(f"croco-jax {flags.verb}", lambda: _VERBS[flags.verb].run(flags))

@@ -1,10 +1,10 @@
-"""Train on a Cloud TPU slice, and outlive losing it. docs/pods.md is the run book.
+"""Train on a Cloud TPU slice, and resume after preemptions. See docs/pods.md.
 
   launch/tpu.sh run --name=b16 --zone=us-west4-a --accelerator=v5litepod-256 --spot -- \\
       --config=pretrain/pod_b16 --workdir=gs://BUCKET/runs/b16 --config.data.path=gs://BUCKET/pairs
   launch/tpu.sh status|logs|stop --name=b16 --zone=us-west4-a
 
-What follows -- goes to `croco-jax train` on every worker.
+The flags after -- go to `croco-jax train` on every worker.
 """
 
 import argparse
@@ -16,7 +16,7 @@ from typing import Any
 from croco_jax.cli import main as commands
 from croco_jax.errors import InputError, RunError
 from croco_jax.pods import gcloud
-from croco_jax.pods.job import Job, JobFolder, LaunchRequest, Place, read_log, reports_folder
+from croco_jax.pods.job import Job, JobFolder, LaunchRequest, SliceId, read_log, reports_folder
 from croco_jax.training.accelerators import Accelerator
 from croco_jax.utils import files
 
@@ -27,20 +27,40 @@ def _add_run_flags(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("--accelerator", required=True, help="v4-N, v5litepod-N, v5p-N or v6e-N")
     capacity = parser.add_mutually_exclusive_group().add_argument
-    capacity("--spot", action="store_true", help="cheap, and may be taken away (default on demand)")
-    capacity("--reserved", action="store_true", help="from the project's reservation")
+    capacity("--spot", action="store_true", help="use preemptible capacity (default: on demand)")
+    capacity("--reserved", action="store_true", help="use the project's reservation")
     add("--dry_run", action="store_true", help="print the gcloud commands, and run none")
     add("--detach", action="store_true", help="return once the watcher has started")
-    add("--ignore", action="append", default=[], choices=("memory", "region"), help="that check")
-    add("--runtime_version", help="of the TPU's software (by the accelerator)")
-    add("--libtpu_flags", help="replaces our LIBTPU_INIT_ARGS")
-    add("--service_account", help="of the slice (Compute Engine's default)")
-    add("--network", help="of the slice")
-    add("--subnetwork", help="of the slice")
-    add("--internal_ips", action="store_true", help="no public addresses; launch from the network")
-    add("--poll_seconds", type=int, default=20, metavar="S", help="between looks at the run (20)")
     add(
-        "--idle_seconds", type=int, default=1200, metavar="S", help="until it deletes itself (1200)"
+        "--ignore",
+        action="append",
+        default=[],
+        choices=("memory", "region"),
+        help="continue although this check fails",
+    )
+    add("--runtime_version", help="the TPU's software version (default: by accelerator)")
+    add("--libtpu_flags", help="replaces the default LIBTPU_INIT_ARGS")
+    add("--service_account", help="the slice's service account (default: Compute Engine's)")
+    add("--network", help="the slice's VPC network")
+    add("--subnetwork", help="the slice's subnetwork")
+    add(
+        "--internal_ips",
+        action="store_true",
+        help="give the workers no public IP addresses; launch from inside their network",
+    )
+    add(
+        "--poll_seconds",
+        type=int,
+        default=20,
+        metavar="S",
+        help="time between checks of the slice and its workers (default: 20)",
+    )
+    add(
+        "--idle_seconds",
+        type=int,
+        default=1200,
+        metavar="S",
+        help="idle time after which the slice deletes itself (default: 1200)",
     )
 
 
@@ -51,15 +71,20 @@ def _parse(arguments: list[str]) -> argparse.Namespace:
     )
     verbs = parser.add_subparsers(dest="verb", required=True, metavar="VERB")
     for name, function in _VERBS.items():
-        shown: dict[str, Any] = {"help": function.__doc__} if function.__doc__ else {}
-        verb = verbs.add_parser(name, description=function.__doc__, **shown, **options)
-        verb.add_argument("--name", required=True, help="of the TPU, new or existing")
-        verb.add_argument("--zone", required=True)
-        verb.add_argument("--project", help="default: gcloud's")
+        # A verb's docstring is its help text. One without a docstring is not listed.
+        listed: dict[str, Any] = {"help": function.__doc__} if function.__doc__ else {}
+        verb = verbs.add_parser(name, description=function.__doc__, **listed, **options)
+        verb.add_argument("--name", required=True, help="the name of a new or existing TPU")
+        verb.add_argument("--zone", required=True, help="its zone, such as us-west4-a")
+        verb.add_argument("--project", help="the Google Cloud project (default: gcloud's)")
         if name == "run":
             _add_run_flags(verb)
         if name == "logs":
-            verb.add_argument("--worker", type=int, help="default: the one that failed, or 0")
+            verb.add_argument(
+                "--worker",
+                type=int,
+                help="whose log to show (default: the worker that failed, or 0)",
+            )
     split = arguments.index("--") if "--" in arguments else len(arguments)
     flags = parser.parse_args(arguments[:split])
     flags.train_flags = arguments[split + 1 :]
@@ -67,20 +92,34 @@ def _parse(arguments: list[str]) -> argparse.Namespace:
 
 
 def _summary(job: Job) -> dict[str, Any]:
-    state = job.outcome or job.phase
-    return {"name": job.request.name, "state": state, "workdir": job.workdir} | job.model_dump(
-        include={"restarts", "message"}
-    )
+    return {
+        "name": job.request.name,
+        "state": job.outcome or job.phase,
+        "workdir": job.workdir,
+        "restarts": job.restarts,
+        "message": job.message,
+    }
 
 
-def _progress(job: Job) -> dict[str, Any]:
+def _latest_metrics(job: Job) -> dict[str, Any]:
+    """Returns the last complete line of the run's metrics, or nothing if there is none yet."""
     metrics = files.any_path(job.workdir) / "metrics.jsonl"
     lines = metrics.read_text().rpartition("\n")[0].splitlines() if metrics.exists() else []
     return json.loads(lines[-1]) if lines else {}
 
 
+def _refuse_other_flags(job: Job, request: LaunchRequest) -> None:
+    """Refuses to reattach to a running job with other flags than it was launched with."""
+    old, new = job.request.model_dump(), request.model_dump()
+    new["project"] = new["project"] or old["project"]
+    if changed := [f"{key} was {old[key]}" for key in old if old[key] != new[key]]:
+        raise InputError(
+            f"{request.name}: is running with other flags ({'; '.join(changed)}); stop it first"
+        )
+
+
 def _run(flags: argparse.Namespace, folder: JobFolder) -> dict[str, Any]:
-    """Check a run, get a slice, train and watch; or reattach to the run of that name."""
+    """Check a run, create a slice, train and watch, or reattach to the run of that name."""
     from croco_jax.pods import launch
 
     if not flags.train_flags:
@@ -91,19 +130,14 @@ def _run(flags: argparse.Namespace, folder: JobFolder) -> dict[str, Any]:
         {name: getattr(flags, name) for name in LaunchRequest.model_fields}, "--"
     )
     if not flags.dry_run and folder.exists() and not (job := folder.read()).ended:
-        old, new = job.request.model_dump(), request.model_dump()
-        new["project"] = new["project"] or old["project"]
-        if changed := [f"{key} was {old[key]}" for key in old if old[key] != new[key]]:
-            raise InputError(
-                f"{request.name}: is running with other flags ({'; '.join(changed)}); stop it first"
-            )
+        _refuse_other_flags(job, request)
         _log.info(f"Reattaching to {request.name}, which keeps the code that it was launched with.")
         launch.ensure_watcher(folder)
     else:
-        draft = launch.Draft.of(request, train.config, train.workdir, train.overrides)
+        pending = launch.PendingJob.checked(request, train.config, train.workdir, train.overrides)
         if flags.dry_run:
-            return launch.dry_run(draft, flags.ignore)
-        job = launch.launch(draft, folder, flags.ignore)
+            return launch.dry_run(pending, flags.ignore)
+        job = launch.launch(pending, folder, flags.ignore)
     if not (flags.detach or job.ended):
         _log.info("Ctrl-C leaves the run going; `launch/tpu.sh stop` ends it.")
         try:
@@ -113,16 +147,17 @@ def _run(flags: argparse.Namespace, folder: JobFolder) -> dict[str, Any]:
             sys.exit(130)
     if job.outcome in ("failed", "stopped"):
         raise RunError(job.message)
-    return _summary(job) | _progress(job)
+    return _summary(job) | _latest_metrics(job)
 
 
 def _status(flags: argparse.Namespace, folder: JobFolder) -> dict[str, Any]:
     """Show the state of the run, of its slice and of its watcher."""
-    job, watched = folder.read(), folder.watched()
+    job, watched = folder.read(), folder.is_watched()
     if not (watched or job.ended):
         _log.warning("Its watcher is not running, so a lost slice is not replaced; `run` it again.")
-    found = gcloud.look(job.request)
-    return _summary(job) | {"slice": found and found.state, "watched": watched} | _progress(job)
+    tpu = gcloud.find_slice(job.request)
+    state = {"slice": tpu.state if tpu else None, "watched": watched}
+    return _summary(job) | state | _latest_metrics(job)
 
 
 def _logs(flags: argparse.Namespace, folder: JobFolder) -> dict[str, Any]:
@@ -134,11 +169,12 @@ def _logs(flags: argparse.Namespace, folder: JobFolder) -> dict[str, Any]:
     print(f"==> watcher <==\n{folder.log.read_text(errors='replace')}")
     if job.attempt:
         print(f"==> worker {worker} <==\n{read_log(job, worker)}")
-    return {"watcher": str(folder.log), "workers": job.attempt and str(reports_folder(job))}
+    workers = str(reports_folder(job)) if job.attempt else None
+    return {"watcher": str(folder.log), "workers": workers}
 
 
 def _stop(flags: argparse.Namespace, folder: JobFolder) -> dict[str, Any]:
-    """Save, end the run, and delete the slice if it was created for it."""
+    """Save a checkpoint, end the run, and delete the slice if it was created for it."""
     from croco_jax.pods import launch
 
     if not (job := folder.read()).ended:
@@ -151,6 +187,7 @@ def _stop(flags: argparse.Namespace, folder: JobFolder) -> dict[str, Any]:
 
 
 def _watch(flags: argparse.Namespace, folder: JobFolder) -> dict[str, Any]:
+    # `run` starts this verb in the background. It has no docstring, so --help does not list it.
     from croco_jax.pods.watcher import Watcher
 
     Watcher(folder).run()
@@ -161,10 +198,11 @@ _VERBS = {"run": _run, "status": _status, "logs": _logs, "stop": _stop, "watch":
 
 
 def main(arguments: list[str]) -> None:
+    """Runs `launch/tpu.sh` with these command-line `arguments`."""
     flags = _parse(arguments)
 
     def command() -> dict[str, Any]:
-        folder = JobFolder(Place.checked({"name": flags.name, "zone": flags.zone}, "--"))
+        folder = JobFolder(SliceId.checked({"name": flags.name, "zone": flags.zone}, "--"))
         if flags.verb != "run" and flags.project not in (None, folder.read().request.project):
             raise InputError(f"{flags.name}: was launched in {folder.read().request.project}")
         return _VERBS[flags.verb](flags, folder)

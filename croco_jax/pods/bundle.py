@@ -1,4 +1,7 @@
-"""What travels to a slice: the checkout as it is now, the job's settings, and the guard."""
+"""The files that are sent to a slice: a snapshot of the checkout, and the job's settings.
+
+The guard is sent separately, as the slice's startup script. It deletes the slice once that is idle.
+"""
 
 import ast
 import io
@@ -15,13 +18,13 @@ from croco_jax.pods.job import Job, JobFolder
 from croco_jax.training import run
 from croco_jax.training.accelerators import Accelerator
 
-CHECKOUT = Path(__file__).parents[2]
-# Named, so that data, runs and credentials in the checkout stay at home.
+_CHECKOUT = Path(__file__).parents[2]
+# Only these are sent, so that data, runs and credentials in the checkout stay on this machine.
 _SHIPPED = ("croco_jax", "configs", "launch", "setup.cfg", "pyproject.toml", "README.md", "LICENSE")
 
-# They overlap collectives with arithmetic. Google's MaxText sets the same on v4 and on v5e.
+# These overlap collectives with computation. Google's MaxText sets the same on v4 and on v5e.
 _V4_FLAGS = "--xla_enable_async_all_gather=true"
-_LATER_FLAGS = " ".join(
+_V5_AND_LATER_FLAGS = " ".join(
     [
         _V4_FLAGS,
         "--xla_tpu_enable_data_parallel_all_reduce_opt=true",
@@ -34,30 +37,33 @@ _LATER_FLAGS = " ".join(
 )
 
 
-def _assignments(**values: Any) -> str:
-    return "".join(
-        f"{name}=({shlex.join(value)})\n"
-        if isinstance(value, list)
-        else f"{name}={shlex.quote(str(value))}\n"
-        for name, value in values.items()
-    )
-
-
-def _shared(job: Job) -> str:
-    times = job.request.model_dump(include={"idle_seconds", "poll_seconds"})
-    return _assignments(token=job.token, **times)
-
-
-def guard(job: Job) -> str:
-    head, marker, body = (CHECKOUT / "launch" / "guard.sh").read_text().partition("this line.\n")
-    place = job.request.model_dump(include={"name", "zone", "project"})
-    return head + marker + _shared(job) + _assignments(**place) + body
-
-
 def libtpu_flags(job: Job) -> str:
+    """Returns the job's `LIBTPU_INIT_ARGS`: the user's, or the default for its TPU generation."""
     if job.request.libtpu_flags is not None:
         return job.request.libtpu_flags
-    return _V4_FLAGS if Accelerator.named(job.request.accelerator).kind == "v4" else _LATER_FLAGS
+    is_v4 = Accelerator.named(job.request.accelerator).kind == "v4"
+    return _V4_FLAGS if is_v4 else _V5_AND_LATER_FLAGS
+
+
+def _shell_variables(**values: Any) -> str:
+    """Returns quoted Bash assignments. A list becomes an array."""
+    lines = []
+    for name, value in values.items():
+        quoted = f"({shlex.join(value)})" if isinstance(value, list) else shlex.quote(str(value))
+        lines.append(f"{name}={quoted}\n")
+    return "".join(lines)
+
+
+def _common_variables(job: Job) -> str:
+    """Returns the assignments that both the guard and the workers need."""
+    times = job.request.model_dump(include={"idle_seconds", "poll_seconds"})
+    return _shell_variables(token=job.token, **times)
+
+
+def _guard_script(job: Job) -> str:
+    head, marker, body = (_CHECKOUT / "launch" / "guard.sh").read_text().partition("this line.\n")
+    address = job.request.model_dump(include={"name", "zone", "project"})
+    return head + marker + _common_variables(job) + _shell_variables(**address) + body
 
 
 def _source_only(member: tarfile.TarInfo) -> tarfile.TarInfo | None:
@@ -65,8 +71,8 @@ def _source_only(member: tarfile.TarInfo) -> tarfile.TarInfo | None:
     return None if name == "__pycache__" or name.startswith(".") else member
 
 
-def _literal(values: dict[str, Any]) -> str:
-    with np.printoptions(legacy="1.25"):  # NumPy's numbers as plain ones.
+def _python_literal(values: dict[str, Any]) -> str:
+    with np.printoptions(legacy="1.25"):  # This prints NumPy's scalars as plain numbers.
         text = repr(values)
     try:
         ast.literal_eval(text)
@@ -76,27 +82,36 @@ def _literal(values: dict[str, Any]) -> str:
 
 
 def write(folder: JobFolder, job: Job, config_name: str, values: dict[str, Any]) -> None:
-    """A config file of the user's may read others, so its `values` travel in its place."""
-    arguments, extras = list(job.request.train_flags), {}
+    """Writes the bundle and the guard script.
+
+    Args:
+        folder: Where both files go.
+        job: The job that they are for.
+        config_name: The value of `--config`.
+        values: The resolved config. A config file of the user's may read other files, so these
+            values are sent in its place.
+    """
+    arguments, generated = list(job.request.train_flags), {}
     if config_name not in config.names():
-        extras["config.py"] = f"def get_config():\n    return {_literal(values)}\n"
+        generated["config.py"] = f"def get_config():\n    return {_python_literal(values)}\n"
         arguments.append("--config=config.py")
-        # Plain values no longer show which sizes `inherit_sizes` must leave as the user set them.
-        flat, own = config.flatten(values), config.explicit_keys(config_name, [])
+        # Plain values no longer show which sizes the user has set, which `inherit_sizes` must keep.
+        flat, explicit = config.flatten(values), config.explicit_keys(config_name, [])
         if values.get("inherit_sizes") and values["init_from"]:
-            arguments += [f"--config.{k}={flat[k]}" for k in sorted(own) if k.startswith("model.")]
-    extras["job.sh"] = _shared(job) + _assignments(
-        reports=job.reports,
-        guarded="yes" * job.creates,
+            model_keys = sorted(key for key in explicit if key.startswith("model."))
+            arguments += [f"--config.{key}={flat[key]}" for key in model_keys]
+    generated["job.sh"] = _common_variables(job) + _shell_variables(
+        reports=job.reports_url,
+        guarded="yes" if job.creates else "",
         libtpu_flags=libtpu_flags(job),
         commit=run.git_commit() or "",
         arguments=arguments,
     )
     with tarfile.open(folder.path / folder.BUNDLE, "w:gz", dereference=True) as archive:
         for name in _SHIPPED:
-            archive.add(CHECKOUT / name, name, filter=_source_only)
-        for name, text in extras.items():
+            archive.add(_CHECKOUT / name, name, filter=_source_only)
+        for name, text in generated.items():
             member, content = tarfile.TarInfo(name), text.encode()
             member.size = len(content)
             archive.addfile(member, io.BytesIO(content))
-    (folder.path / folder.GUARD).write_text(guard(job))
+    (folder.path / folder.GUARD).write_text(_guard_script(job))

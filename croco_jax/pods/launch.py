@@ -1,6 +1,7 @@
-"""Finding the mistakes in a run before a slice is paid for.
+"""Launching a job: checking its run before a slice is paid for, and starting its watcher.
 
-Starting a job's watcher, or finding it again, and following it.
+The checks come in order of cost: the config, then the data and the run's folder, then the slice,
+and last the step's memory, for which the step is compiled.
 """
 
 import logging
@@ -10,7 +11,7 @@ import subprocess
 import sys
 import time
 from collections.abc import Collection
-from typing import IO, Any, NamedTuple
+from typing import IO, Any, NamedTuple, Self
 
 import jax
 import numpy as np
@@ -36,18 +37,19 @@ from croco_jax.weights import checkpoints, model_files
 _log = logging.getLogger(__name__)
 
 
-def _datasets(settings: TrainSettings) -> list[tuple[str, str]]:
-    given = {
+def _dataset_paths(settings: TrainSettings) -> list[tuple[str, str]]:
+    """Returns each dataset's path, after the config key that names it."""
+    values = {
         "data.path": settings.data.path,
         "data.validation_path": settings.data.named_validation,
     }
     return [
-        (key, path) for key, paths in given.items() for path, _ in pipeline.split_paths(paths, key)
+        (key, path) for key, paths in values.items() for path, _ in pipeline.split_paths(paths, key)
     ]
 
 
-def check_config(settings: TrainSettings, workdir: str | None, accelerator: Accelerator) -> str:
-    """Needs no network. Returns the run's folder."""
+def _check_config(settings: TrainSettings, workdir: str | None, accelerator: Accelerator) -> str:
+    """Makes the checks that need no network, and returns the URL of the run's folder."""
     if not accelerator.chip.runtime:
         raise InputError(f"--accelerator={accelerator.name}: is no TPU; see launch/slurm.sh")
     settings.check_batch(accelerator.chips)
@@ -59,24 +61,25 @@ def check_config(settings: TrainSettings, workdir: str | None, accelerator: Acce
             f"--workdir={workdir or ''}: must be on gs://, or the run would be lost with the slice"
         )
     checkpoints.check_folder(workdir)
-    for key, path in _datasets(settings):
+    for key, path in _dataset_paths(settings):
         if not buckets.is_bucket_path(path):
             raise InputError(
                 f"{key}={path}: must be on gs://, since a slice's disks start empty and go with "
                 f"it; copy it with `gcloud storage rsync --recursive {path} gs://BUCKET/pairs`"
             )
-    origin = settings.init_from
-    reachable = buckets.is_bucket_path(origin) or origin.startswith("hf:")
-    if origin and (model_files.needs_torch(origin) or not reachable):
+    init_from = settings.init_from
+    reachable = buckets.is_bucket_path(init_from) or init_from.startswith("hf:")
+    if init_from and (model_files.needs_torch(init_from) or not reachable):
         raise InputError(
-            f"init_from={origin}: workers can read a run or a .safetensors file on gs://, or "
+            f"init_from={init_from}: workers can read a run or a .safetensors file on gs://, or "
             "hf:OWNER/NAME; `croco-jax export` makes such a file"
         )
     return workdir.rstrip("/")
 
 
-def check_region(settings: TrainSettings, zone: str) -> None:
-    for key, path in _datasets(settings):
+def _check_region(settings: TrainSettings, zone: str) -> None:
+    """Refuses a dataset whose bucket is in another region than `zone`."""
+    for key, path in _dataset_paths(settings):
         region = buckets.region(path)
         if region and not zone.startswith(f"{region}-"):
             raise InputError(
@@ -85,23 +88,24 @@ def check_region(settings: TrainSettings, zone: str) -> None:
             )
 
 
-def check_data(settings: TrainSettings, workdir: str) -> tuple[run.RunSetup, int]:
-    """Opens all that the trainer will. Also returns the step that the run has saved."""
-    given = run.RunSetup(settings, files.any_path(workdir), tasks.Compute())
-    with output_folder.held(given.workdir, run.MARKER, run.OUTPUTS):
-        step = given.stored()["step"]
-    for mixture in filter(None, (given.data, given.validation)):
+def _check_data(settings: TrainSettings, workdir: str) -> tuple[run.RunSetup, int]:
+    """Opens everything that the trainer will, and returns it with the run's last saved step."""
+    setup = run.RunSetup(settings, files.any_path(workdir), tasks.Compute())
+    with output_folder.held(setup.workdir, run.MARKER, run.OUTPUTS):
+        step = setup.stored()["step"]
+    for mixture in filter(None, (setup.data, setup.validation)):
         for dataset in mixture.datasets:
-            given.task.training_example(dataset[0], np.random.default_rng(0))
+            setup.task.training_example(dataset[0], np.random.default_rng(0))
     if not step:
-        shapes = jax.eval_shape(given.task.init, jax.random.key(0))
-        warm_start.warm_start(given.origin, shapes, given.config, settings.frozen)
-    return given, step
+        shapes = jax.eval_shape(setup.task.init, jax.random.key(0))
+        warm_start.warm_start(setup.origin, shapes, setup.config, settings.frozen)
+    return setup, step
 
 
-def check_memory(
+def _check_memory(
     settings: TrainSettings, simulator: Simulator, examples: int, ignored: Collection[str]
 ) -> dict[str, Any]:
+    """Returns the plan for an epoch of `examples`, and refuses a step that would not fit."""
     plan = make_plan(settings, simulator, examples, search="memory" not in ignored)
     _log.info(describe(plan))
     if not plan["fits"] and "memory" not in ignored:
@@ -112,8 +116,16 @@ def check_memory(
     return plan
 
 
-class Draft(NamedTuple):
-    """A job whose config has passed the checks that need no network."""
+class PendingJob(NamedTuple):
+    """A job that has passed the checks that need no network, and has not been launched yet.
+
+    Attributes:
+        job: Its initial state.
+        settings: The validated config.
+        config_name: The value of `--config`.
+        values: The resolved config, with the user's overrides.
+        simulator: Compiles the step for the requested accelerator.
+    """
 
     job: Job
     settings: TrainSettings
@@ -122,30 +134,44 @@ class Draft(NamedTuple):
     simulator: Simulator
 
     @classmethod
-    def of(
-        cls, request: LaunchRequest, name: str, workdir: str | None, overrides: list[str]
-    ) -> "Draft":
-        accelerator, values = (
-            Accelerator.named(request.accelerator),
-            config.resolve(name, overrides),
-        )
-        settings = TrainSettings.of(values, config.explicit_keys(name, overrides))
+    def checked(
+        cls, request: LaunchRequest, config_name: str, workdir: str | None, overrides: list[str]
+    ) -> Self:
+        """Resolves and checks the config of a launch.
+
+        Args:
+            request: The flags of `launch/tpu.sh run`.
+            config_name: The value of `--config` among its training flags.
+            workdir: The value of `--workdir`.
+            overrides: The `--config.KEY=VALUE` flags.
+        """
+        accelerator = Accelerator.named(request.accelerator)
+        values = config.resolve(config_name, overrides)
+        settings = TrainSettings.of(values, config.explicit_keys(config_name, overrides))
         simulator = Simulator(accelerator)
-        workdir = check_config(settings, workdir, accelerator)
+        workdir = _check_config(settings, workdir, accelerator)
         job = Job(request=request, workdir=workdir, token=secrets.token_hex(8))
-        return cls(job, settings, name, values, simulator)
+        return cls(job, settings, config_name, values, simulator)
 
 
-def dry_run(draft: Draft, ignored: Collection[str]) -> dict[str, Any]:
-    """Prints the commands of an undisturbed job. It touches neither gcloud nor a bucket."""
-    plan = check_memory(draft.settings, draft.simulator, HABITAT_PAIRS, ignored)
-    job = draft.job.model_copy(update={"attempt": "ATTEMPT"})
+def dry_run(pending: PendingJob, ignored: Collection[str]) -> dict[str, Any]:
+    """Prints the gcloud commands of an undisturbed job, and touches neither gcloud nor a bucket.
+
+    Args:
+        pending: The job.
+        ignored: The checks that `--ignore` names.
+
+    Returns:
+        The result to print, with the plan.
+    """
+    plan = _check_memory(pending.settings, pending.simulator, HABITAT_PAIRS, ignored)
+    job = pending.job.model_copy(update={"attempt": "ATTEMPT"})
     for command in (
-        *gcloud.listings(job.request),
-        gcloud.creation(job),
-        gcloud.shipping(job),
-        gcloud.starting(job, ["ADDRESS..."]),
-        gcloud.deletion(job),
+        *gcloud.list_commands(job.request),
+        gcloud.create_command(job),
+        gcloud.upload_command(job),
+        gcloud.start_command(job, ["ADDRESS..."]),
+        gcloud.delete_command(job),
     ):
         print(shlex.join(command))
     _log.info(
@@ -157,26 +183,27 @@ def dry_run(draft: Draft, ignored: Collection[str]) -> dict[str, Any]:
 
 
 def _use_existing(job: Job) -> None:
-    request, found = job.request, gcloud.look(job.request)
-    if found is None:
+    """Lets the job use a TPU of its name if there is one, and refuses one that is unsuitable."""
+    request, tpu = job.request, gcloud.find_slice(job.request)
+    if tpu is None:
         return
-    what = f"{request.name} in {request.zone}"
-    if found.token:
+    label = f"{request.name} in {request.zone}"
+    if tpu.token:
         raise InputError(
-            f"{what}: is the slice of a run launched from elsewhere; choose a new --name"
+            f"{label}: is the slice of a run launched from elsewhere; choose a new --name"
         )
-    if found.accelerator != request.accelerator:
+    if tpu.accelerator != request.accelerator:
         raise InputError(
-            f"{what}: exists, and is a {found.accelerator}, not a {request.accelerator}"
+            f"{label}: exists, and is a {tpu.accelerator}, not a {request.accelerator}"
         )
-    if found.health in (gcloud.Health.LOST, gcloud.Health.REMOVED):
-        raise InputError(f"{what}: exists, and is {found.state}; delete it, or choose a new --name")
+    if tpu.health in (gcloud.Health.LOST, gcloud.Health.REMOVED):
+        raise InputError(f"{label}: exists, and is {tpu.state}; delete it, or choose a new --name")
     job.creates = False
-    _log.info(f"{what} exists. It is used as it is, and will not be deleted.")
+    _log.info(f"{label} exists. It is used as it is, and will not be deleted.")
 
 
-def _refuse_shared_folder(job: Job, folder: JobFolder) -> None:
-    """A job that waits for a slice does not hold its folder's lock."""
+def _refuse_shared_workdir(job: Job, folder: JobFolder) -> None:
+    """Refuses the workdir of another job, which holds no lock there while it waits for a slice."""
     for other in folder.all_jobs():
         if other.workdir == job.workdir and not other.ended:
             raise InputError(
@@ -185,26 +212,35 @@ def _refuse_shared_folder(job: Job, folder: JobFolder) -> None:
             )
 
 
-def launch(draft: Draft, folder: JobFolder, ignored: Collection[str]) -> Job:
-    """Returns a job that is watched, or that has ended because its run had finished before."""
-    job = draft.job
-    given, job.step = check_data(draft.settings, job.workdir)
-    if job.step >= given.total_steps:
+def launch(pending: PendingJob, folder: JobFolder, ignored: Collection[str]) -> Job:
+    """Makes the remaining checks, stores the job and its bundle, and starts its watcher.
+
+    Args:
+        pending: The job.
+        folder: Where the job is stored on this machine.
+        ignored: The checks that `--ignore` names.
+
+    Returns:
+        The job. If its run had already finished, it has `ended` and nothing was started.
+    """
+    job = pending.job
+    setup, job.step = _check_data(pending.settings, job.workdir)
+    if job.step >= setup.total_steps:
         _log.info(f"{job.workdir} has finished its {job.step} steps")
         return job.model_copy(update={"outcome": "finished", "ended": True})
     if "region" not in ignored:
-        check_region(draft.settings, job.request.zone)
+        _check_region(pending.settings, job.request.zone)
     if not job.request.project:
         job.request = job.request.model_copy(update={"project": gcloud.default_project()})
-    _refuse_shared_folder(job, folder)
+    _refuse_shared_workdir(job, folder)
     gcloud.check_ssh()
     _use_existing(job)
-    check_memory(TrainSettings.of(given.config), draft.simulator, given.data.size, ignored)
+    _check_memory(TrainSettings.of(setup.config), pending.simulator, setup.data.size, ignored)
 
     lock = folder.lock()
     if not lock or (folder.exists() and not folder.read().ended):
         raise InputError(f"{job.request.name}: another command has launched it meanwhile")
-    bundle.write(folder, job, draft.config_name, draft.values)
+    bundle.write(folder, job, pending.config_name, pending.values)
     folder.stop_request.unlink(missing_ok=True)
     folder.log.write_text("")
     folder.write(job)
@@ -213,10 +249,11 @@ def launch(draft: Draft, folder: JobFolder, ignored: Collection[str]) -> Job:
 
 
 def _start_watcher(folder: JobFolder, lock: IO) -> None:
-    place = [f"--name={folder.place.name}", f"--zone={folder.place.zone}"]
+    """Starts a detached watcher, which inherits the folder's `lock`."""
+    flags = [f"--name={folder.slice_id.name}", f"--zone={folder.slice_id.zone}"]
     with lock, folder.log.open("ab") as log:
         subprocess.Popen(
-            [sys.executable, "-P", "-m", "croco_jax.cli.tpu", "watch", *place],
+            [sys.executable, "-P", "-m", "croco_jax.cli.tpu", "watch", *flags],
             stdin=subprocess.DEVNULL,
             stdout=log,
             stderr=log,
@@ -226,17 +263,18 @@ def _start_watcher(folder: JobFolder, lock: IO) -> None:
 
 
 def ensure_watcher(folder: JobFolder) -> None:
+    """Starts a watcher for the job in `folder`, unless one is running."""
     if lock := folder.lock():
         _log.info("Its watcher was not running, and is started again.")
         _start_watcher(folder, lock)
 
 
 def follow(folder: JobFolder) -> Job:
-    """Shows the watcher's log until the job has ended."""
+    """Shows the watcher's log until the job in `folder` has ended, and returns that job."""
     with folder.log.open(errors="replace") as log:
         sys.stderr.writelines(log.readlines()[-20:])
         while True:
-            watched = folder.watched()
+            watched = folder.is_watched()
             print(log.read(), end="", file=sys.stderr, flush=True)
             if not watched:
                 break

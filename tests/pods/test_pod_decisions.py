@@ -9,10 +9,10 @@ import pytest
 from croco_jax.cli import tpu
 from croco_jax.pods import bundle, gcloud, job, watcher
 from croco_jax.pods import launch as launch_module
-from croco_jax.pods.job import JobFolder, Place
+from croco_jax.pods.job import JobFolder, SliceId
 from tests.helpers import SMALL, copy_folder, flags
 
-PLACE = Place(name="pod", zone="us-west4-a")
+SLICE = SliceId(name="pod", zone="us-west4-a")
 
 
 class Cloud:
@@ -26,9 +26,10 @@ class Cloud:
         if verb in self.failing:
             raise gcloud.GcloudError(f"{verb} was refused")
         if verb == "list":
-            found = self.node if kind == "tpu-vm" else self.resource
-            other = {"name": "x/old-pod", "state": "READY"}
-            return json.dumps([other, *[found | {"name": "x/pod"}] * bool(found)])
+            items = [{"name": "x/old-pod", "state": "READY"}]
+            if item := self.node if kind == "tpu-vm" else self.resource:
+                items.append(item | {"name": "x/pod"})
+            return json.dumps(items)
         self.verbs.append(verb)
         if verb == "create":
             self.queue(next(word for word in command if "--labels" in word).split("=")[-1])
@@ -58,26 +59,32 @@ def cloud(monkeypatch, tmp_path):
     monkeypatch.setattr(gcloud, "run", cloud.run)
     # These need a process of their own; test_tpu_launcher.py runs them.
     monkeypatch.setattr(launch_module, "Simulator", lambda accelerator: None)
-    monkeypatch.setattr(launch_module, "check_memory", lambda *_: {})
+    monkeypatch.setattr(launch_module, "_check_memory", lambda *_: {})
     monkeypatch.setattr(launch_module, "_start_watcher", lambda folder, lock: lock.close())
     return cloud
 
 
 @pytest.fixture
 def launch(cloud, gs, gs_pairs, capfd):
-    """Gives the job's watcher or, if `refused`, the message."""
+    """Returns the job's watcher or, if `refused`, the message."""
 
-    def run(*own, changes=None, workdir=gs, refused=False):
+    def run(*launcher_flags, changes=None, workdir=gs, refused=False):
         words = ["run", "--name=pod", "--zone=us-west4-a", "--accelerator=v4-16", "--project=p"]
         settings = SMALL | {"data.path": gs_pairs} | (changes or {})
-        words += ["--detach", *own, "--", "--config=pretrain/tiny", f"--workdir={workdir}"]
+        words += [
+            "--detach",
+            *launcher_flags,
+            "--",
+            "--config=pretrain/tiny",
+            f"--workdir={workdir}",
+        ]
         if not refused:
             tpu.main([*words, *flags(settings)])
-            return JobFolder(PLACE).exists() and watcher.Watcher(JobFolder(PLACE))
+            return JobFolder(SLICE).exists() and watcher.Watcher(JobFolder(SLICE))
         with pytest.raises(SystemExit, match="2"):
             tpu.main([*words, *flags(settings)])
         assert not cloud.verbs
-        assert not JobFolder(PLACE).exists()
+        assert not JobFolder(SLICE).exists()
         return capfd.readouterr().err
 
     return run
@@ -102,7 +109,7 @@ def advance(watching, times=1):
 
 
 def exits(watching, *codes):
-    """In this order, from the last worker to the first."""
+    """Lets the workers exit with these codes, from the last worker to the first."""
     for time, code in enumerate(codes):
         worker = 1 - time
         (job.reports_folder(watching.job) / f"{worker}.log").write_text(
@@ -112,7 +119,7 @@ def exits(watching, *codes):
 
 
 @pytest.mark.parametrize(
-    ("own", "changes", "shown"),
+    ("launcher_flags", "changes", "shown"),
     [
         ([], {"data.batch_size": 12}, "must be a multiple of the 8 devices"),
         ([], {"stepz": 1}, "unknown key"),
@@ -130,8 +137,8 @@ def exits(watching, *codes):
         (["--idle_seconds=30"], {}, "--idle_seconds"),
     ],
 )
-def test_a_mistake_is_refused_before_anything_is_created(launch, own, changes, shown):
-    assert shown in launch(*own, changes=changes, refused=True)
+def test_a_mistake_is_refused_before_anything_is_created(launch, launcher_flags, changes, shown):
+    assert shown in launch(*launcher_flags, changes=changes, refused=True)
 
 
 def test_the_runs_folder_is_checked_on_the_laptop(launch, cloud, gs, finished_run, gs_unseen):
@@ -152,7 +159,7 @@ def test_another_launchers_slice_and_a_tpu_of_another_size_are_refused(launch, c
 def test_arguments_reach_a_workers_shell_unchanged(launch, tmp_path):
     name = """gs://test-bucket/a "b" 'c' (d) $HOME $(touch x) `e`; \\ ü"""
     job = launch(workdir=name).job
-    shutil.unpack_archive(JobFolder(PLACE).path / JobFolder.BUNDLE, tmp_path / "worker")
+    shutil.unpack_archive(JobFolder(SLICE).path / JobFolder.BUNDLE, tmp_path / "worker")
     script = """source job.sh; printf '%s\\0' "${arguments[@]}" "$reports" """
     printed = subprocess.check_output(["bash", "-c", script], cwd=tmp_path / "worker", text=True)
     assert printed.split("\0")[:-1] == [*job.request.train_flags, f"{name}/pod"]
@@ -169,7 +176,7 @@ def test_arguments_reach_a_workers_shell_unchanged(launch, tmp_path):
     ],
 )
 def test_each_generation_gets_its_runtime(launch, accelerator, runtime):
-    command = gcloud.creation(launch(f"--accelerator={accelerator}", "--reserved").job)
+    command = gcloud.create_command(launch(f"--accelerator={accelerator}", "--reserved").job)
     assert {f"--runtime-version={runtime}", "--reserved"} < set(command)
     assert "--spot" not in command
 
@@ -191,7 +198,7 @@ def test_a_crash_shows_the_first_workers_log_and_is_not_tried_again(training, cl
         ("ACTIVE", "READY", [134], 0),  # Worker 0 is never heard from again.
     ],
 )
-def test_a_lost_machine_is_replaced(training, cloud, queued, running, codes, delay):
+def test_a_preempted_or_lost_machine_is_replaced(training, cloud, queued, running, codes, delay):
     exits(training, *codes)
     advance(training, delay)
     cloud.become(queued, running, stateInitiator="SERVICE")
@@ -200,10 +207,10 @@ def test_a_lost_machine_is_replaced(training, cloud, queued, running, codes, del
 
 
 def test_after_sigterm_a_healthy_slice_is_kept_but_not_for_ever(training, cloud):
-    for _ in range(watcher.MOST_SETBACKS + 1):
+    for _ in range(watcher.MAX_RESTARTS + 1):
         exits(training, 143, 143)
         advance(training, 2)
-    assert cloud.verbs == ["scp", "ssh"] * watcher.MOST_SETBACKS + ["delete"]
+    assert cloud.verbs == ["scp", "ssh"] * watcher.MAX_RESTARTS + ["delete"]
     assert "no new checkpoint" in training.job.message
 
 
@@ -240,7 +247,7 @@ def test_a_job_has_not_ended_until_its_slice_is_seen_to_be_gone(training, cloud)
         with pytest.raises(gcloud.GcloudError):
             advance(training)
     cloud.failing = set()
-    successor = watcher.Watcher(JobFolder(PLACE))
+    successor = watcher.Watcher(JobFolder(SLICE))
     assert (successor.job.outcome, successor.job.ended) == ("finished", False)
     advance(successor, 2)
     assert (successor.job.ended, cloud.verbs) == (True, ["delete"])
@@ -252,17 +259,18 @@ def test_a_refusal_by_gcloud_ends_the_job_with_its_words(launch, cloud, verb, de
     advance(watching)
     if cloud.resource:
         cloud.become("ACTIVE", "READY")
-    advance(watching, watcher.MOST_REFUSALS + 1)
+    advance(watching, watcher.MAX_FAILED_CALLS + 1)
     assert (watching.job.ended, watching.job.message) == (True, f"{verb} was refused")
     assert ("delete" in cloud.verbs) == deleted
 
 
 @pytest.mark.parametrize("obeyed", [True, False])
 def test_stop_lets_the_workers_save_and_then_deletes(training, cloud, obeyed):
-    JobFolder(PLACE).stop_request.touch()
+    JobFolder(SLICE).stop_request.touch()
     advance(training)
     assert cloud.verbs == ["ssh"]
-    exits(training, *[143, 143] * obeyed)
+    if obeyed:
+        exits(training, 143, 143)
     advance(training, 2 if obeyed else 12)
     assert (training.job.outcome, training.job.ended) == ("stopped", True)
     assert cloud.verbs[-1] == "delete"
@@ -278,7 +286,7 @@ def test_stop_does_not_claim_to_have_stopped_an_existing_tpu_that_is_silent(laun
     cloud.become(None, "READY")
     watching = launch()
     advance(watching)
-    JobFolder(PLACE).stop_request.touch()
+    JobFolder(SLICE).stop_request.touch()
     advance(watching, 12)
     assert "may still be training" in watching.job.message
 
