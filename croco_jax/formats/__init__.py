@@ -1,1 +1,1 @@
-"""Files to arrays and back."""
+"""File formats: images, video, flow, calibrations, trajectories, tables and timestamps."""

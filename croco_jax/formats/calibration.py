@@ -1,7 +1,4 @@
-"""Intrinsics and poses stored as matrices in text.
-
-The calibration of a stereo camera, as OpenCV and ROS save it.
-"""
+"""Calibration files: intrinsics and poses as text or JSON, and stereo rigs from OpenCV or ROS."""
 
 import re
 from collections.abc import Sequence
@@ -18,12 +15,72 @@ from croco_jax.geometry.cameras import Camera, Distortion
 from croco_jax.geometry.rigid import Pose, is_rigid
 from croco_jax.utils import files
 
+_STEREO_SUFFIXES = (".yml", ".yaml", ".xml", ".json")
+_MAX_BYTES = 16_000_000
+
+# The names that OpenCV files give each camera's matrices, in lower case and without underscores.
+# {} is 1 or 2, "left" or "right", or "l" or "r".
+_OPENCV_NAMES = {
+    "K": ("m{}", "k{}", "cameramatrix{}", "mtx{}"),
+    "D": ("d{}", "distcoeffs{}", "dist{}", "distortion{}"),
+    "R": ("r{}",),
+    "P": ("p{}",),
+}
+
+
+class Rectification(NamedTuple):
+    """The parameters that undistort and rectify one view, as OpenCV takes them.
+
+    Attributes:
+        matrix: The 3x3 intrinsic matrix of the raw image.
+        distortion: Its distortion coefficients, in OpenCV's order.
+        rotation: The 3x3 rotation from the raw camera to the rectified one.
+        fisheye: Whether the coefficients are those of `cv2.fisheye`.
+    """
+
+    matrix: np.ndarray
+    distortion: np.ndarray
+    rotation: np.ndarray
+    fisheye: bool = False
+
+
+class StereoCalibration(NamedTuple):
+    """The calibration of a stereo rig, as its files give it.
+
+    Attributes:
+        lenses: The left and right rectifications. None if the files describe only rectified images.
+        projections: The 3x4 projection matrices of the left and right rectified images.
+        stated: Whether the files hold those projections. Otherwise they were computed here.
+        sized: False for an OpenCV file that does not state the size of its images.
+        model_known: False if the files have four distortion coefficients and name no fisheye model,
+            because both of OpenCV's lens models can have four.
+    """
+
+    lenses: tuple[Rectification, Rectification] | None
+    projections: tuple[np.ndarray, np.ndarray]
+    stated: bool
+    sized: bool = True
+    model_known: bool = True
+
+    def as_fisheye(self) -> "StereoCalibration":
+        """Returns the calibration with its distortion coefficients read as `cv2.fisheye`'s."""
+        assert self.lenses
+        left, right = (lens._replace(fisheye=True) for lens in self.lenses)
+        first, second = self.projections
+        if not self.stated:  # The rotations hold for any lens, but the focal length does not.
+            matrix = (left.matrix + right.matrix) / 2
+            matrix[0, :2] = matrix[1, 1], 0
+            first, second = (matrix @ np.linalg.inv(first[:, :3]) @ p for p in self.projections)
+        return self._replace(lenses=(left, right), projections=(first, second), model_known=True)
+
 
 def is_fisheye_model(model: str) -> bool:
+    """Tells whether `model` names an equidistant (Kannala-Brandt) fisheye model."""
     return any(word in model.lower() for word in ("fisheye", "equidistant", "kannala"))
 
 
 def read_camera(path: Path) -> Camera:
+    """Reads intrinsics from a text file with a 3x3 or 4x4 matrix."""
     matrix = read_matrix(path, ((3, 3), (4, 4)))
     camera = Camera.of_matrix(matrix)
     if not (np.isfinite(matrix).all() and min(camera) > 0):
@@ -32,21 +89,32 @@ def read_camera(path: Path) -> Camera:
 
 
 def read_json_camera(path: Path) -> tuple[Camera, Distortion]:
+    """Reads intrinsics and distortion from a JSON file, as `parse_camera` does."""
     return parse_camera(path, files.read_json(path))
 
 
 def parse_camera(path: Path, stored: Any) -> tuple[Camera, Distortion]:
-    """Reads `fx`, `fy`, `cx` and `cy`, in any case, and OpenCV's distortion terms if it has any."""
+    """Returns the intrinsics and distortion in a JSON object.
+
+    Args:
+        path: The file that it came from, for messages.
+        stored: Has `fx`, `fy`, `cx` and `cy`, in upper or lower case. OpenCV's distortion
+            coefficients are optional, by name or as a list under a key that starts with "dist".
+    """
     values = {k.lower(): v for k, v in stored.items()} if isinstance(stored, dict) else {}
     terms: tuple[str, ...] = ("k1", "k2", "p1", "p2", "k3", "k4", "k5", "k6")
-    named = any(isinstance(text, str) and is_fisheye_model(text) for text in values.values())
-    fisheye = named or bool(values.get("fisheye")) or ("k4" in values and "p1" not in values)
+    names_fisheye = any(
+        isinstance(text, str) and is_fisheye_model(text) for text in values.values()
+    )
+    fisheye = (
+        names_fisheye or bool(values.get("fisheye")) or ("k4" in values and "p1" not in values)
+    )
     terms = ("k1", "k2", "k3", "k4") if fisheye else terms
     try:
-        listed = next(
+        coefficients = next(
             (v for k, v in values.items() if k.startswith("dist") and isinstance(v, list)), []
         )
-        values |= dict(zip(terms, np.ravel(listed), strict=False))
+        values |= dict(zip(terms, np.ravel(coefficients), strict=False))
         camera = Camera(*(float(values[name]) for name in Camera._fields))
         distortion = tuple(float(values.get(name, 0)) for name in terms)
     except (KeyError, TypeError, ValueError) as error:
@@ -57,7 +125,7 @@ def parse_camera(path: Path, stored: Any) -> tuple[Camera, Distortion]:
 
 
 def read_cam_from_world(path: Path) -> Pose | None:
-    """Inverts a stored camera-to-world matrix. None where the tracker was lost."""
+    """Reads a camera-to-world matrix and returns its inverse, or None if tracking was lost."""
     matrix = read_matrix(path, ((4, 4), (3, 4)))
     if not np.isfinite(matrix).all() or not matrix[:3].any():
         return None
@@ -71,56 +139,8 @@ def read_cam_from_world(path: Path) -> Pose | None:
     return np.linalg.inv(matrix)
 
 
-SUFFIXES = (".yml", ".yaml", ".xml", ".json")
-_MOST_BYTES = 16_000_000
-
-# Names without case or underscores. {} is 1 or 2, "left" or "right", or "l" or "r".
-_OF_A_CAMERA = {
-    "K": ("m{}", "k{}", "cameramatrix{}", "mtx{}"),
-    "D": ("d{}", "distcoeffs{}", "dist{}", "distortion{}"),
-    "R": ("r{}",),
-    "P": ("p{}",),
-}
-
-
-class Rectification(NamedTuple):
-    """What undoes one view's distortion and rotation, as OpenCV takes it."""
-
-    matrix: np.ndarray
-    distortion: np.ndarray
-    rotation: np.ndarray
-    fisheye: bool = False
-
-
-class StereoCalibration(NamedTuple):
-    """Attributes:
-    lenses: Left and right. None if the file describes only rectified images.
-    projections: 3x4 each, of the rectified images.
-    stated: Whether those are the file's, and not computed here.
-    sized: Whether it says the size of its images.
-    model_known: False for four distortion terms, which both of OpenCV's lens models have.
-    """
-
-    lenses: tuple[Rectification, Rectification] | None
-    projections: tuple[np.ndarray, np.ndarray]
-    stated: bool
-    sized: bool = True
-    model_known: bool = True
-
-    def as_fisheye(self) -> "StereoCalibration":
-        """Reads the distortion terms as those of `cv2.fisheye`."""
-        assert self.lenses
-        left, right = (lens._replace(fisheye=True) for lens in self.lenses)
-        first, second = self.projections
-        if not self.stated:  # The rotations hold for any lens, but the focal length does not.
-            matrix = (left.matrix + right.matrix) / 2
-            matrix[0, :2] = matrix[1, 1], 0
-            first, second = (matrix @ np.linalg.inv(first[:, :3]) @ p for p in self.projections)
-        return self._replace(lenses=(left, right), projections=(first, second), model_known=True)
-
-
-def _text(path: Path) -> str:
-    if path.stat().st_size > _MOST_BYTES:
+def _read_text(path: Path) -> str:
+    if path.stat().st_size > _MAX_BYTES:
         return ""
     return path.read_text(encoding="utf-8-sig", errors="replace")
 
@@ -130,7 +150,8 @@ def _is_ros(text: str) -> bool:
 
 
 def is_stereo_calibration(path: Path) -> bool:
-    text = _text(path) if path.suffix.lower() in SUFFIXES and path.is_file() else ""
+    """Tells whether `path` looks like a ROS camera_info or an OpenCV FileStorage file."""
+    text = _read_text(path) if path.suffix.lower() in _STEREO_SUFFIXES and path.is_file() else ""
     return _is_ros(text) or "opencv-matrix" in text
 
 
@@ -141,17 +162,20 @@ def _require_size(path: Path, width: Any, height: Any, size: tuple[int, int]) ->
         )
 
 
-def _numbers(data: list) -> np.ndarray:
-    """No deeper than rows: by aliases, a few lines of YAML can nest a billion numbers."""
+def _flatten_numbers(data: list) -> np.ndarray:
+    """Flattens a list of numbers, or of rows of numbers.
+
+    Deeper nesting is an error: with aliases, a few lines of YAML can nest a billion numbers.
+    """
     rows = (row if isinstance(row, list) else [row] for row in data)
     return np.array([float(value) for row in rows for value in row])
 
 
 def _read_ros(path: Path, size: tuple[int, int]) -> tuple[Rectification, np.ndarray]:
     try:
-        stored = yaml.safe_load(_text(path))
+        stored = yaml.safe_load(_read_text(path))
         matrix, distortion, rotation, projection = (
-            _numbers(stored[name]["data"]).reshape(shape)
+            _flatten_numbers(stored[name]["data"]).reshape(shape)
             for name, shape in (
                 ("camera_matrix", (3, 3)),
                 ("distortion_coefficients", -1),
@@ -169,9 +193,9 @@ def _read_ros(path: Path, size: tuple[int, int]) -> tuple[Rectification, np.ndar
 
 def _from_ros(paths: Sequence[Path], size: tuple[int, int]) -> StereoCalibration:
     sides = [[p for p in paths if side in p.stem.lower()] for side in ("left", "right")]
-    if [len(found) for found in sides] != [1, 1]:
+    if [len(matches) for matches in sides] != [1, 1]:
         raise InputError(f"{paths[0].parent}: needs one left.yaml and one right.yaml from ROS")
-    (left, first), (right, second) = (_read_ros(found[0], size) for found in sides)
+    (left, first), (right, second) = (_read_ros(matches[0], size) for matches in sides)
     return StereoCalibration((left, right), (first, second), stated=True)
 
 
@@ -180,9 +204,10 @@ def _is_number(node: cv2.FileNode) -> bool:
 
 
 def _read_opencv(path: Path, size: tuple[int, int]) -> dict[str, np.ndarray]:
+    """Returns the matrices of a FileStorage file by normalised name, and "size" if it has one."""
     values: dict[str, Any] = {}
     try:
-        storage = cv2.FileStorage(_text(path), cv2.FILE_STORAGE_READ | cv2.FILE_STORAGE_MEMORY)
+        storage = cv2.FileStorage(_read_text(path), cv2.FILE_STORAGE_READ | cv2.FILE_STORAGE_MEMORY)
         for key in storage.root().keys():  # noqa: SIM118  It is no dict.
             node, name = storage.getNode(key), re.sub(r"[_\W]", "", key.lower())
             if node.isMap() and not node.getNode("dt").empty():
@@ -199,8 +224,8 @@ def _read_opencv(path: Path, size: tuple[int, int]) -> dict[str, np.ndarray]:
     sides: Any = [values.get(f"image{side}", values.get(side)) for side in ("width", "height")]
     sides = values.get("imagesize", values.get("size", sides))
     matrices = {name: value for name, value in values.items() if value.size > 2}
-    if odd := [name for name, value in matrices.items() if not np.isfinite(value).all()]:
-        raise InputError(f"{path}: its '{odd[0]}' is not finite")
+    if not_finite := [name for name, value in matrices.items() if not np.isfinite(value).all()]:
+        raise InputError(f"{path}: its '{not_finite[0]}' is not finite")
     if np.size(sides) == 2 and all(np.ravel(sides)):
         width, height = map(float, np.ravel(sides))
         _require_size(path, width, height, size)
@@ -215,22 +240,20 @@ def _from_opencv(paths: Sequence[Path], size: tuple[int, int]) -> StereoCalibrat
             if not np.array_equal(values.setdefault(name, value), value):
                 raise InputError(f"{path}: has another '{name}' than a file beside it")
 
-    def both(kind: str) -> list[Any]:
+    def left_and_right(kind: str) -> list[Any]:
         sides = ("1", "left", "l"), ("2", "right", "r")
-        found = [
-            [
-                values[n]
-                for form in _OF_A_CAMERA[kind]
-                for s in side
-                if (n := form.format(s)) in values
-            ]
-            for side in sides
-        ]
-        return [one[0] for one in found] if all(found) else []
+        chosen = []
+        for spellings in sides:
+            names = (form.format(side) for form in _OPENCV_NAMES[kind] for side in spellings)
+            present = [name for name in names if name in values]
+            if not present:
+                return []
+            chosen.append(values[present[0]])
+        return chosen
 
-    matrices, rotations, projections = both("K"), both("R"), both("P")
+    matrices, rotations, projections = left_and_right("K"), left_and_right("R"), left_and_right("P")
     stated = bool(projections)
-    distortions = [d.ravel() for d in both("D")]
+    distortions = [d.ravel() for d in left_and_right("D")]
     if matrices and not distortions:
         raise InputError(f"{paths[0]}: needs D1 and D2 too; it has {', '.join(values)}")
     try:
@@ -246,23 +269,33 @@ def _from_opencv(paths: Sequence[Path], size: tuple[int, int]) -> StereoCalibrat
                 f"{paths[0]}: needs M1, D1, M2, D2, R and T, or P1 and P2; it has {list(values)}"
             )
         first, second = (p.reshape(3, 4) for p in projections)
-        each = zip(matrices, distortions, rotations, strict=False)
-        pair = [Rectification(k.reshape(3, 3), d, r.reshape(3, 3)) for k, d, r in each]
+        per_view = zip(matrices, distortions, rotations, strict=False)
+        rectifications = [
+            Rectification(k.reshape(3, 3), d, r.reshape(3, 3)) for k, d, r in per_view
+        ]
     except InputError:
         raise
     except (cv2.error, ValueError) as error:
         raise InputError(f"{paths[0]}: its matrices have impossible shapes or values") from error
-    four_terms = bool(pair) and all(len(lens.distortion) == 4 for lens in pair)
-    found = StereoCalibration(
-        (pair[0], pair[1]) if pair else None, (first, second), stated, "size" in values
+    four_terms = bool(rectifications) and all(len(lens.distortion) == 4 for lens in rectifications)
+    calibration = StereoCalibration(
+        (rectifications[0], rectifications[1]) if rectifications else None,
+        (first, second),
+        stated,
+        "size" in values,
     )
-    model = re.search(r"(?i)model\W+(\w+)", "".join(map(_text, paths)))
+    model = re.search(r"(?i)model\W+(\w+)", "".join(map(_read_text, paths)))
     if four_terms and model and is_fisheye_model(model[1]):
-        return found.as_fisheye()
-    return found._replace(model_known=not four_terms)
+        return calibration.as_fisheye()
+    return calibration._replace(model_known=not four_terms)
 
 
 def read_stereo(paths: Sequence[Path], size: tuple[int, int]) -> StereoCalibration:
-    """From the calibration files of one folder, for images of (height, width) `size`."""
-    ros = [path for path in paths if _is_ros(_text(path))]
+    """Reads the calibration of a stereo rig. ROS files take precedence over OpenCV's.
+
+    Args:
+        paths: The files of one folder for which `is_stereo_calibration` holds.
+        size: The (height, width) of the images. A file that states another size is refused.
+    """
+    ros = [path for path in paths if _is_ros(_read_text(path))]
     return _from_ros(ros, size) if ros else _from_opencv(paths, size)

@@ -1,4 +1,4 @@
-"""Files of flow [h, w, 2] and disparity [h, w, 1], in pixels, with NaN where it is unknown."""
+"""Optical flow and disparity files. Values are in pixels, with NaN where they are unknown."""
 
 import math
 import re
@@ -11,12 +11,13 @@ import numpy as np
 from croco_jax.errors import InputError
 from croco_jax.formats import images
 
-_FLO = b"PIEH"
-_PFM = re.compile(rb"P([fF])\s+(\d{1,9})\s+(\d{1,9})\s+([-+]?\d[\d.eE+-]*)[ \t\r]*\n")
-_UNKNOWN = 1e4  # `.flo` marks it by 1e9, and FlyingThings3D has stray values above this.
+_FLO_MAGIC = b"PIEH"
+_PFM_HEADER = re.compile(rb"P([fF])\s+(\d{1,9})\s+(\d{1,9})\s+([-+]?\d[\d.eE+-]*)[ \t\r]*\n")
+# Larger values are unknown: `.flo` marks those by 1e9, and FlyingThings3D has stray ones.
+_MAX_VALID = 1e4
 
 
-def _floats(path: Path, content: bytes, order: str, shape: tuple[int, ...]) -> np.ndarray:
+def _decode_floats(path: Path, content: bytes, order: str, shape: tuple[int, ...]) -> np.ndarray:
     if min(shape) < 1 or len(content) < 4 * math.prod(shape):
         raise InputError(f"{path}: is cut short, or its size of {shape[1]}x{shape[0]} is wrong")
     return np.frombuffer(content, f"{order}f4", math.prod(shape)).reshape(shape)
@@ -24,20 +25,20 @@ def _floats(path: Path, content: bytes, order: str, shape: tuple[int, ...]) -> n
 
 def _read_flo(path: Path) -> np.ndarray:
     content = path.read_bytes()
-    if not content.startswith(_FLO) or len(content) < 12:
+    if not content.startswith(_FLO_MAGIC) or len(content) < 12:
         raise InputError(f"{path}: is no .flo file")
     width, height = np.frombuffer(content, "<i4", 2, 4).tolist()
-    return _floats(path, content[12:], "<", (height, width, 2))
+    return _decode_floats(path, content[12:], "<", (height, width, 2))
 
 
 def _read_pfm(path: Path) -> np.ndarray:
-    # Not by OpenCV, which refuses the spaces that SceneFlow's headers end with.
+    # OpenCV's reader would refuse the trailing spaces in SceneFlow's headers.
     content = path.read_bytes()
-    if not (header := _PFM.match(content)):
+    if not (header := _PFM_HEADER.match(content)):
         raise InputError(f"{path}: is no PFM file")
     shape = int(header[3]), int(header[2]), 3 if header[1] == b"F" else 1
     order = "<" if header[4].startswith(b"-") else ">"
-    return _floats(path, content[header.end() :], order, shape)[::-1]
+    return _decode_floats(path, content[header.end() :], order, shape)[::-1]
 
 
 def _read_kitti_flow(path: Path) -> np.ndarray:
@@ -49,7 +50,7 @@ def _read_kitti_flow(path: Path) -> np.ndarray:
 
 
 def read_npy(path: Path) -> np.ndarray:
-    """[h, w, channels]."""
+    """Reads a 2D or 3D NumPy array as float32 [h, w, channels]."""
     try:
         values = np.load(path, mmap_mode="r")
     except (ValueError, EOFError, SyntaxError, TypeError, tokenize.TokenError) as error:
@@ -60,20 +61,27 @@ def read_npy(path: Path) -> np.ndarray:
 
 
 def read_flow(path: Path) -> np.ndarray:
+    """Reads flow as float32 [h, w, 2] from a .flo, .pfm, .npy or KITTI .png file."""
     read = {".flo": _read_flo, ".pfm": _read_pfm, ".png": _read_kitti_flow, ".npy": read_npy}
     flow = read[path.suffix.lower()](path)[..., :2].astype(np.float32)
     if flow.shape[-1] != 2:
         raise InputError(f"{path}: has one channel, and flow needs two")
-    flow[~((np.abs(flow[..., 0]) < _UNKNOWN) & (np.abs(flow[..., 1]) < _UNKNOWN))] = np.nan
+    flow[~((np.abs(flow[..., 0]) < _MAX_VALID) & (np.abs(flow[..., 1]) < _MAX_VALID))] = np.nan
     return flow
 
 
 def read_disparity(path: Path, units_per_pixel: float = 256) -> np.ndarray:
-    """`units_per_pixel` is that of a 16-bit PNG."""
+    """Reads disparity as float32 [h, w, 1]. Values that are not positive count as unknown.
+
+    Args:
+        path: A .pfm or .npy file, or a 16-bit PNG.
+        units_per_pixel: The value that a PNG stores for one pixel of disparity.
+    """
     read = {".pfm": _read_pfm, ".npy": read_npy}.get(path.suffix.lower())
     values = read(path)[..., :1] if read else images.read_16_bit(path)[..., None] / units_per_pixel
-    return np.where((values > 0) & (values < _UNKNOWN), values, np.nan).astype(np.float32)
+    return np.where((values > 0) & (values < _MAX_VALID), values, np.nan).astype(np.float32)
 
 
 def encode_flo(flow: np.ndarray) -> bytes:
-    return _FLO + np.array(flow.shape[1::-1], "<i4").tobytes() + flow.astype("<f4").tobytes()
+    """Returns the bytes of a Middlebury .flo file for `flow` [h, w, 2]."""
+    return _FLO_MAGIC + np.array(flow.shape[1::-1], "<i4").tobytes() + flow.astype("<f4").tobytes()

@@ -1,4 +1,4 @@
-"""Photos and depth maps."""
+"""Reading and encoding images: photos with their EXIF data, masks, label maps and depth maps."""
 
 import collections
 import contextlib
@@ -21,18 +21,21 @@ from croco_jax.errors import InputError
 Image = UInt8[np.ndarray, "h w 3"]
 
 SUFFIXES = (".png", ".jpg", ".jpeg", ".ppm", ".pgm", ".webp", ".bmp", ".tif", ".tiff")
-_ALWAYS_BELIEVED = 2**25  # Pixels.
-_MOST_PIXELS_A_BYTE = 10_000  # A blank PNG of one bit reaches 8,256.
+_UNCHECKED_PIXELS = 2**25  # Up to this many, a header is not checked against the file's size.
+_MAX_PIXELS_PER_BYTE = 10_000  # A blank PNG of one bit reaches 8,256.
 
 
 class UnreadableImageError(InputError):
-    """A file is missing, cut short or no image."""
+    """The error for an image file that is missing, truncated or not an image."""
 
 
-def _require_room(image: PIL.Image.Image, size: int) -> None:
-    """Pillow's own limit, 179 million pixels, would let a few bytes cost a gigabyte."""
-    if image.width * image.height > _MOST_PIXELS_A_BYTE * size:
-        raise OSError(f"it claims {image.width}x{image.height} pixels in {size} bytes")
+def _refuse_decompression_bomb(image: PIL.Image.Image, file_bytes: int) -> None:
+    """Raises if the header claims more pixels than a file of `file_bytes` can hold.
+
+    Pillow's own limit, 179 million pixels, would let a few bytes cost a gigabyte.
+    """
+    if image.width * image.height > _MAX_PIXELS_PER_BYTE * file_bytes:
+        raise OSError(f"it claims {image.width}x{image.height} pixels in {file_bytes} bytes")
 
 
 @contextlib.contextmanager
@@ -43,8 +46,8 @@ def _opened(source: Path | bytes | PIL.Image.Image) -> Iterator[PIL.Image.Image]
             yield source
             return
         with PIL.Image.open(io.BytesIO(source) if isinstance(source, bytes) else source) as image:
-            if image.width * image.height > _ALWAYS_BELIEVED:
-                _require_room(
+            if image.width * image.height > _UNCHECKED_PIXELS:
+                _refuse_decompression_bomb(
                     image, len(source) if isinstance(source, bytes) else source.stat().st_size
                 )
             yield image
@@ -54,22 +57,25 @@ def _opened(source: Path | bytes | PIL.Image.Image) -> Iterator[PIL.Image.Image]
 
 
 def read_image(source: Path | bytes) -> Image:
-    """RGB pixels as stored, which is what a calibration refers to."""
+    """Reads RGB pixels as stored, ignoring EXIF orientation, as calibrations refer to those."""
     with _opened(source) as image:
         return _rgb(image)
 
 
 def decode_jpeg(content: bytes, at_least: tuple[int, int]) -> Image:
-    """Pillow's pixels in three quarters of its time.
+    """Decodes a JPEG to the same pixels as Pillow, in three quarters of its time.
 
-    An image of twice the (height, width) `at_least`, or more, is shrunk while it is decoded.
+    Args:
+        content: The file's bytes.
+        at_least: The (height, width) that is needed. An image of twice that size or more is shrunk
+            while it is decoded.
     """
     import simplejpeg
 
     try:
         height, width, *_ = simplejpeg.decode_jpeg_header(content)
-        spare = min(height // at_least[0], width // at_least[1])
-        factor = next((n for n in (8, 4, 2) if n <= spare), 1)  # Only these make it quicker.
+        max_factor = min(height // at_least[0], width // at_least[1])
+        factor = next((n for n in (8, 4, 2) if n <= max_factor), 1)  # Only these make it quicker.
         smallest = {"min_height": -(-height // factor), "min_width": -(-width // factor)}
         return simplejpeg.decode_jpeg(content, **smallest)
     except (ValueError, KeyError):  # `pairs` stores, unchanged, any odd file that Pillow reads.
@@ -88,7 +94,10 @@ def _rgb(image: PIL.Image.Image) -> Image:
 
 
 def from_array(pixels: np.ndarray) -> np.ndarray:
-    """uint8 RGB from 8 or 16 bits of grey ([h, w]) or of 1 to 4 channels. Alpha is dropped."""
+    """Converts 8-bit or 16-bit `pixels` to uint8 RGB, and drops any alpha channel.
+
+    The input is [h, w], [h, w, c] or [b, h, w, c], with 1 to 4 channels.
+    """
     if pixels.dtype.kind != "u" or pixels.itemsize > 2:
         raise InputError(f"an image must be uint8 or uint16, not {pixels.dtype}")
     shape, pixels = pixels.shape, pixels[..., None] if pixels.ndim == 2 else pixels
@@ -99,7 +108,12 @@ def from_array(pixels: np.ndarray) -> np.ndarray:
 
 
 def read_photo(source: Path | PIL.Image.Image, at_least: int | None = None) -> Image:
-    """RGB, turned as its EXIF tag says. A JPEG may come shrunk, to sides of `at_least` or more."""
+    """Reads RGB pixels, rotated upright as the EXIF orientation says.
+
+    Args:
+        source: A file, or an image that Pillow has opened.
+        at_least: Lets a JPEG be shrunk while it is decoded, to sides of this many pixels or more.
+    """
     with _opened(source) as image:
         if at_least:
             image.draft("RGB", (at_least, at_least))
@@ -107,13 +121,16 @@ def read_photo(source: Path | PIL.Image.Image, at_least: int | None = None) -> I
 
 
 def read_size(path: Path) -> tuple[int, int]:
-    """(height, width), from the header alone."""
+    """Reads an image's (height, width) from its header alone."""
     with _opened(path) as image:
         return image.height, image.width
 
 
 def read_pixel_kind(path: Path) -> Literal["colour", "grey", "values"]:
-    """Tells from the header whether it has 8-bit pixels, or other values, as a depth map does."""
+    """Tells from the header whether an image is 8-bit colour, 8-bit grey, or a map of values.
+
+    Depth maps, and binary and palette images, count as "values".
+    """
     with _opened(path) as image:
         if image.mode in ("1", "P", "F") or image.mode.startswith("I"):
             return "values"
@@ -121,13 +138,23 @@ def read_pixel_kind(path: Path) -> Literal["colour", "grey", "values"]:
 
 
 def read_exif(path: Path, by_sensor: bool = True) -> tuple[float | None, int]:
-    """The focal length in pixels, if it is stated, and the quarter turns (clockwise) to upright.
+    """Reads a photo's focal length and orientation from its EXIF data.
 
-    The 35 mm equivalent survives a resize. What follows `by_sensor`'s resolution may not.
+    The focal length comes from the 35 mm equivalent if there is one, which stays valid when the
+    photo is resized.
+
+    Args:
+        path: The photo.
+        by_sensor: Whether to fall back on the focal length in millimetres times the sensor's
+            resolution. That is wrong if a program resized the photo and updated only its size tags.
+
+    Returns:
+        The focal length in the stored image's pixels, or None if no plausible one is stated; and
+        the number of clockwise 90° rotations that make the stored image upright.
     """
     with _opened(path) as image:
         (width, height), exif, tags = image.size, PIL.Image.Exif(), {}
-        with contextlib.suppress(SyntaxError, ValueError, struct.error):  # The pixels still serve.
+        with contextlib.suppress(SyntaxError, ValueError, struct.error):  # Bad EXIF is ignored.
             exif = image.getexif()
             tags = {
                 PIL.ExifTags.TAGS.get(k): v for k, v in exif.get_ifd(PIL.ExifTags.IFD.Exif).items()
@@ -135,19 +162,23 @@ def read_exif(path: Path, by_sensor: bool = True) -> tuple[float | None, int]:
     number = collections.defaultdict(
         float, {k: float(v) for k, v in tags.items() if isinstance(v, numbers.Real)}
     )
-    millimetres = {2: 25.4, 3: 10, 4: 1}.get(int(number["FocalPlaneResolutionUnit"]), 25.4)
-    captured = max(number["ExifImageWidth"], number["ExifImageHeight"]) or max(width, height)
-    on_sensor = number["FocalLength"] * number["FocalPlaneXResolution"] / millimetres
+    mm_per_unit = {2: 25.4, 3: 10, 4: 1}.get(int(number["FocalPlaneResolutionUnit"]), 25.4)
+    captured_side = max(number["ExifImageWidth"], number["ExifImageHeight"]) or max(width, height)
+    focal_from_sensor = number["FocalLength"] * number["FocalPlaneXResolution"] / mm_per_unit
     focals = (
         number["FocalLengthIn35mmFilm"] * math.hypot(width, height) / math.hypot(36, 24),
-        on_sensor * max(width, height) / captured if by_sensor else 0,
+        focal_from_sensor * max(width, height) / captured_side if by_sensor else 0,
     )
     focal = next((f for f in focals if 0.1 < f / max(width, height) < 100), None)
     return focal, {3: 2, 6: 1, 8: 3}.get(exif.get(PIL.ExifTags.Base.Orientation, 1), 0)
 
 
 def read_mask(path: Path) -> np.ndarray:
-    """False where the image is transparent or, if it nowhere is, where it is black."""
+    """Reads a mask as booleans [h, w], which are False for the pixels to ignore.
+
+    Those are the transparent pixels or, in an image without any, the black ones. In a transparent
+    layer with only black paint on it, they are the painted pixels.
+    """
     with _opened(path) as image:
         if image.has_transparency_data:
             opaque = np.asarray(image.convert("RGBA"))[..., 3] > 127
@@ -155,19 +186,19 @@ def read_mask(path: Path) -> np.ndarray:
                 # Black paint on a clear layer hides what is under the paint.
                 return opaque if _rgb(image)[opaque].any() else ~opaque
         values = np.asarray(image) if image.mode.startswith("I") else _rgb(image).max(axis=-1)
-    top = values.max()
-    two_toned = np.mean((values < 0.1 * top) | (values > 0.9 * top)) > 0.95
-    return values > (top / 2 if two_toned else 2)  # Else it was painted on a frame.
+    peak = values.max()
+    is_binary = np.mean((values < 0.1 * peak) | (values > 0.9 * peak)) > 0.95
+    return values > (peak / 2 if is_binary else 2)  # Else it is black paint on a frame.
 
 
 def read_png_text(path: Path) -> dict:
-    """The text that a PNG has before its pixels."""
+    """Reads the text chunks, and other metadata, that precede a PNG's pixels."""
     with _opened(path) as image:
         return dict(image.info)
 
 
 def read_values(path: Path) -> np.ndarray:
-    """The numbers as they are stored: 8 or 16 bits, or a palette's indices."""
+    """Reads an image's values as they are stored: 8 or 16 bits, or palette indices."""
     with _opened(path) as image:
         return np.asarray(image)
 
@@ -178,20 +209,24 @@ def _require_16_bit(path: Path, image: PIL.Image.Image) -> None:
 
 
 def read_depth_size(path: Path) -> tuple[int, int]:
-    """(height, width), from the header alone, which must be that of a depth map."""
+    """Reads a depth map's (height, width) from its header, which must say 16-bit grey."""
     with _opened(path) as image:
         _require_16_bit(path, image)
         return image.height, image.width
 
 
 def read_16_bit(path: Path) -> np.ndarray:
+    """Reads a 16-bit grey image as uint16 [h, w], and refuses any other kind."""
     with _opened(path) as image:
         _require_16_bit(path, image)
         return np.asarray(image).astype(np.uint16, copy=False)
 
 
 def read_depth(path: Path, units_per_metre: float) -> Float[np.ndarray, "h w"]:
-    """Metres from a 16-bit image, with 0 for holes, which sensors mark by 0 or 65535."""
+    """Reads depth in metres from a 16-bit image that stores `units_per_metre` for one metre.
+
+    Holes, which sensors mark by 0 or 65535, become 0.
+    """
     values = read_16_bit(path)
     return np.where(values == 65535, 0, values).astype(np.float32) / np.float32(units_per_metre)
 
@@ -203,8 +238,10 @@ def _encode(image: Image, kind: str, **options: int) -> bytes:
 
 
 def encode_jpeg(image: Image) -> bytes:
+    """Returns the bytes of `image` as a JPEG of quality 95."""
     return _encode(image, "JPEG", quality=95)
 
 
 def encode_png(image: Image) -> bytes:
+    """Returns the bytes of `image` as a lightly compressed PNG."""
     return _encode(image, "PNG", compress_level=2)  # The default takes several times as long.

@@ -1,4 +1,4 @@
-"""Text files of rows: matrices, lists of files, trajectories."""
+"""Text tables as spreadsheets and editors save them: matrices, lists of files and CSV files."""
 
 import csv
 import io
@@ -14,24 +14,32 @@ from croco_jax.errors import InputError
 
 # How programs built on Windows print infinities and NaNs: -1.#INF, 1.#QNAN0, -nan(ind).
 _WINDOWS_NOT_FINITE = re.compile(r"[-+]?(1\.#(INF|IND|QNAN)\w*|nan\(\w+\))", re.IGNORECASE)
-_PLAIN = re.compile(r"[-+]?\d+([.,]\d+)?([eE][-+]?\d+)?")
-_ENDLESS = re.compile(r"\d{201}")
-_COMMENT = re.compile(r'[ \t"]*#(?![^\s,;]*\.(png|jpe?g)\b)', re.IGNORECASE)  # Not a file's name.
+_PLAIN_NUMBER = re.compile(r"[-+]?\d+([.,]\d+)?([eE][-+]?\d+)?")
+_OVERLONG_NUMBER = re.compile(r"\d{201}")
+# A line that starts with "#" is a comment, unless the "#" starts the name of an image.
+_COMMENT = re.compile(r'[ \t"]*#(?![^\s,;]*\.(png|jpe?g)\b)', re.IGNORECASE)
 
 
 class Row(NamedTuple):
-    place: str  # "file, line n", for messages.
+    """One line of a text table.
+
+    Attributes:
+        place: Its location as "file, line n", for messages.
+        fields: Its cells, as text.
+    """
+
+    place: str
     fields: list[str]
 
     def numbers(self, count: int) -> list[float]:
-        """The first `count` fields."""
+        """Parses the first `count` fields as numbers, which may have a decimal comma."""
         try:
-            return [_number(field) for field in self.fields[:count]]
+            return [_parse_number(field) for field in self.fields[:count]]
         except ValueError as error:
             raise InputError(f"{self.place}: {error}") from error
 
 
-def _number(field: str) -> float:
+def _parse_number(field: str) -> float:
     if _WINDOWS_NOT_FINITE.fullmatch(field):
         return np.nan
     return float(field.replace(",", ".").replace("\N{MINUS SIGN}", "-"))
@@ -43,20 +51,20 @@ def _starts_with_number(row: Row) -> bool:
 
 
 def read_lines(path: Path) -> Iterator[tuple[str, str]]:
-    """(place, text) of each line that is not empty or a `#` comment."""
+    """Yields the location and the text of each line that is neither empty nor a `#` comment."""
     try:
         text = path.read_text(encoding="utf-8-sig")
     except UnicodeDecodeError as error:
         raise InputError(f"{path}: is not UTF-8 text; save it as UTF-8") from error
     for number, line in enumerate(text.splitlines(), start=1):
-        if _ENDLESS.search(line):
+        if _OVERLONG_NUMBER.search(line):
             raise InputError(f"{path}, line {number}: has a number of over 200 digits")
         if line.strip(' \t,;"') and not _COMMENT.match(line):
             yield f"{path}, line {number}", line.strip()
 
 
 def split_fields(line: str) -> list[str]:
-    """Splits at spaces, tabs or semicolons or, in a line that has none, at commas.
+    """Splits a line at spaces, tabs or semicolons or, if it has none of those, at commas.
 
     A comma left inside a field is therefore a decimal comma, or part of a name.
     """
@@ -67,17 +75,23 @@ def split_fields(line: str) -> list[str]:
 
 
 def read_fields(path: Path) -> list[Row]:
+    """Reads a file's lines as rows, each split by `split_fields`."""
     return [Row(place, split_fields(line)) for place, line in read_lines(path)]
 
 
 def _differ_in_one_cell(above: Row, row: Row) -> bool:
-    """At most, by which of their cells are numbers."""
-    ours, theirs = ([bool(_PLAIN.fullmatch(cell)) for cell in r.fields] for r in (above, row))
-    return 2 < len(ours) == len(theirs) and any(ours) and np.not_equal(ours, theirs).sum() < 2
+    """Tells whether two rows have numbers in the same columns, with at most one exception."""
+    upper, lower = (
+        [bool(_PLAIN_NUMBER.fullmatch(cell)) for cell in r.fields] for r in (above, row)
+    )
+    return 2 < len(upper) == len(lower) and any(upper) and np.not_equal(upper, lower).sum() < 2
 
 
 def skip_titles(rows: list[Row], is_row: Callable[[Row], object]) -> list[Row]:
-    """From the first that `is_row`, or from one above it that looks like a spoilt row."""
+    """Returns `rows` without the titles and headings above the first for which `is_row` holds.
+
+    A row above it that looks like a mistyped data row is kept, so that the caller reports it.
+    """
     start = next((n for n, row in enumerate(rows) if is_row(row)), len(rows))
     while 0 < start < len(rows) and _differ_in_one_cell(rows[start - 1], rows[start]):
         start -= 1
@@ -85,19 +99,27 @@ def skip_titles(rows: list[Row], is_row: Callable[[Row], object]) -> list[Row]:
 
 
 def read_rows(path: Path, columns: int, meaning: str) -> list[Row]:
-    """Rows that start with a number. Titles and headers above the first one are passed over."""
+    """Reads the rows of a numeric table, and skips any titles and headings above them.
+
+    Args:
+        path: The text file.
+        columns: The number of fields that every row must have.
+        meaning: What a row holds, for messages.
+    """
     rows = skip_titles(read_fields(path), _starts_with_number)
-    if odd := next((row for row in rows if len(row.fields) != columns), None):
-        raise InputError(f"{odd.place}: has {len(odd.fields)} values, not {columns} ({meaning})")
+    if malformed := next((row for row in rows if len(row.fields) != columns), None):
+        raise InputError(
+            f"{malformed.place}: has {len(malformed.fields)} values, not {columns} ({meaning})"
+        )
     if not rows:
         raise InputError(f"{path}: has no rows of {meaning}")
     return rows
 
 
 def read_matrix(path: Path, shapes: tuple[tuple[int, int], ...]) -> np.ndarray:
-    """A matrix of one of `shapes`, a row a line or all on one line."""
-    found = itertools.dropwhile(lambda row: not _starts_with_number(row), read_fields(path))
-    rows = [row.numbers(len(row.fields)) for row in found]
+    """Reads a matrix with one of `shapes`, written one row per line or all on one line."""
+    below_titles = itertools.dropwhile(lambda row: not _starts_with_number(row), read_fields(path))
+    rows = [row.numbers(len(row.fields)) for row in below_titles]
     lengths = [len(row) for row in rows]
     for height, width in shapes:
         if lengths in ([width] * height, [width * height]):
@@ -107,9 +129,11 @@ def read_matrix(path: Path, shapes: tuple[tuple[int, int], ...]) -> np.ndarray:
 
 
 def read_cells(path: Path, or_words: bool = False) -> list[Row]:
-    """A CSV file, whose cells may hold spaces. Its last row shows what separates them.
+    """Reads a CSV file whose cells may contain spaces. The separator is that of its last row.
 
-    With `or_words`, a row of one cell is parted at its spaces.
+    Args:
+        path: The text file.
+        or_words: Whether to split a row that has only one cell at its spaces.
     """
     lines = [(place, line) for place, line in read_lines(path) if not line.startswith("sep=")]
     if not lines:
@@ -125,17 +149,20 @@ def read_cells(path: Path, or_words: bool = False) -> list[Row]:
         cells = [cell.strip() for cell in cells]
         while cells and not cells[-1]:
             cells.pop()
-        cells = split_fields(line) if or_words and len(cells) == 1 else cells
-        rows += [Row(place, cells)] * bool(cells)
+        if or_words and len(cells) == 1:
+            cells = split_fields(line)
+        if cells:
+            rows.append(Row(place, cells))
     return rows
 
 
 def escape_formula(name: str) -> str:
-    """The same path, in a form that a spreadsheet does not run as a formula."""
+    """Returns the relative path `name` in a form that a spreadsheet does not run as a formula."""
     return f"./{name}" if name.lstrip().startswith(("=", "+", "-", "@")) else name
 
 
 def encode_csv(rows: Iterable[Iterable[object]]) -> bytes:
+    """Returns the bytes of a UTF-8 CSV file with these rows."""
     text = io.StringIO()
     csv.writer(text, lineterminator="\n").writerows(rows)
     return text.getvalue().encode(errors="surrogateescape")

@@ -1,4 +1,4 @@
-"""The frames of a video file, in order."""
+"""Decoding the frames and the metadata of a video file."""
 
 import contextlib
 import logging
@@ -18,17 +18,25 @@ SUFFIXES = (".mp4", ".mov", ".m4v", ".avi", ".mkv", ".webm", ".mts", ".mpg", ".m
 
 
 class VideoFrame(NamedTuple):
+    """One decoded frame of a video.
+
+    Attributes:
+        number: Its index in the video, from 0.
+        time: Its timestamp, in seconds.
+        image: Its RGB pixels, upright as a player shows them.
+    """
+
     number: int
-    time: float  # Seconds.
-    image: Image  # Upright, as a player shows it.
+    time: float
+    image: Image
 
 
 class VideoTags(NamedTuple):
-    """What a video says of its pixels.
+    """The metadata that says how a video's pixels are displayed.
 
     Attributes:
-        quarter_turns: By which the stored frames are rotated clockwise when they are read.
-        pixel_aspect: The width of a pixel over its height, in the frames that are read.
+        quarter_turns: The clockwise 90° rotations that decoding applies to the stored frames.
+        pixel_aspect: A pixel's width divided by its height, in the decoded frames.
     """
 
     quarter_turns: int = 0
@@ -38,7 +46,7 @@ class VideoTags(NamedTuple):
 @contextlib.contextmanager
 def _opened(path: Path) -> Iterator[cv2.VideoCapture]:
     os.environ.setdefault("OPENCV_FFMPEG_LOGLEVEL", "0")
-    # As a stream: FFmpeg would take some names for patterns or addresses.
+    # The file is passed as a stream, because FFmpeg would take some names for patterns or URLs.
     with path.open("rb") as file:
         video = cv2.VideoCapture(cast(cv2.IStreamReader, file), cv2.CAP_FFMPEG, [])
         try:
@@ -48,23 +56,28 @@ def _opened(path: Path) -> Iterator[cv2.VideoCapture]:
 
 
 def read_tags(path: Path) -> VideoTags:
+    """Reads a video's rotation and pixel aspect ratio."""
     with _opened(path) as video:
-        turns = round(video.get(cv2.CAP_PROP_ORIENTATION_META) / 90) % 4
+        quarter_turns = round(video.get(cv2.CAP_PROP_ORIENTATION_META) / 90) % 4
         width, height = video.get(cv2.CAP_PROP_SAR_NUM), video.get(cv2.CAP_PROP_SAR_DEN)
     aspect = width / height if min(width, height) > 0 else 1.0
-    return VideoTags(turns, 1 / aspect if turns % 2 else aspect)
+    return VideoTags(quarter_turns, 1 / aspect if quarter_turns % 2 else aspect)
 
 
 def read_frames(
     path: Path, wanted: Callable[[int], bool], last: float, whole: bool = False
 ) -> Iterator[VideoFrame]:
-    """Yields those that are `wanted`, up to the number `last`. It never seeks, which is inexact.
+    """Yields the selected frames of a video, in order. It never seeks, because that is inexact.
 
-    With `whole`, a video that is cut short is refused.
+    Args:
+        path: The video file.
+        wanted: Tells from a frame's number whether to yield it.
+        last: The number of the last frame to consider, or infinity.
+        whole: Whether a truncated video is an error. Otherwise it gives a warning.
     """
     number, time = 0, 0.0
     with _opened(path) as video:
-        stated, rate = video.get(cv2.CAP_PROP_FRAME_COUNT), video.get(cv2.CAP_PROP_FPS)
+        stated_count, rate = video.get(cv2.CAP_PROP_FRAME_COUNT), video.get(cv2.CAP_PROP_FPS)
         while number <= last and video.grab():
             time = video.get(cv2.CAP_PROP_POS_MSEC) / 1000
             if wanted(number):
@@ -75,9 +88,9 @@ def read_frames(
             number += 1
     if not number:
         raise UnusableFileError(f"{path}: cannot be read as a video")
-    # The stated count may be the duration times a frame rate that is not kept.
-    if number <= last and max(number, time * rate) < 0.95 * stated - 2:
-        problem = f"{path}: ends after {number} of its {stated:.0f} frames; is it cut short?"
+    # The stated count may be the duration times a nominal frame rate, when the real rate varies.
+    if number <= last and max(number, time * rate) < 0.95 * stated_count - 2:
+        problem = f"{path}: ends after {number} of its {stated_count:.0f} frames; is it cut short?"
         if whole:
             raise UnusableFileError(f"{problem} --frames=0-{number - 1} takes what is there")
         _log.warning(problem)

@@ -1,6 +1,7 @@
 """Cameras: pinhole intrinsics, and the distortion models of OpenCV and COLMAP.
 
-The centre of the top-left pixel is (0, 0), and depth is z. COLMAP has that centre at (0.5, 0.5).
+The centre of the top-left pixel is (0, 0); COLMAP has it at (0.5, 0.5). Depth is the z coordinate
+in the camera's frame, and an image's `size` is (height, width).
 """
 
 import math
@@ -11,11 +12,12 @@ from jaxtyping import Float
 
 from croco_jax.errors import InputError
 
-_FOCAL_LENGTHS = (0.08, 200)  # In image widths: from 160 degrees across to a third of a degree.
+# Plausible focal lengths, in image widths: fields of view from 160 degrees to a third of a degree.
+_FOCAL_RANGE = (0.08, 200)
 
 
 class Camera(NamedTuple):
-    """Intrinsics, in pixels."""
+    """Pinhole intrinsics: the focal lengths and the principal point, in pixels."""
 
     fx: float
     fy: float
@@ -24,33 +26,38 @@ class Camera(NamedTuple):
 
     @classmethod
     def of_matrix(cls, matrix: np.ndarray) -> "Camera":
-        """From an intrinsic matrix, or a projection matrix that starts with one."""
+        """Returns the camera of an intrinsic matrix, or of a projection matrix K [I | t]."""
         return cls(*matrix[[0, 1, 0, 1], [0, 1, 2, 2]].tolist())
 
     @classmethod
     def centred(cls, focal: float, size: tuple[int, ...]) -> "Camera":
-        """Of an image of (height, width) `size`."""
+        """Returns a camera of `focal` pixels with its principal point central in `size`."""
         return cls(focal, focal, (size[1] - 1) / 2, (size[0] - 1) / 2)
 
     @classmethod
     def from_field_of_view(cls, degrees: float, size: tuple[int, ...]) -> "Camera":
-        """The centred one that has `degrees` from side to side."""
+        """Returns a centred camera for `size` with a horizontal field of view of `degrees`."""
         return cls.centred(size[1] / 2 / math.tan(math.radians(degrees) / 2), size)
 
     def field_of_view(self, width: int) -> float:
-        """Degrees from side to side."""
+        """Returns the horizontal field of view, in degrees, of an image `width` pixels wide."""
         return math.degrees(2 * math.atan2(width / 2, self.fx))
 
     @property
     def matrix(self) -> Float[np.ndarray, "3 3"]:
+        """Returns the intrinsic matrix K."""
         return np.array([[self.fx, 0, self.cx], [0, self.fy, self.cy], [0, 0, 1.0]])
 
     def after(self, homography: Float[np.ndarray, "3 3"]) -> "Camera":
-        """The camera of an image whose pixels were scaled and shifted so."""
+        """Returns the camera of the image after `homography` has scaled and shifted its pixels."""
         return Camera.of_matrix(homography @ self.matrix)
 
+    def zoomed(self, factor: float) -> "Camera":
+        """Returns the camera with both focal lengths multiplied by `factor`."""
+        return self._replace(fx=self.fx * factor, fy=self.fy * factor)
+
     def rotated(self, quarter_turns: int, size: tuple[int, ...]) -> "Camera":
-        """Returns the camera of an image of `size` after it has been rotated clockwise."""
+        """Returns the camera of an image of `size` after clockwise `quarter_turns` of 90°."""
         camera = self
         for _ in range(quarter_turns % 4):
             camera = Camera(camera.fy, camera.fx, size[0] - 1 - camera.cy, camera.cx)
@@ -58,32 +65,40 @@ class Camera(NamedTuple):
         return camera
 
     def off_centre(self, size: tuple[int, ...]) -> float:
-        """Returns how far the principal point is from the middle, as a share of the sides."""
+        """Returns the principal point's larger offset from the centre, as a fraction of a side."""
         return float(np.abs(np.divide(self[2:], size[::-1]) - 0.5).max())
 
     def fits_rotated(self, size: tuple[int, ...]) -> bool:
-        """Tells whether it is clearly for an image with the height and width exchanged."""
+        """Tells whether the camera clearly belongs to `size` with height and width exchanged."""
         return self.off_centre(size) > max(0.06, 2 * self.off_centre(size[::-1]))
 
     def project(self, points: Float[np.ndarray, "*b 3"]) -> Float[np.ndarray, "*b 2"]:
-        """(x, y) of points in the camera's frame; NaN for those that are not in front of it."""
+        """Projects points in the camera's frame to (x, y) pixels, or to NaN if not in front."""
         z = np.where(points[..., 2] > 1e-3, points[..., 2], np.nan)
         x, y = points[..., 0] / z, points[..., 1] / z
         return np.stack([x * self.fx + self.cx, y * self.fy + self.cy], axis=-1)
 
     def strided(self, stride: int) -> "Camera":
-        """The camera of `image[::stride, ::stride]`."""
+        """Returns the camera of `image[::stride, ::stride]`."""
         return Camera(*(value / stride for value in self))
 
     def unproject(self, depth: Float[np.ndarray, "h w"]) -> Float[np.ndarray, "h w 3"]:
-        """Each pixel's point in the camera's frame."""
+        """Returns the 3D point of each pixel of a depth map, in the camera's frame."""
         x = (np.arange(depth.shape[1], dtype=np.float32) - self.cx) / self.fx
         y = (np.arange(depth.shape[0], dtype=np.float32) - self.cy) / self.fy
         return np.stack([x * depth, y[:, None] * depth, depth], axis=-1)
 
 
 def checked_camera(intrinsics: Any, size: tuple[int, ...]) -> Camera:
-    """Returns the fx, fy, cx, cy that a user gave for an image of (height, width) `size`."""
+    """Returns a user's intrinsics as a camera, after checking that they fit the image.
+
+    Args:
+        intrinsics: fx, fy, cx, cy in pixels.
+        size: The image's (height, width).
+
+    Raises:
+        InputError: If they are malformed, or seem meant for a rotated or resized image.
+    """
     values, image = np.asarray(intrinsics), f"an image of {size[1]}x{size[0]}"
     if (
         values.shape != (4,)
@@ -102,7 +117,7 @@ def checked_camera(intrinsics: Any, size: tuple[int, ...]) -> Camera:
         raise InputError(
             f"intrinsics={intrinsics}: its centre does not fit {image}; was that resized?"
         )
-    if not all(_FOCAL_LENGTHS[0] < focal / size[1] < _FOCAL_LENGTHS[1] for focal in camera[:2]):
+    if not all(_FOCAL_RANGE[0] < focal / size[1] < _FOCAL_RANGE[1] for focal in camera[:2]):
         raise InputError(
             f"intrinsics={intrinsics}: {image} would span {camera.field_of_view(size[1]):.3g} "
             "degrees. The focal length must be in pixels: millimetres times the image's width, "
@@ -115,15 +130,16 @@ class Distortion(NamedTuple):
     """A lens's distortion, as OpenCV and COLMAP model it.
 
     Attributes:
-        terms: k1, k2, p1, p2 and any of k3 to k6; for a fisheye, k1 to k4. Empty if unknown.
-        fisheye: Whether the projection is equidistant, and not perspective.
+        terms: The coefficients k1, k2, p1, p2 and any of k3 to k6; for a fisheye, k1 to k4. Empty
+            if unknown.
+        fisheye: Whether the projection is equidistant rather than perspective.
     """
 
     terms: tuple[float, ...] = ()
     fisheye: bool = False
 
     def rotated(self, quarter_turns: int) -> "Distortion":
-        """Returns the distortion of the image after it has been rotated clockwise."""
+        """Returns the distortion of the image after clockwise `quarter_turns` of 90°."""
         if self.fisheye or len(self.terms) < 3:
             return self
         k1, k2, p1, p2, *rest = (*self.terms, 0.0)[: max(4, len(self.terms))]
@@ -136,8 +152,11 @@ class Lens(NamedTuple):
     """The whole camera model of an image: intrinsics, distortion, and how well they are known.
 
     Attributes:
-        size: (height, width) of its images.
-        origin: Where the focal length comes from. One that could not be refined is "kept".
+        camera: The pinhole intrinsics.
+        size: The (height, width) of its images.
+        distortion: The lens's distortion.
+        origin: Where the focal length comes from. "refined" is the result of self-calibration, and
+            "kept" is an initial value that self-calibration could not refine.
     """
 
     camera: Camera
@@ -147,9 +166,12 @@ class Lens(NamedTuple):
 
     @classmethod
     def centred(cls, size: tuple[int, int], focal: float | None, pixel_aspect: float = 1) -> "Lens":
-        """Starts from the focal length that a photo states, or else from a guess.
+        """Returns an initial lens, with a central principal point and no distortion.
 
-        `pixel_aspect` is a pixel's width over its height.
+        Args:
+            size: The image's (height, width).
+            focal: The focal length from EXIF, in pixels. None guesses 0.8 times the long side.
+            pixel_aspect: A pixel's width divided by its height.
         """
         camera = Camera.centred(focal or 0.8 * max(size), size)
         camera = camera._replace(fy=camera.fx * pixel_aspect)
@@ -184,10 +206,11 @@ class Lens(NamedTuple):
 
     @property
     def calibrated(self) -> bool:
+        """Tells whether the intrinsics are final, rather than awaiting self-calibration."""
         return self.origin not in ("exif", "guessed")
 
     def undistort(self, pixels: Float[np.ndarray, "n 2"]) -> Float[np.ndarray, "n 2"]:
-        """Returns (x / z, y / z) of what is seen at `pixels`, or NaN if it is not in front."""
+        """Returns the normalised coordinates (x / z, y / z) of `pixels`; NaN if not in front."""
         if not (any(self.distortion.terms) or self.distortion.fisheye) or not len(pixels):
             return (pixels.astype(float) - self.camera[2:]) / self.camera[:2]
         points = self.to_colmap().cam_from_img(pixels.astype(float) + 0.5)

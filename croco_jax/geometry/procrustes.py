@@ -1,4 +1,4 @@
-"""The rotation nearest to a matrix, with a gradient that is finite at a rotation."""
+"""Orthogonal Procrustes: the rotation nearest to a matrix, with a finite gradient."""
 
 import jax
 import jax.numpy as jnp
@@ -8,7 +8,7 @@ Matrices = Float[Array, "*b 3 3"]
 
 
 def _signed_svd(matrix: Matrices) -> tuple[Array, Array, Array]:
-    """U, S and V^T such that U V^T is a rotation. The last of S may be negative."""
+    """Returns U, S and V^T such that U V^T is a rotation. The last of S may be negative."""
     u, values, vt = jnp.linalg.svd(matrix)
     sign = jnp.sign(jnp.linalg.det(u) * jnp.linalg.det(vt))
     signs = jnp.ones_like(values).at[..., 2].set(sign)
@@ -17,13 +17,18 @@ def _signed_svd(matrix: Matrices) -> tuple[Array, Array, Array]:
 
 @jax.custom_jvp
 def nearest_rotation(matrix: Matrices) -> Matrices:
+    """Returns the rotation nearest to each 3x3 `matrix` in the Frobenius norm."""
     u, _, vt = _signed_svd(matrix)
     return jnp.matmul(u, vt, precision="highest")
 
 
 @nearest_rotation.defjvp
 def _derivative(primals: tuple, tangents: tuple) -> tuple[Array, Array]:
-    """By arXiv:2103.16317. It divides by sums of singular values; the SVD's, by differences."""
+    """Returns the rotation and its tangent, as derived in arXiv:2103.16317.
+
+    This divides by sums of singular values. The SVD's own derivative divides by their differences,
+    which are 0 at a rotation.
+    """
     u, values, vt = _signed_svd(primals[0])
     with jax.default_matmul_precision("highest"):
         change = u.mT @ tangents[0] @ vt.mT

@@ -10,17 +10,22 @@ FLIP_YZ = np.diag([1.0, -1, -1, 1])
 
 
 def pose(rotation: Float[np.ndarray, "*b 3 3"], translation: Float[np.ndarray, "*b 3"]) -> Pose:
+    """Returns the 4x4 matrices of x -> `rotation` @ x + `translation`."""
     matrix = np.zeros((*rotation.shape[:-2], 4, 4))
     matrix[..., :3, :3], matrix[..., :3, 3], matrix[..., 3, 3] = rotation, translation, 1
     return matrix
 
 
 def transform(motion: Pose, points: Float[np.ndarray, "*b n 3"]) -> Float[np.ndarray, "*b n 3"]:
+    """Returns `points` after the rigid `motion`."""
     return points @ motion[..., :3, :3].mT + motion[..., None, :3, 3]
 
 
 def is_rigid(matrix: Float[np.ndarray, "4 4"], tolerance: float = 1e-2) -> bool:
-    """The tolerance admits poses that a tracker accumulated or that were saved with few digits."""
+    """Tells whether `matrix` is a rotation and a translation, to within `tolerance` per entry.
+
+    The default admits poses that a tracker accumulated or that were saved with few digits.
+    """
     rotation = matrix[:3, :3]
     return bool(
         np.abs(rotation.T @ rotation - np.eye(3)).max() < tolerance
@@ -30,17 +35,17 @@ def is_rigid(matrix: Float[np.ndarray, "4 4"], tolerance: float = 1e-2) -> bool:
 
 
 def distance_and_angle(a_from_world: Pose, b_from_world: Pose) -> tuple[np.ndarray, np.ndarray]:
-    """The distance between two cameras, and the angle between them in degrees."""
+    """Returns the distance between two cameras' centres, and their relative rotation in degrees."""
     motion = b_from_world @ np.linalg.inv(a_from_world)
     rotation = motion[..., :3, :3]
-    # The trace alone would read a rotation that is 4e-4 off orthonormal as a turn of 2 degrees.
+    # The trace alone would read a matrix that is 4e-4 off orthonormal as a rotation of 2 degrees.
     sine = np.linalg.norm(rotation - rotation.mT, axis=(-2, -1)) / np.sqrt(8)
     cosine = (np.trace(rotation, axis1=-2, axis2=-1) - 1) / 2
     return np.linalg.norm(motion[..., :3, 3], axis=-1), np.degrees(np.arctan2(sine, cosine))
 
 
 def look_at(eye: np.ndarray, target: np.ndarray, up: np.ndarray) -> Pose:
-    """`world_from_cam` of an upright camera at `eye` whose axis passes through `target`."""
+    """Returns `world_from_cam` of a camera at `eye` that faces `target`, upright along `up`."""
     forward = (target - eye) / np.linalg.norm(target - eye)
     right = np.cross(forward, up)
     right /= np.linalg.norm(right)

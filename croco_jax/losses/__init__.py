@@ -1,1 +1,1 @@
-"""Pure loss functions that give one value an example."""
+"""Pure loss functions. They give one value per example or per pixel, so padding can be masked."""

@@ -1,4 +1,4 @@
-"""The pre-training loss (arXiv:2210.10716, section 3)."""
+"""The cross-view completion loss, which pre-trains CroCo (arXiv:2210.10716, section 3)."""
 
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
@@ -7,7 +7,7 @@ from jaxtyping import Array, Bool, Float
 def patch_statistics(
     patches: Float[Array, "b n k"],
 ) -> tuple[Float[Array, "b n 1"], Float[Array, "b n 1"]]:
-    """The mean and deviation that standardise each patch."""
+    """Returns the mean and the standard deviation that standardise each of `patches`."""
     # ddof=1: the released weights were trained with torch.var, which is unbiased.
     variance = patches.var(axis=-1, ddof=1, keepdims=True)
     return patches.mean(axis=-1, keepdims=True), jnp.sqrt(variance + 1e-6)
@@ -19,7 +19,15 @@ def completion_loss(
     hidden: Bool[Array, "b n"],
     standardize: bool = True,
 ) -> Float[Array, " b"]:
-    """Mean squared error on the hidden patches, raw or each standardised by its own statistics."""
+    """Returns each example's completion loss: the mean squared error on its masked patches.
+
+    Args:
+        predicted: The model's prediction of every patch.
+        patches: The ground truth: the patches of the normalised image.
+        hidden: True for the masked patches.
+        standardize: Whether to standardise each ground-truth patch by its own mean and standard
+            deviation (`norm_pix_loss` in the official code).
+    """
     if standardize:
         mean, deviation = patch_statistics(patches)
         patches = (patches - mean) / deviation

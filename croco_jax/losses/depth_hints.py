@@ -17,9 +17,13 @@ Distance = Literal["log_l1", "l1", "l2", "berhu"]
 
 
 class Views(NamedTuple):
-    """Attributes:
-    sources: The other views, each with its motion from the target. The stereo view is first.
-    hint: Depths, and 0 where there is none.
+    """A batch of target images, with the views and the hints that supervise their depth.
+
+    Attributes:
+        target: The images whose depth is predicted.
+        camera: fx, fy, cx, cy in pixels, which all views share.
+        sources: The other views, each with its source-from-target motion. The stereo view is first.
+        hint: The depth hints, in the unit of the motions, with 0 where there is none.
     """
 
     target: Images
@@ -28,7 +32,10 @@ class Views(NamedTuple):
     hint: Pixels
 
     def error(self, depth: Pixels, sources: slice = slice(None)) -> Pixels:
-        """The least over the sources, so that one in which a pixel is hidden does not count."""
+        """Returns the minimum reprojection error of `depth` over the selected `sources`.
+
+        The minimum ignores a source in which the pixel is occluded.
+        """
         errors = [
             photometric.error(
                 reprojection.sample(image, *reprojection.project(depth, self.camera, motion)),
@@ -40,11 +47,13 @@ class Views(NamedTuple):
 
 
 class Term(NamedTuple):
+    """One term of the loss: its value at each pixel, and the mask of the pixels that count."""
+
     values: Pixels
     mask: Bool[Array, "b h w"]
 
     def mean(self) -> Array:
-        """Over the pixels of the whole batch to which it applies."""
+        """Returns the mean over the pixels of the whole batch at which `mask` is True."""
         return jnp.where(self.mask, self.values, 0).sum() / (self.mask.sum() + 1e-7)
 
 
@@ -62,35 +71,45 @@ def terms(
     automask: bool = True,
     key: Array | None = None,
 ) -> list[tuple[Term, Term]]:
-    """For each of `depths`, the photometric term and the hint's.
+    """Returns the photometric term and the hint term of the loss, for each of `depths`.
 
-    With `automask`, a pixel that an unmoved source explains best has no photometric term. `key`
-    breaks those ties.
+    Args:
+        views: The images, motions and hints.
+        depths: The predicted depth of each scale, at the target's size.
+        rule: Where the hint term applies. "selective" is the paper's: only where the hint has a
+            lower reprojection error than the prediction and, with `automask`, the unwarped sources.
+            "none" is nowhere, and the others are wherever there is a hint. "proxy" also sets the
+            photometric term to 0.
+        distance: The loss on the difference between the prediction and the hint.
+        automask: Whether to apply Monodepth2's auto-masking, which drops the photometric term at
+            the pixels that an unwarped source explains best.
+        key: A random key for the noise that breaks ties in auto-masking, or None for no noise.
     """
-    hinted = views.hint > 0
-    unmoved = of_hint = jnp.full_like(views.hint, jnp.inf)
+    has_hint = views.hint > 0
+    identity_error = hint_error = jnp.full_like(views.hint, jnp.inf)
     if automask:
-        unmoved = jnp.stack(
+        identity_error = jnp.stack(
             [photometric.error(image, views.target) for image, _ in views.sources]
         ).min(axis=0)
-        unmoved += 0 if key is None else 1e-5 * jax.random.normal(key, views.hint.shape)
+        identity_error += 0 if key is None else 1e-5 * jax.random.normal(key, views.hint.shape)
     if rule == "selective":
-        of_hint = jnp.where(hinted, views.error(views.hint, slice(1)), jnp.inf)
-    found = []
+        hint_error = jnp.where(has_hint, views.error(views.hint, slice(1)), jnp.inf)
+    results = []
     for depth in depths:
         error = jnp.zeros_like(depth) if rule == "proxy" else views.error(depth)
-        taken = hinted & (rule != "none")
+        hint_mask = has_hint & (rule != "none")
         if rule == "selective":
-            taken = of_hint < jnp.minimum(error, unmoved)
-        counted = (error <= unmoved) | (of_hint < unmoved)
-        away = _distance(jnp.where(taken, depth - views.hint, 0), distance)
-        found.append((Term(error, counted), Term(away, taken)))
-    return found
+            hint_mask = hint_error < jnp.minimum(error, identity_error)
+        photometric_mask = (error <= identity_error) | (hint_error < identity_error)
+        hint_loss = _distance(jnp.where(hint_mask, depth - views.hint, 0), distance)
+        results.append((Term(error, photometric_mask), Term(hint_loss, hint_mask)))
+    return results
 
 
 def with_uncertainty(term: Term, raw: Pixels) -> Term:
-    """Divided by a predicted sigma, plus its logarithm (after Klodt and Vedaldi, 2018).
+    """Divides `term` by a predicted uncertainty and adds its log (Klodt and Vedaldi, 2018).
 
-    Sigma is kept between e^-3 and e^3, or an exact match would be worth minus infinity.
+    `raw` is the model's uncertainty channel. The uncertainty is kept between e^-3 and e^3, because
+    an exact match would otherwise have a loss of minus infinity.
     """
     return term._replace(values=dense.laplacian(term.values[..., None], raw, "log_bounded"))

@@ -1,4 +1,4 @@
-"""How unlike two images are, and how rough a depth map is (arXiv:1806.01260)."""
+"""The photometric loss and the edge-aware smoothness loss of Monodepth2 (arXiv:1806.01260)."""
 
 import jax.numpy as jnp
 from jaxtyping import Array, Float
@@ -12,7 +12,7 @@ def _local_mean(padded: Array) -> Array:
 
 
 def dissimilarity(first: Images, second: Images) -> Images:
-    """(1 - SSIM) / 2, over 3x3 pixels."""
+    """Returns the SSIM loss, (1 - SSIM) / 2, of two images over 3x3 windows."""
     a, b = (jnp.pad(x, ((0, 0), (1, 1), (1, 1), (0, 0)), "reflect") for x in (first, second))
     mean_a, mean_b = _local_mean(a), _local_mean(b)
     product, squares = mean_a * mean_b, mean_a**2 + mean_b**2
@@ -22,11 +22,17 @@ def dissimilarity(first: Images, second: Images) -> Images:
 
 
 def error(first: Images, second: Images) -> Float[Array, "b h w"]:
+    """Returns each pixel's photometric error: 0.85 times the SSIM loss plus 0.15 times L1."""
     return (0.85 * dissimilarity(first, second) + 0.15 * jnp.abs(first - second)).mean(axis=-1)
 
 
 def smoothness_loss(values: Float[Array, "b h w"], image: Images) -> Float[Array, " b"]:
-    """The steps of `values` over their mean, which count less at the image's edges."""
+    """Returns each example's edge-aware smoothness loss.
+
+    Args:
+        values: Inverse depth. It is divided by its mean before its gradients are taken.
+        image: The image at the same size. Gradients of `values` count less at its edges.
+    """
     values = values / (values.mean(axis=(1, 2), keepdims=True) + 1e-7)
     rows, columns = (
         jnp.abs(jnp.diff(values, axis=axis))

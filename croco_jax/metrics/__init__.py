@@ -1,4 +1,4 @@
-"""Scores as a sum and a count for each example, so that batches and padding drop out.
+"""Evaluation metrics, as a sum and a count per example, so batch size and padding have no effect.
 
-The functions take NumPy's arrays as well as JAX's.
+The per-batch functions take NumPy's arrays as well as JAX's.
 """

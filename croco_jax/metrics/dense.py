@@ -1,4 +1,8 @@
-"""The published scores of flow, stereo, depth and segmentation. Unknown truth is NaN."""
+"""The standard metrics of optical flow, stereo, depth and semantic segmentation.
+
+NaN marks the pixels without ground truth; in label maps, 0 does. `pooling.pooled` turns the tallies
+that these functions return into means.
+"""
 
 import itertools
 import math
@@ -9,11 +13,22 @@ import numpy as np
 
 from croco_jax.metrics.pooling import RootOfMean, Tally, tally
 
-_SPEEDS = (0, 10, 40, math.inf)
+_SPEEDS = (0, 10, 40, math.inf)  # The bins of ground-truth flow magnitude, in pixels.
 
 
 def displacement(predicted: Any, truth: Any, thresholds: Sequence[float]) -> dict[str, Tally]:
-    """Of flow [b, h, w, 2] or disparity [b, h, w, 1], in pixels; "bad" and "outliers" in %."""
+    """Returns the tallies of the flow or stereo metrics.
+
+    Args:
+        predicted: Flow [b, h, w, 2] or disparity [b, h, w, 1], in pixels.
+        truth: The ground truth, of the same shape.
+        thresholds: The errors in pixels for which to report `bad_<threshold>`.
+
+    Returns:
+        In pixels: the end-point error `epe`, that of a zero prediction `epe_of_zero`, `rmse`, `l1`
+        and, for flow, `epe_speed_<low>_<high>`. In percent: `bad_<threshold>`, and KITTI's
+        `outliers`, whose error exceeds both 3 pixels and 5% of the ground truth.
+    """
     xp = truth.__array_namespace__()
     known = xp.isfinite(truth).all(axis=-1)
     error, speed = (xp.sqrt(xp.square(x).sum(axis=-1)) for x in (predicted - truth, truth))
@@ -31,7 +46,16 @@ def displacement(predicted: Any, truth: Any, thresholds: Sequence[float]) -> dic
 
 
 def depth(predicted: Any, truth: Any) -> dict[str, Tally]:
-    """Of positive maps [b, h, w], in metres."""
+    """Returns the tallies of the seven standard depth metrics.
+
+    Args:
+        predicted: Positive depth [b, h, w], in metres.
+        truth: The ground truth, of the same shape.
+
+    Returns:
+        `abs_rel`, `sq_rel`, `rmse`, `rmse_log`, and `delta1` to `delta3`, which are the fractions
+        of pixels within a factor of 1.25, 1.25² and 1.25³ of the ground truth.
+    """
     xp = truth.__array_namespace__()
     error, ratio = predicted - truth, xp.maximum(predicted / truth, truth / predicted)
     values = {
@@ -45,13 +69,22 @@ def depth(predicted: Any, truth: Any) -> dict[str, Tally]:
 
 
 def overlaps(predicted: Any, truth: Any, classes: int) -> Tally:
-    """Intersection and union [b, classes] of label maps, in which 0 is ignored."""
+    """Returns the intersection and the union of each class in pixels, each [b, classes].
+
+    Args:
+        predicted: Labels [b, h, w], from 1 to `classes`.
+        truth: The ground-truth labels. Pixels with the label 0 are ignored.
+        classes: The number of classes.
+    """
     numbers = np.arange(1, classes + 1)
-    said, true = (predicted * (truth > 0))[..., None] == numbers, truth[..., None] == numbers
-    return (said & true).sum(axis=(1, 2)), (said | true).sum(axis=(1, 2))
+    pred, true = (predicted * (truth > 0))[..., None] == numbers, truth[..., None] == numbers
+    return (pred & true).sum(axis=(1, 2)), (pred | true).sum(axis=(1, 2))
 
 
 def mean_iou(intersections: np.ndarray, unions: np.ndarray) -> float:
-    """Over the classes that are in the truth or in the prediction."""
-    both, either = (x.sum(axis=0, dtype=np.int64) for x in (intersections, unions))
-    return float(np.mean(both[either > 0] / either[either > 0])) if either.any() else 0.0
+    """Returns the mean intersection over union (mIoU), from the results of `overlaps`.
+
+    The mean is over the classes that occur in the ground truth or in the prediction.
+    """
+    intersection, union = (x.sum(axis=0, dtype=np.int64) for x in (intersections, unions))
+    return float(np.mean(intersection[union > 0] / union[union > 0])) if union.any() else 0.0

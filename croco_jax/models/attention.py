@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-_MOST_SCORES, _QUERIES_AT_ONCE = 4096**2, 512
+_MAX_SCORES, _QUERY_CHUNK = 4096**2, 512
 
 
 def _fused(query: Array, key: Array, value: Array) -> Array:
@@ -14,7 +14,7 @@ def _fused(query: Array, key: Array, value: Array) -> Array:
     queries, keys = query.shape[1], key.shape[1]
     if queries % 2 == keys % 2 == 0:
         return fused(query, key, value)
-    # JAX has no gradient for an odd number of tokens, as a class token or a mask may leave.
+    # JAX has no cuDNN gradient for an odd number of tokens, as a class token or masking may leave.
     padded = (
         jnp.pad(x, ((0, 0), (0, x.shape[1] % 2), (0, 0), (0, 0))) for x in (query, key, value)
     )
@@ -24,7 +24,7 @@ def _fused(query: Array, key: Array, value: Array) -> Array:
 
 
 def cudnn_supports(query: Array, key: Array) -> bool:
-    """Whether cuDNN's attention and its gradient take arrays of these shapes and types."""
+    """Tells whether cuDNN's attention and its gradient accept these shapes and types."""
     # Its limits (types, head widths, cuDNN versions) move with each release of JAX, so a trial
     # trace asks JAX's own checks. Some are made only when a gradient is taken.
     try:
@@ -51,14 +51,22 @@ def attend(
     value: Float[Array, "b m heads d"],
     allow_cudnn: bool = False,
 ) -> Float[Array, "b n heads d"]:
-    """Computes attention. `allow_cudnn` says that the target is an NVIDIA card, Ampere or later."""
+    """Computes multi-head attention, in chunks of queries if the scores would be very large.
+
+    Args:
+        query: The queries of `n` tokens, not yet scaled.
+        key: The keys of `m` tokens.
+        value: Their values.
+        allow_cudnn: Whether the target is an NVIDIA card, Ampere or later. cuDNN's fused attention
+            is then used if it supports the arrays.
+    """
     if allow_cudnn and cudnn_supports(query, key):
         return _fused(query, key, value)
-    plain = functools.partial(_unfused, key=key, value=value)
+    unfused = functools.partial(_unfused, key=key, value=value)
     count = query.shape[1]
-    if count * key.shape[1] <= _MOST_SCORES:
-        return plain(query)
+    if count * key.shape[1] <= _MAX_SCORES:
+        return unfused(query)
     # XLA holds all scores at once, which for a large photo would be tens of gigabytes.
-    padded = jnp.pad(query, ((0, 0), (0, -count % _QUERIES_AT_ONCE), (0, 0), (0, 0)))
-    pieces = padded.reshape(len(query), -1, _QUERIES_AT_ONCE, *query.shape[2:]).swapaxes(0, 1)
-    return jax.lax.map(plain, pieces).swapaxes(0, 1).reshape(padded.shape)[:, :count]
+    padded = jnp.pad(query, ((0, 0), (0, -count % _QUERY_CHUNK), (0, 0), (0, 0)))
+    chunks = padded.reshape(len(query), -1, _QUERY_CHUNK, *query.shape[2:]).swapaxes(0, 1)
+    return jax.lax.map(unfused, chunks).swapaxes(0, 1).reshape(padded.shape)[:, :count]

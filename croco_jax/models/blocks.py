@@ -16,18 +16,27 @@ Tokens = Float[Array, "b n d"]
 
 
 class Mlp(nn.Module):
+    """A transformer's two-layer MLP with GELU, whose hidden layer is `ratio` times as wide."""
+
     ratio: float = 4
     dtype: DTypeLike = jnp.float32
 
     @nn.compact
     def __call__(self, tokens: Tokens) -> Tokens:
+        """Applies the MLP to each token."""
         width = tokens.shape[-1]
         hidden = Dense(int(self.ratio * width), dtype=self.dtype, name="up")(tokens)
         return Dense(width, dtype=self.dtype, name="down")(gelu(hidden))
 
 
 class Attention(nn.Module):
-    """Lets each token read every token of `reference` or, without one, of its own view."""
+    """Multi-head self-attention or, given a reference view, cross-attention.
+
+    Attributes:
+        heads: The number of attention heads.
+        dtype: The type of the activations.
+        allow_cudnn: Whether the target device has cuDNN's fused attention.
+    """
 
     heads: int
     dtype: DTypeLike = jnp.float32
@@ -41,12 +50,20 @@ class Attention(nn.Module):
         reference: Float[Array, "b m d"] | None = None,
         reference_rotation: Rotation | None = None,
     ) -> Tokens:
+        """Returns the attention's output for each of `tokens`.
+
+        Args:
+            tokens: The tokens that give the queries.
+            rotation: Their RoPE angles, or None without RoPE.
+            reference: The tokens that give the keys and values. None means `tokens` themselves.
+            reference_rotation: The RoPE angles of `reference`.
+        """
         width = tokens.shape[-1]
         dense = functools.partial(Dense, dtype=self.dtype)
-        joined = reference is None and not self.has_variable("params", "query")
+        has_joint_qkv = reference is None and not self.has_variable("params", "query")
         if reference is None:
             reference, reference_rotation = tokens, rotation
-        if joined:
+        if has_joint_qkv:
             query, key, value = jnp.split(dense(3 * width, name="qkv")(tokens), 3, axis=-1)
         else:  # Cross-attention, or self-attention after `with_separate_qkv`.
             query = dense(width, name="query")(tokens)
@@ -72,7 +89,20 @@ def with_separate_qkv(params: dict[str, Any]) -> dict[str, Any]:
 
 
 class Block(nn.Module):
-    """Self-attention, then an MLP. Given a reference, it is the paper's CrossBlock."""
+    """A transformer block: self-attention, cross-attention if it has a reference, and an MLP.
+
+    With cross-attention it is the paper's CrossBlock.
+
+    Attributes:
+        heads: The number of attention heads.
+        mlp_ratio: The MLP's hidden width divided by the tokens' width.
+        norm_epsilon: The epsilon of the layer norms.
+        layer_scale: Whether each branch has a learned gain per channel (LayerScale).
+        normalize_reference: Whether the reference passes a layer norm before cross-attention.
+        dtype: The type of the activations.
+        allow_cudnn: Whether the target device has cuDNN's fused attention.
+        drop_path: The stochastic depth rate. It acts only when there is a "dropout" key.
+    """
 
     heads: int
     mlp_ratio: float = 4
@@ -91,6 +121,8 @@ class Block(nn.Module):
         reference: Float[Array, "b m d"] | None = None,
         reference_rotation: Rotation | None = None,
     ) -> Tokens:
+        """Returns the updated tokens. The arguments are those of `Attention`."""
+
         def norm(name: str, x: Tokens) -> Tokens:
             return LayerNorm(self.norm_epsilon, self.dtype, name=f"{name}_norm")(x)
 

@@ -1,4 +1,4 @@
-"""Cross-view completion (arXiv:2210.10716) and its single-view baseline."""
+"""The CroCo model for cross-view completion (arXiv:2210.10716), and its single-view baseline."""
 
 import functools
 
@@ -13,8 +13,12 @@ from croco_jax.models.patches import patch_grid
 
 
 class CroCo(nn.Module):
-    """Attributes:
-    maps: Channels that it predicts for each pixel beside the three colours.
+    """The pre-training model, which completes a masked image with the help of a second view.
+
+    Attributes:
+        encoder: The ViT that encodes both views.
+        decoder: The transformer that combines them.
+        maps: The number of channels that it predicts for each pixel beside the three colours.
     """
 
     encoder: Encoder
@@ -28,11 +32,17 @@ class CroCo(nn.Module):
         second: Float[Array, "b H W 3"] | None = None,
         visible: Int[Array, "b v"] | None = None,
     ) -> Float[Array, "b n k"]:
-        """Predicts every patch of `first`, in float32, from its `visible` patches and `second`.
+        """Predicts every patch of `first` from its visible patches and from `second`.
 
-        Images are normalised. `visible` holds distinct patch indices, which keeps shapes static
-        where a boolean mask would not; None shows every patch. A single-view model ignores
-        `second`. Any maps follow the colours of a patch.
+        Args:
+            first: The normalised images to complete.
+            second: The normalised reference views. A single-view model ignores them.
+            visible: The distinct indices of the patches that masking leaves visible; None masks
+                nothing. Indices keep the shapes static, which a boolean mask would not.
+
+        Returns:
+            The patches in float32, laid out as by `patches.patchify`. Any `maps` follow the colours
+            of each patch.
         """
         patch_size = self.encoder.patch_size
         reference: tuple = ()

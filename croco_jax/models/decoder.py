@@ -13,19 +13,20 @@ from croco_jax.models.transformer import Transformer
 
 
 def start_matching(params: dict[str, Any]) -> dict[str, Any]:
-    """A fresh decoder's parameters, changed so that it subtracts from a token its match.
+    """Changes a new decoder's `params` so that cross-attention subtracts each token's match.
 
-    Equal queries and keys attend to what looks alike and, through their biases and RoPE, to what is
-    near. From a plain random start, a small model takes thousands of steps to use its second view.
+    Equal query and key weights make a token attend to what looks alike and, through their biases
+    and RoPE, to what is near. From a plain random initialisation, a small model takes thousands of
+    steps to use its second view.
     """
 
-    def changed(cross: dict[str, Any]) -> dict[str, Any]:
+    def reinitialized(cross: dict[str, Any]) -> dict[str, Any]:
         query = {"kernel": cross["query"]["kernel"] / 2, "bias": cross["query"]["bias"] + 2}
         out = cross["out"] | {"kernel": -cross["value"]["kernel"].T}
         return cross | {"query": query, "key": dict(query), "out": out}
 
     return {
-        name: part | {"cross": changed(part["cross"])}
+        name: part | {"cross": reinitialized(part["cross"])}
         if "block" in name and "cross" in part
         else part
         for name, part in params.items()
@@ -33,13 +34,13 @@ def start_matching(params: dict[str, Any]) -> dict[str, Any]:
 
 
 class Decoder(Transformer):
-    """Gives a token for every patch of the first view.
+    """The decoder, which gives a token for every patch of the first view, masked or not.
 
     Attributes:
-        kind: How the reference is read: by cross-attention ("cross"), by self-attention over both
-            views' tokens ("cat"), or not at all ("single"). Given none, cross-attention reads the
-            first view's own tokens.
-        masked: Whether it can fill in hidden patches, for which it has a token.
+        kind: How the reference view is read: by cross-attention ("cross"), by self-attention over
+            both views' tokens ("cat"), or not at all ("single").
+        normalize_reference: Whether the reference passes a layer norm before cross-attention.
+        masked: Whether it has a mask token, with which it fills in the masked patches.
     """
 
     kind: Literal["cross", "cat", "single"] = "cross"
@@ -47,7 +48,7 @@ class Decoder(Transformer):
     masked: bool = True
 
     def __call__(self, *arguments: Any) -> Float[Array, "b n d"]:
-        """The last of `layers`."""
+        """Returns the last block's normalised output. The arguments are those of `layers`."""
         return self.layers(*arguments)[-1]
 
     @nn.compact
@@ -59,7 +60,16 @@ class Decoder(Transformer):
         reference: Float[Array, "b m e"] | None = None,
         reference_grid: Grid | None = None,
     ) -> list[Float[Array, "b n d"]]:
-        """Each block's output. Only the last has passed the final norm."""
+        """Returns each block's output. Only the last has passed the final norm.
+
+        Args:
+            tokens: The encoded visible patches of the first view.
+            grid: The rows and columns of patches in the first view.
+            visible: The patch indices of `tokens`, or None if nothing is masked.
+            reference: The encoded second view. Without one, cross-attention reads the first view's
+                own tokens.
+            reference_grid: The rows and columns of patches in the second view; by default `grid`.
+        """
         if self.kind != "cross" and (reference is None) != (self.kind == "single"):
             raise ValueError("a 'single' decoder takes no reference, and a 'cat' one needs one")
         count, table = grid[0] * grid[1], self.table()
@@ -70,7 +80,7 @@ class Decoder(Transformer):
             mask_token = self.param("mask_token", nn.initializers.normal(0.02), (1, 1, self.width))
         if visible is not None:
             blank = jnp.broadcast_to(mask_token[0].astype(self.dtype), (count, self.width))
-            tokens = jax.vmap(lambda at, seen: blank.at[at].set(seen, unique_indices=True))(
+            tokens = jax.vmap(lambda rows, kept: blank.at[rows].set(kept, unique_indices=True))(
                 visible, tokens
             )
         tokens, rotation = self.place(tokens, table, grid)
@@ -90,7 +100,8 @@ class Decoder(Transformer):
                     rotation = rotation.join(reference_rotation)
         outputs = []
         for index in range(self.depth):
-            read = context or (tokens, rotation) * (self.kind == "cross")
-            [tokens] = self.run_block(index, [(tokens, rotation, *read)], self.normalize_reference)
+            # Without a reference, a "cross" decoder cross-attends to its own tokens.
+            cross = context or (tokens, rotation) * (self.kind == "cross")
+            [tokens] = self.run_block(index, [(tokens, rotation, *cross)], self.normalize_reference)
             outputs.append(tokens[:, :count])
         return [*outputs[:-1], self.final_norm()(outputs[-1])]

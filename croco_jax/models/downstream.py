@@ -1,4 +1,4 @@
-"""An encoder, for two views also a decoder, and a head."""
+"""The model for fine-tuning: a pre-trained backbone with a task's head."""
 
 import flax.linen as nn
 import jax.numpy as jnp
@@ -10,6 +10,14 @@ from croco_jax.models.patches import patch_grid
 
 
 class Downstream(nn.Module):
+    """An encoder, an optional decoder and a head.
+
+    Attributes:
+        encoder: The ViT that encodes each view.
+        decoder: The decoder, which a two-view model needs; or None.
+        head: A module that is called as those of `models.heads` are.
+    """
+
     encoder: Encoder
     decoder: Decoder | None
     head: nn.Module
@@ -17,10 +25,10 @@ class Downstream(nn.Module):
     def __call__(
         self, first: Float[Array, "b h w 3"], second: Float[Array, "b h w 3"] | None = None
     ) -> Array:
-        """The head's output, in float32, for normalised images. Nothing is masked."""
+        """Returns the head's float32 output for one or two normalised views, without masking."""
         count, size = len(first), first.shape[1:3]
         grid, skipped = patch_grid(size, self.encoder.patch_size), int(self.encoder.class_token)
-        # Views alternate, so that both of an example stay on its device.
+        # The views are interleaved, so that both views of an example stay on its device.
         views = first[:, None] if second is None else jnp.stack([first, second], axis=1)
         encoded = [
             tokens[:, skipped:].reshape(count, -1, grid[0] * grid[1], tokens.shape[-1])

@@ -16,13 +16,13 @@ Map = Float[Array, "b h w c"]
 
 
 def default_taps(encoder_depth: int, decoder_depth: int = 0) -> tuple[int, ...]:
-    """Four evenly spaced blocks that end with the last, counted over encoder and decoder."""
+    """Returns four evenly spaced blocks that end with the last, counted over both stacks."""
     step = max(1, round(decoder_depth / 3) if decoder_depth else encoder_depth // 4)
     return tuple(max(0, encoder_depth + decoder_depth - 1 - n * step) for n in (3, 2, 1, 0))
 
 
 class _Enlarge(nn.Module):
-    """A transposed convolution whose stride is its side, so one matrix product."""
+    """A transposed convolution with its stride equal to its size, as one matrix product."""
 
     factor: int
     dtype: DTypeLike
@@ -47,12 +47,17 @@ class _Residual(nn.Module):
 
 
 class Dpt(nn.Module):
-    """Fuses four blocks' tokens, at 4, 2, 1 and 1/2 times their resolution, into a dense map.
+    """The DPT head, which fuses four blocks' tokens into a dense map.
+
+    The blocks are resampled to 4, 2, 1 and 1/2 times the resolution of the patch grid.
 
     Attributes:
-        taps: Which blocks.
-        widths: The channels of each tap, before all are brought to `features`.
-        last: The channels before the output.
+        channels: The number of output channels.
+        taps: The indices of the four blocks, counted over the encoder and then the decoder.
+        widths: The channels of each tap, before all are projected to `features`.
+        features: The channels of the fusion blocks.
+        last: The channels of the layer before the output.
+        dtype: The type of the activations. The output is float32.
     """
 
     channels: int
@@ -74,9 +79,10 @@ class Dpt(nn.Module):
 
     @nn.compact
     def __call__(self, blocks: Sequence[Map], size: tuple[int, ...]) -> Map:
+        """Returns a map of (height, width) `size` from the token grids of all `blocks`."""
         levels = [self._level(n, blocks[tap]) for n, tap in enumerate(self.taps, 1)]
         sizes = [(size[0] // 2, size[1] // 2), *(x.shape[1:3] for x in levels)]
-        # The official files hold a unit that nothing calls. It is kept to be exported again.
+        # The official files hold an unused residual unit, which is kept to be exported again.
         for name in ("first", "second"):
             shapes = {"kernel": (3, 3, self.features, self.features), "bias": (self.features,)}
             for kind, shape in shapes.items():

@@ -12,12 +12,12 @@ from croco_jax.models.patches import patch_grid, patchify
 from croco_jax.models.positions import Rotation
 from croco_jax.models.transformer import Transformer
 
-# Normalised images, and the indices of their visible patches or None for all.
+# Normalised images, and the indices of their visible patches, or None if nothing is masked.
 View = tuple[Float[Array, "b h w 3"], Int[Array, "b v"] | None]
 
 
 def _torch_bias(fan_in: int) -> nn.initializers.Initializer:
-    """PyTorch's default, which the official code leaves on the patch projection alone."""
+    """Returns PyTorch's default bias initialiser, which CroCo uses only for patch embedding."""
     bound = fan_in**-0.5
     return lambda key, shape, dtype=jnp.float32, *_: jax.random.uniform(
         key, shape, dtype, -bound, bound
@@ -25,7 +25,13 @@ def _torch_bias(fan_in: int) -> nn.initializers.Initializer:
 
 
 class Encoder(Transformer):
-    """CroCo's has no class token; those of MAE and DINOv2 have one, and a table of positions."""
+    """A ViT encoder. Masking drops patches before they are embedded, so they cost nothing.
+
+    Attributes:
+        patch_size: The side of a patch, in pixels.
+        class_token: Whether it has a class token. CroCo has none; MAE and DINOv2 have one, together
+            with a table of position embeddings.
+    """
 
     patch_size: int = 16
     class_token: bool = False
@@ -33,7 +39,7 @@ class Encoder(Transformer):
     def __call__(
         self, images: Float[Array, "b h w 3"], visible: Int[Array, "b v"] | None = None
     ) -> Float[Array, "b v d"]:
-        """Encodes the patches with the indices `visible`, or all, of normalised images."""
+        """Encodes the patches of normalised `images` with the indices `visible`, or all."""
         return self.encode_views([(images, visible)])[0]
 
     def encode_views(self, views: Sequence[View]) -> list[Float[Array, "b v d"]]:
@@ -43,7 +49,10 @@ class Encoder(Transformer):
     def layers(
         self, images: Float[Array, "b h w 3"], visible: Int[Array, "b v"] | None = None
     ) -> list[Float[Array, "b t d"]]:
-        """Each block's output, any class token first. Only the last has passed the final norm."""
+        """Returns each block's output, for the same arguments as `__call__`.
+
+        A class token comes first. Only the last output has passed the final norm.
+        """
         return [tokens for [tokens] in self._blocks([(images, visible)])]
 
     @nn.compact
@@ -62,8 +71,10 @@ class Encoder(Transformer):
             grid = patch_grid(images.shape[1:3], self.patch_size)
             tokens, rotation = self.place(embed(patches), table, grid, visible)
             if self.class_token:
-                first = jnp.broadcast_to(token.astype(self.dtype), (len(tokens), 1, self.width))
-                tokens = jnp.concatenate([first, tokens], axis=1)
+                class_tokens = jnp.broadcast_to(
+                    token.astype(self.dtype), (len(tokens), 1, self.width)
+                )
+                tokens = jnp.concatenate([class_tokens, tokens], axis=1)
             return tokens, rotation
 
         inputs, rotations = zip(*(embedded(*view) for view in views), strict=True)

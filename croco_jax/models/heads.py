@@ -1,4 +1,8 @@
-"""The other heads. Each takes every block's tokens, as grids, and the image's size."""
+"""The heads for fine-tuning, other than DPT: linear, ConvNeXt, relative pose and linear probe.
+
+A head is called with `blocks`, the tokens of every encoder and decoder block as grids [b, rows,
+columns, d], and with the image's `size` as (height, width). Its output is float32.
+"""
 
 from collections.abc import Sequence
 
@@ -15,7 +19,7 @@ from croco_jax.models.resampling import bilinear
 
 Blocks = Sequence[Float[Array, "b rows columns d"]]
 
-_SMALL = nn.initializers.truncated_normal(0.02)
+_SMALL_INIT = nn.initializers.truncated_normal(0.02)
 
 
 def _unfold(cells: Float[Array, "b r c k"], side: int) -> Float[Array, "b R C d"]:
@@ -24,18 +28,33 @@ def _unfold(cells: Float[Array, "b r c k"], side: int) -> Float[Array, "b R C d"
 
 
 class LinearHead(nn.Module):
-    """Each token gives the pixels of its own patch (arXiv:2210.10716, section 4.3)."""
+    """A linear layer from each token to the pixels of its patch (arXiv:2210.10716, section 4.3).
+
+    Attributes:
+        channels: The number of output channels.
+    """
 
     channels: int
 
     @nn.compact
     def __call__(self, blocks: Blocks, size: tuple[int, ...]) -> Float[Array, "b h w c"]:
+        """Returns a map of the image's size, from the last block's tokens."""
         side = size[0] // blocks[-1].shape[1]
-        return _unfold(output_layer(side**2 * self.channels, _SMALL, "patches")(blocks[-1]), side)
+        return _unfold(
+            output_layer(side**2 * self.channels, _SMALL_INIT, "patches")(blocks[-1]), side
+        )
 
 
 class ConvNextHead(nn.Module):
-    """Unfolds each token into `cells` x `cells` of `width` channels (arXiv:2204.01678)."""
+    """MultiMAE's segmentation head: ConvNeXt blocks on unfolded tokens (arXiv:2204.01678).
+
+    Attributes:
+        channels: The number of output channels.
+        width: The channels of the ConvNeXt blocks.
+        depth: The number of those blocks.
+        cells: Each token is unfolded into `cells` x `cells` features.
+        dtype: The type of the activations.
+    """
 
     channels: int
     width: int = 384
@@ -45,8 +64,9 @@ class ConvNextHead(nn.Module):
 
     @nn.compact
     def __call__(self, blocks: Blocks, size: tuple[int, ...]) -> Float[Array, "b h w c"]:
+        """Returns a map of the image's size, from the last block's tokens."""
         width, dtype = self.width, self.dtype
-        unfold = Dense(self.cells**2 * width, kernel_init=_SMALL, dtype=dtype, name="unfold")
+        unfold = Dense(self.cells**2 * width, kernel_init=_SMALL_INIT, dtype=dtype, name="unfold")
         x = _unfold(unfold(blocks[-1]), self.cells)
         for n in range(self.depth):
             spatial = Conv(
@@ -55,14 +75,20 @@ class ConvNextHead(nn.Module):
             x += Mlp(dtype=dtype, name=f"mlp_{n}")(
                 LayerNorm(dtype=dtype, name=f"norm_{n}")(spatial(x))
             )
-        return bilinear(output_layer(self.channels, _SMALL, "classes")(x), size)
+        return bilinear(output_layer(self.channels, _SMALL_INIT, "classes")(x), size)
 
 
 class PoseHead(nn.Module):
-    """Gives [R | t]. Its last layer adds to the identity, so training starts from no motion.
+    """An MLP on all tokens that regresses a relative pose.
+
+    Its last layer starts at zero and is added to the identity, so training starts from no motion.
 
     Attributes:
-        unit: Scales that layer. Motions far below 1 radian or metre would drown in its updates.
+        token_width: The channels to which each token is reduced before all are concatenated.
+        hidden: The width of the hidden layer.
+        unit: A factor on the last layer's output. Without it, that layer's updates would swamp
+            motions far below 1 radian or metre.
+        dtype: The type of the activations.
     """
 
     token_width: int = 64
@@ -72,6 +98,7 @@ class PoseHead(nn.Module):
 
     @nn.compact
     def __call__(self, blocks: Blocks, size: tuple[int, ...]) -> Float[Array, "b 3 4"]:
+        """Returns [R | t], in which R is the rotation nearest to the regressed matrix."""
         x = Dense(self.token_width, dtype=self.dtype, name="reduce")(blocks[-1])
         x = Dense(self.hidden, dtype=self.dtype, name="hidden")(x.reshape(len(x), -1))
         x = self.unit * output_layer(12, nn.initializers.zeros, "motion")(nn.relu(x))
@@ -80,15 +107,20 @@ class PoseHead(nn.Module):
 
 
 class ProbeHead(nn.Module):
-    """A batch norm without affine terms and a classifier, on the mean token (arXiv:2111.06377).
+    """A linear probe: a batch norm and a classifier on the mean token (arXiv:2111.06377).
 
-    It uses the batch's statistics when "batch_stats" is mutable.
+    The batch norm has no affine terms. It uses the batch's statistics when "batch_stats" is
+    mutable.
+
+    Attributes:
+        classes: The number of classes.
     """
 
     classes: int
 
     @nn.compact
     def __call__(self, blocks: Blocks, size: tuple[int, ...]) -> Float[Array, "b classes"]:
+        """Returns the class logits, from the last block's tokens."""
         norm = nn.BatchNorm(
             use_running_average=not self.is_mutable_collection("batch_stats"),
             momentum=0.9,

@@ -1,4 +1,4 @@
-"""Flax's basic layers, with their names and numbers, in forms that move and keep less memory."""
+"""Basic layers with Flax's parameter names, in forms that read and store less memory."""
 
 from collections.abc import Sequence
 
@@ -15,6 +15,7 @@ TORCH_KERNEL = nn.initializers.variance_scaling(1 / 3, "fan_in", "uniform")  # P
 
 
 def as_matrix(x: Float[Array, "*b d"]) -> Float[Array, "rows d"]:
+    """Flattens all axes of `x` but the last."""
     return x.reshape(-1, x.shape[-1])
 
 
@@ -33,10 +34,13 @@ def _add_bias_jvp(primals: tuple, tangents: tuple) -> tuple[Array, Array]:
 
 
 class Dense(nn.Dense):
+    """Flax's dense layer, computed as one 2D matrix product and initialised by Xavier's rule."""
+
     kernel_init: nn.initializers.Initializer = nn.initializers.xavier_uniform()
 
     @nn.compact
     def __call__(self, inputs: Array) -> Array:
+        """Applies the layer along the last axis of `inputs`."""
         shape = inputs.shape[-1], self.features
         kernel = self.param("kernel", self.kernel_init, shape, self.param_dtype)
         bias = jnp.zeros(shape[1:], self.param_dtype)
@@ -51,15 +55,19 @@ class Dense(nn.Dense):
 def output_layer(
     features: int, kernel_init: nn.initializers.Initializer, name: str = "out"
 ) -> Dense:
-    """Gives float32 whatever the model's type: bfloat16 would round 300 pixels to the nearest 2.
+    """Returns a dense layer of `features` outputs that are float32, whatever the model's type.
 
-    Its inputs may be rounded like any layer's, so that the product runs on the tensor cores.
+    bfloat16 would round 300 pixels to the nearest 2. The layer's inputs may still be rounded like
+    any layer's, so that the product runs on the tensor cores.
     """
     return Dense(features, kernel_init=kernel_init, dtype=jnp.float32, name=name)
 
 
 class Conv(nn.Conv):
-    """3x3 unless told, and padded alike on both sides, as "SAME" is not with a stride."""
+    """A convolution with PyTorch's kernel initialisation, by default 3x3 with a padding of 1.
+
+    The padding is the same on both sides, which "SAME" is not when there is a stride.
+    """
 
     kernel_size: int | Sequence[int] = (3, 3)
     padding: nn.linear.PaddingLike = 1
@@ -68,13 +76,17 @@ class Conv(nn.Conv):
 
 @jax.checkpoint
 def gelu(x: Array) -> Array:
-    """The exact one. JAX's goes by erfc, which takes several passes and keeps them all."""
+    """Returns the exact (erf) GELU, as in the official model.
+
+    JAX's goes through erfc, which takes several passes over memory and keeps their results.
+    cuBLASLt could fuse only the tanh approximation into the preceding matrix product.
+    """
     wide = x.astype(jnp.float32)
     return (wide * (0.5 + 0.5 * jax.lax.erf(wide * 0.5**0.5))).astype(x.dtype)
 
 
 def _mean_and_variance(wide: Array, axis: int, source_dtype: DTypeLike) -> tuple[Array, Array]:
-    """Returns both, with `axis` kept, for float32 values that were cast from `source_dtype`."""
+    """Returns the mean and variance along `axis`, of float32 values cast from `source_dtype`."""
     mean = wide.mean(axis, keepdims=True)
     if source_dtype == jnp.float32:
         return mean, jnp.square(wide - mean).mean(axis, keepdims=True)
@@ -84,11 +96,14 @@ def _mean_and_variance(wide: Array, axis: int, source_dtype: DTypeLike) -> tuple
 
 
 class LayerNorm(nn.Module):
+    """A layer norm that computes in float32 and returns `dtype`."""
+
     epsilon: float = 1e-6
     dtype: DTypeLike = jnp.float32
 
     @nn.compact
     def __call__(self, x: Array) -> Array:
+        """Normalises `x` along its last axis."""
         scale = self.param("scale", nn.initializers.ones, x.shape[-1:])
         bias = self.param("bias", nn.initializers.zeros, x.shape[-1:])
         rows = as_matrix(x).astype(jnp.float32)
@@ -100,13 +115,14 @@ class LayerNorm(nn.Module):
 
 
 class BatchNorm(nn.Module):
-    """PyTorch's, whose running variance is unbiased. It trains when "batch_stats" is mutable.
+    """A batch norm as in PyTorch, whose running variance is unbiased.
 
-    Under `jax.jit` its statistics are those of the whole batch, however that is split.
+    Under `jax.jit` its statistics are those of the whole batch, however that is sharded.
     """
 
     @nn.compact
     def __call__(self, x: Map) -> Map:
+        """Normalises `x`: in training mode if "batch_stats" is mutable, else by stored values."""
         shape, wide = x.shape[-1:], x.astype(jnp.float32)
         stored_mean = self.variable("batch_stats", "mean", jnp.zeros, shape)
         stored_variance = self.variable("batch_stats", "var", jnp.ones, shape)

@@ -1,4 +1,4 @@
-"""Images to rows of patches and back."""
+"""Normalising images, splitting them into patches and back, and masking patches."""
 
 import jax.numpy as jnp
 import numpy as np
@@ -9,18 +9,25 @@ IMAGENET_STD = np.array([0.229, 0.224, 0.225], np.float32)
 
 
 def normalize(images: ArrayLike) -> Float[Array, "*b 3"]:
-    """RGB in [0, 255] to the ImageNet statistics that every model here takes."""
+    """Normalises RGB `images` [..., 3] in [0, 255] by ImageNet's mean and standard deviation.
+
+    The result is float32, and is what every model here takes.
+    """
     return (jnp.asarray(images, jnp.float32) / 255 - IMAGENET_MEAN) / IMAGENET_STD
 
 
 def denormalize(images: Float[Array, "*b 3"]) -> Array:
-    """Back to uint8 RGB."""
+    """Converts normalised `images` [..., 3] back to uint8 RGB."""
     values = (images * IMAGENET_STD + IMAGENET_MEAN) * 255
     return jnp.clip(jnp.round(values), 0, 255).astype(jnp.uint8)
 
 
 def patch_grid(size: tuple[int, ...], patch_size: int) -> tuple[int, int]:
-    """Rows and columns of patches in an image of `size` (height, width)."""
+    """Returns the rows and columns of patches in an image of (height, width) `size`.
+
+    Raises:
+        ValueError: If a side is not a multiple of `patch_size`.
+    """
     height, width = size
     if height % patch_size or width % patch_size:
         raise ValueError(
@@ -30,14 +37,17 @@ def patch_grid(size: tuple[int, ...], patch_size: int) -> tuple[int, int]:
 
 
 def patchify(images: Float[Array, "b h w c"], patch_size: int) -> Float[Array, "b n k"]:
-    """Each patch is flattened as (row, column, channel)."""
+    """Splits `images` into square patches of `patch_size` pixels, in row-major order.
+
+    Each patch is flattened as (row, column, channel), so k = patch_size² * c.
+    """
     rows, columns = patch_grid(images.shape[1:3], patch_size)
     cells = images.reshape(len(images), rows, patch_size, columns, patch_size, -1)
     return cells.swapaxes(2, 3).reshape(len(images), rows * columns, -1)
 
 
 def normalized_patches(images: Array, patch_size: int) -> Float[Array, "b n k"]:
-    """Equals `patchify(normalize(images))`, but rearranges bytes instead of floats."""
+    """Returns `patchify(normalize(images), patch_size)`, but rearranges bytes and not floats."""
     mean, std = (np.tile(x, patch_size**2) for x in (IMAGENET_MEAN, IMAGENET_STD))
     return (patchify(images, patch_size).astype(jnp.float32) / 255 - mean) / std
 
@@ -45,11 +55,23 @@ def normalized_patches(images: Array, patch_size: int) -> Float[Array, "b n k"]:
 def unpatchify(
     patches: Float[Array, "b n k"], grid: tuple[int, int], patch_size: int
 ) -> Float[Array, "b h w c"]:
+    """Assembles `patches` into images, as the inverse of `patchify`.
+
+    Args:
+        patches: Flattened patches, in row-major order.
+        grid: Their rows and columns.
+        patch_size: The side of a patch, in pixels.
+    """
     rows, columns = grid
     cells = patches.reshape(len(patches), rows, columns, patch_size, patch_size, -1)
     return cells.swapaxes(2, 3).reshape(len(patches), rows * patch_size, columns * patch_size, -1)
 
 
 def hidden_mask(visible: Int[Array, "b v"], patches: int) -> Bool[Array, "b n"]:
-    """True for each patch whose index is not in `visible`."""
+    """Returns the boolean mask of the patches that masking hides.
+
+    Args:
+        visible: The indices of each image's visible patches.
+        patches: The number of patches in an image.
+    """
     return (visible[:, :, None] != jnp.arange(patches)).all(axis=1)

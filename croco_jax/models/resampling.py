@@ -1,6 +1,7 @@
-"""Resizing grids as PyTorch does. A float32 grid is never rounded, whatever the matmul precision.
+"""Bilinear and bicubic resizing in JAX, equal to PyTorch's `interpolate`.
 
-The weights are a matrix for each axis, which NumPy computes in float64 while tracing.
+The weights are a matrix for each axis, which NumPy computes in float64 while tracing. A float32
+grid is never rounded, whatever the matmul precision.
 """
 
 from collections.abc import Iterable
@@ -12,7 +13,10 @@ from jaxtyping import Array, Float
 
 
 def cubic_weights(old: int, new: int, offset: float = 0) -> Float[np.ndarray, "new old"]:
-    """With half-pixel centres, spaced as if there were `new + offset` of them."""
+    """Returns the matrix that resizes an axis from `old` to `new` cells bicubically.
+
+    Cell centres are at half pixels, and are spaced as if there were `new + offset` cells.
+    """
     # jax.image.resize has a = -0.5; the released weights are used with PyTorch's -0.75.
     a = -0.75
     centres = (np.arange(new)[:, None] + 0.5) * old / (new + offset) - 0.5
@@ -54,6 +58,7 @@ def _upsample(grid: Array, weights: Float[np.ndarray, "new old"], axis: int) -> 
 def bilinear(
     grid: Float[Array, "b h w c"], size: tuple[int, ...], align_corners: bool = False
 ) -> Float[Array, "b H W c"]:
+    """Resizes `grid` to (height, width) `size` bilinearly. `align_corners` is PyTorch's."""
     if grid.shape[1:3] == tuple(size):
         return grid
     sides = list(zip(grid.shape[1:3], size, strict=True))
@@ -66,6 +71,7 @@ def bilinear(
 def bicubic(
     grid: Float[Array, "b h w c"], size: tuple[int, ...], offset: float = 0
 ) -> Float[Array, "b H W c"]:
+    """Resizes `grid` to (height, width) `size` bicubically. See `cubic_weights` for `offset`."""
     if grid.shape[1:3] == tuple(size):
         return grid
     sides = zip(grid.shape[1:3], size, strict=True)

@@ -37,6 +37,15 @@ class _Block(nn.Module):
 
 
 class ResNet(nn.Module):
+    """A ResNet encoder.
+
+    Attributes:
+        depth: 18 or 50.
+        width: The channels of the first convolution.
+        dtype: The type of the activations.
+        remat: Whether the backward pass recomputes each block's activations.
+    """
+
     depth: int = 18
     width: int = 64
     dtype: DTypeLike = jnp.float32
@@ -44,7 +53,7 @@ class ResNet(nn.Module):
 
     @nn.compact
     def __call__(self, images: Map) -> list[Map]:
-        """Five maps, at 1/2 to 1/32 of the size."""
+        """Returns five feature maps, at 1/2 to 1/32 of the size of `images`."""
         maps = [nn.relu(_conv_and_norm(images.astype(self.dtype), self.width, 7, 2, "1"))]
         x = nn.max_pool(maps[0], (3, 3), (2, 2), ((1, 1), (1, 1)))
         block = nn.remat(_Block) if self.remat else _Block

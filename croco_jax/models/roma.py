@@ -1,7 +1,8 @@
 """RoMa, a dense matcher (arXiv:2305.15404).
 
-All that depends on one image is in `encode`, so that an image costs it once however many pairs it
-is in. Flows are absolute places: (x, y) in [-1, 1], from edge to edge.
+Everything that depends on one image alone is in `encode`, so it is computed once however many pairs
+the image is in. As in the official code, a "flow" here is a warp: the normalised coordinates of
+each pixel's match, (x, y) in [-1, 1] from edge to edge.
 """
 
 import math
@@ -14,7 +15,7 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, Float
 
 from croco_jax.models.blocks import Block
-from croco_jax.models.correlation import Places, cell_centres, local_correlation, sample
+from croco_jax.models.correlation import Coordinates, cell_centres, local_correlation, sample
 from croco_jax.models.encoder import Encoder
 from croco_jax.models.layers import TORCH_KERNEL, BatchNorm, Dense, Map, output_layer
 from croco_jax.models.patches import patch_grid
@@ -29,9 +30,13 @@ _ANCHORS, _BLOCKS, _TRAINED_SIDE = 64, 8, 560
 
 
 class Encoding(NamedTuple):
-    """Attributes:
-    coarse, fine: The projected features of each scale, for the two passes.
-    regressor: What the Gaussian process maps a feature's similarities to this image by.
+    """What RoMa computes from one image alone.
+
+    Attributes:
+        coarse: The projected features of each scale, for the first pass.
+        fine: Those for the second pass, at the higher resolution.
+        regressor: The Gaussian process's weights. Multiplying a feature's similarities to this
+            image by them gives its posterior mean.
     """
 
     coarse: dict[int, Map]
@@ -45,21 +50,34 @@ def _similarity(first: Map, second: Map) -> Float[Array, "b n m"]:
     return jnp.exp((jnp.matmul(a, b.mT, precision="highest") / (lengths + 1e-6) - 1) / 0.2)
 
 
-def flow_of_anchors(logits: Float[Array, "b h w anchors"]) -> Places:
-    """The mean of the best anchor and its neighbours, whose numbers wrap from row to row."""
+def flow_of_anchors(logits: Float[Array, "b h w anchors"]) -> Coordinates:
+    """Returns the warp that the anchors' `logits` stand for.
+
+    It is the softmax-weighted mean of the best anchor and its four neighbours. The neighbours'
+    indices wrap from row to row, as in the official code.
+    """
     side = math.isqrt(logits.shape[-1])
-    near = logits.argmax(axis=-1, keepdims=True) + jnp.array([-1, 0, 1, -side, side])
-    near = near.clip(0, side * side - 1)
-    weights = jax.nn.softmax(jnp.take_along_axis(logits, near, axis=-1))
+    neighbours = logits.argmax(axis=-1, keepdims=True) + jnp.array([-1, 0, 1, -side, side])
+    neighbours = neighbours.clip(0, side * side - 1)
+    weights = jax.nn.softmax(jnp.take_along_axis(logits, neighbours, axis=-1))
     centres = jnp.asarray(cell_centres((side, side))).reshape(-1, 2)
-    return (weights[..., None] * centres[near]).sum(axis=-2)
+    return (weights[..., None] * centres[neighbours]).sum(axis=-2)
 
 
-def finish(flow: Places, logits: Map, coarsest_logits: Map) -> tuple[Places, Float[Array, "b h w"]]:
-    """The warp and its certainty, which is 0 where it leaves the image."""
-    doubt = 0.5 * bilinear(coarsest_logits, flow.shape[1:3]).clip(max=0)
+def finish(
+    flow: Coordinates, logits: Map, coarsest_logits: Map
+) -> tuple[Coordinates, Float[Array, "b h w"]]:
+    """Returns the final warp, and its certainty in [0, 1], which is 0 where it leaves the image.
+
+    Args:
+        flow: The warp of the finest scale.
+        logits: The certainty logits of that scale.
+        coarsest_logits: The certainty logits of the coarsest scale. Half of their negative part is
+            subtracted from `logits`.
+    """
+    attenuation = 0.5 * bilinear(coarsest_logits, flow.shape[1:3]).clip(max=0)
     inside = (jnp.abs(flow) <= 1).all(axis=-1)
-    return flow.clip(-1, 1), jax.nn.sigmoid(logits - doubt)[..., 0] * inside
+    return flow.clip(-1, 1), jax.nn.sigmoid(logits - attenuation)[..., 0] * inside
 
 
 class _Projection(nn.Module):
@@ -76,7 +94,7 @@ class _Classifier(nn.Module):
 
     @nn.compact
     def __call__(self, x: Map) -> Map:
-        """A logit for each anchor, and then that of the certainty."""
+        """Returns a logit for each anchor, followed by that of the certainty."""
         tokens = x.reshape(len(x), -1, x.shape[-1]).astype(self.dtype)
         for index in range(5):
             block = Block(
@@ -95,10 +113,10 @@ class _WarpRefiner(nn.Module):
     radius: int
 
     @nn.compact
-    def __call__(self, first: Map, second: Map, flow: Places, gain: float) -> Map:
-        """Changes of x, y and the certainty's logit."""
-        moved = 1.25 * gain * (flow - cell_centres(flow.shape[1:3]))
-        embedded = output_layer(self.embedding, TORCH_KERNEL, "embed")(moved)
+    def __call__(self, first: Map, second: Map, flow: Coordinates, gain: float) -> Map:
+        """Returns the updates of x, y and the certainty's logit."""
+        displacement = 1.25 * gain * (flow - cell_centres(flow.shape[1:3]))
+        embedded = output_layer(self.embedding, TORCH_KERNEL, "embed")(displacement)
         parts = [first, sample(second, flow), embedded.astype(first.dtype)]
         if self.radius:
             parts.append(local_correlation(first, second, flow, self.radius))
@@ -110,17 +128,22 @@ class _WarpRefiner(nn.Module):
 
 
 class RoMa(nn.Module):
-    """Attributes:
-    encoder: DINOv2 ViT-L/14.
+    """The RoMa matcher: coarse matching of DINOv2 features, refined with VGG features.
+
+    Attributes:
+        encoder: DINOv2 ViT-L/14.
+        dtype: The type of the activations.
     """
 
     encoder: Encoder
     dtype: DTypeLike = jnp.float32
 
     def setup(self) -> None:
+        """Declares the submodules, which `encode` and `__call__` share."""
         self.vgg = Vgg(self.dtype)
         self.project = {str(s): _Projection(width) for s, (width, *_) in _SCALES.items()}
         self.refiner = {str(s): _WarpRefiner(*sizes) for s, (_, *sizes) in _SCALES.items()}
+        # The Fourier embedding of coordinates, which the Gaussian process regresses.
         self.places = Dense(_SCALES[16][0], dtype=jnp.float32, precision="highest")
         self.classifier = _Classifier(self.dtype, self.encoder.allow_cudnn)
 
@@ -128,7 +151,7 @@ class RoMa(nn.Module):
         return {scale: self.project[str(scale)](x) for scale, x in maps.items()}
 
     def encode(self, coarse: Map, fine: Map) -> Encoding:
-        """From normalised images at two sizes; 560x560 and 864x864 by default."""
+        """Encodes the same normalised images at two sizes; the official ones are 560 and 864."""
         grid = patch_grid(coarse.shape[1:3], self.encoder.patch_size)
         tokens = self.encoder(coarse).reshape(len(coarse), *grid, -1)
         maps = self._projected({16: tokens, **self.vgg(coarse)})
@@ -138,8 +161,8 @@ class RoMa(nn.Module):
         return Encoding(maps, self._projected(self.vgg(fine)), regressor)
 
     def _refine(
-        self, first: dict[int, Map], second: dict[int, Map], flow: Places, logits: Map
-    ) -> dict[int, tuple[Places, Map]]:
+        self, first: dict[int, Map], second: dict[int, Map], flow: Coordinates, logits: Map
+    ) -> dict[int, tuple[Coordinates, Map]]:
         height, width = first[1].shape[1:3]
         results, gain = {}, math.sqrt(height * width) / _TRAINED_SIDE
         for scale in sorted(first, reverse=True):
@@ -152,8 +175,10 @@ class RoMa(nn.Module):
         self.sow("intermediates", "refined", results)
         return results
 
-    def __call__(self, first: Encoding, second: Encoding) -> tuple[Places, Float[Array, "b h w"]]:
-        """Where each pixel of the first image lies in the second, and the certainty of that."""
+    def __call__(
+        self, first: Encoding, second: Encoding
+    ) -> tuple[Coordinates, Float[Array, "b h w"]]:
+        """Returns the warp from the `first` image to the `second`, and its certainty."""
         features = first.coarse[16]
         similarity = _similarity(features, second.coarse[16])
         mean = jnp.matmul(similarity, second.regressor, precision="highest").reshape(features.shape)

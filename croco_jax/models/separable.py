@@ -35,8 +35,11 @@ def _by_groups(x: Map, kernel: Float[Array, "5 5 1 c"]) -> Map:
 
 
 class Depthwise(nn.Module):
+    """A 5x5 depthwise convolution with a bias."""
+
     @nn.compact
     def __call__(self, x: Map) -> Map:
+        """Convolves each channel of `x` with its own kernel, with zero padding."""
         kernel = self.param("kernel", TORCH_KERNEL, (_SIDE, _SIDE, 1, x.shape[-1]))
         bias = self.param("bias", nn.initializers.zeros, x.shape[-1:])
         # XLA's grouped convolution is many times slower on a CPU than one loop over 25 shifts.
@@ -45,13 +48,20 @@ class Depthwise(nn.Module):
 
 
 class Separable(nn.Module):
-    """A 5x5 on each channel or, given a `width`, a 1x1; then batch norm, ReLU and a 1x1."""
+    """A 5x5 depthwise convolution, then batch norm, ReLU and a 1x1 convolution.
+
+    Attributes:
+        width: If given, a 1x1 convolution to this many channels replaces the depthwise one.
+    """
 
     width: int | None = None
 
     @nn.compact
     def __call__(self, x: Map, then: Dense | None = None) -> Map:
-        """`then` is a narrow layer that follows at once. The two are applied as one."""
+        """Applies the block to `x`, and after it the narrow linear layer `then`, if given.
+
+        That layer and the block's last convolution are multiplied into one, which saves work.
+        """
         first = (
             Dense(self.width, dtype=x.dtype, name="first")
             if self.width

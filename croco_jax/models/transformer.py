@@ -1,4 +1,4 @@
-"""What the encoder and the decoder share: their sizes and their way of placing tokens."""
+"""The base class of the encoder and the decoder: their sizes, blocks and position embeddings."""
 
 from collections.abc import Sequence
 from typing import Any, Literal
@@ -15,18 +15,26 @@ from croco_jax.models.positions import Grid, Rotation, resize_table, sine_cosine
 
 
 class Transformer(nn.Module):
-    """Base of a stack of blocks over a grid of patches.
+    """The base of a stack of transformer blocks over a grid of patches.
 
     Attributes:
-        positions: A sine-cosine table, kept in the collection "fixed"; a table that is trained;
-            or RoPE.
-        grid: Rows and columns of the table, which is resized for inputs of another grid.
-        grid_offset: Of that resizing. DINOv2's own code has 0.1, and `transformers` 0.
-        drop_path: The chance that an example skips a branch of the last block; that of earlier
-            blocks falls to 0. It acts only when there is a "dropout" key.
-        dtype: Of activations. Parameters are float32.
+        width: The channels of a token.
+        depth: The number of blocks.
+        heads: The number of attention heads.
+        mlp_ratio: The MLP's hidden width divided by `width`.
+        positions: The position embedding: a sine-cosine table, kept in the collection "fixed"; a
+            learned table; or RoPE.
+        rope_base: The base of RoPE's frequencies.
+        grid: The rows and columns of the table, which is resized for inputs with another grid.
+        grid_offset: The `offset` of that resizing. DINOv2's own code has 0.1, and `transformers` 0.
+        norm_epsilon: The epsilon of the layer norms.
+        layer_scale: Whether each branch has a learned gain per channel (LayerScale).
+        drop_path: The stochastic depth rate of the last block, which falls linearly to 0 at the
+            first. It acts only when there is a "dropout" key.
+        dtype: The type of the activations. Parameters are float32.
         allow_cudnn: Whether the target device has cuDNN's fused attention.
-        remat: Keeps only each block's input for the backward pass, which computes the rest again.
+        remat: Whether to keep only each block's input for the backward pass, which recomputes the
+            rest (gradient checkpointing).
     """
 
     width: int
@@ -48,7 +56,7 @@ class Transformer(nn.Module):
     def run_block(
         self, index: int, views: Sequence[tuple], normalize_reference: bool = True
     ) -> list[Tokens]:
-        """Runs block `index` on each of `views`, which are its arguments.
+        """Runs block `index` on each of `views`, which are tuples of `Block`'s arguments.
 
         The views share one cast of the kernels and are rematerialised together. Otherwise FSDP
         would gather the kernels, and reduce their gradients, for each view.
@@ -81,11 +89,12 @@ class Transformer(nn.Module):
 
     @nn.nowrap
     def final_norm(self) -> LayerNorm:
+        """Declares and returns the layer norm that follows the last block."""
         return LayerNorm(self.norm_epsilon, self.dtype, name="norm")
 
     @nn.nowrap
     def table(self) -> Float[Array, "rows columns d"] | None:
-        """Declares the table of positions, so call it once."""
+        """Declares and returns the position embeddings, or None for RoPE. Call it only once."""
 
         def initial(*_: object) -> Array:
             return jnp.asarray(sine_cosine_table(self.width, self.grid))
@@ -106,7 +115,14 @@ class Transformer(nn.Module):
         grid: Grid,
         indices: Int[Array, "b n"] | None = None,
     ) -> tuple[Tokens, Rotation | None]:
-        """Gives tokens the positions `indices` of `grid`, or all of them in order."""
+        """Adds position embeddings to tokens, or returns their RoPE rotations beside them.
+
+        Args:
+            tokens: The embedded patches.
+            table: The result of `table`.
+            grid: The rows and columns of patches in the whole image.
+            indices: The patch index of each token, or None if they are all patches in order.
+        """
         if table is None:
             rotation = Rotation.of_grid(grid, self.width // self.heads, self.rope_base)
             return tokens, rotation if indices is None else rotation.take(indices)

@@ -6,7 +6,7 @@ from jax.typing import DTypeLike
 
 from croco_jax.models.layers import BatchNorm, Conv, Map
 
-# For each stride: its width, and where torchvision's sequence of layers has its convolutions.
+# For each stride: its width, and the indices of its convolutions in torchvision's `Sequential`.
 STAGES = {
     1: (64, (0, 3)),
     2: (128, (7, 10)),
@@ -16,11 +16,13 @@ STAGES = {
 
 
 class Vgg(nn.Module):
+    """The VGG-19 encoder with batch norm, up to stride 8."""
+
     dtype: DTypeLike = jnp.float32
 
     @nn.compact
     def __call__(self, images: Map) -> dict[int, Map]:
-        """The last map of each stride, from normalised images."""
+        """Returns the last feature map at each of the strides 1 to 8, for normalised `images`."""
         maps: dict[int, Map] = {}
         x = images.astype(self.dtype)
         for stride, (width, layers) in STAGES.items():

@@ -1,1 +1,1 @@
-"""Checkpoints and the names that other frameworks give to the same parameters."""
+"""Model weights in and out: Orbax checkpoints, PyTorch files, name tables and downloads."""

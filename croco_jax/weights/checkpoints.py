@@ -1,8 +1,8 @@
-"""A model as it comes out of any file or folder.
+"""Orbax checkpoints, and `SavedModel`, the form in which weights from any source are read.
 
-Orbax checkpoints: `<run>/checkpoints/<step>/{variables,optimizer,about}`.
-
-A step's folder holds the config too, so it is a whole model wherever it is copied.
+A checkpoint is the folder `<run>/checkpoints/<step>/`, with the items `variables`, `optimizer` and
+`about` (JSON metadata). The metadata holds the config, so a step's folder is a whole model wherever
+it is copied.
 """
 
 import contextlib
@@ -18,22 +18,26 @@ import orbax.checkpoint as ocp
 from croco_jax.errors import InputError, RunError
 from croco_jax.utils import buckets, files, host
 
-EXPORT_FORMAT = 1
-OURS = "croco_jax"  # In an exported file, the entry for what the official layout cannot say.
+FORMAT = 1  # The format version of checkpoints.
+FOLDER = "checkpoints"
+_COMMITTED = "commit_success.txt"  # The last file that Orbax writes of a step.
+
+EXPORT_FORMAT = 1  # The format version of exported files.
+OURS = "croco_jax"  # An export's key for the metadata that the official layout has no place for.
 
 
 class SavedModel(NamedTuple):
-    """Not yet checked against its own architecture.
+    """A model's config and variables as read from storage, not yet checked against each other.
 
     Attributes:
-        config: The `model` and `task` sections. An encoder alone has no decoder, and of `task`
-            only the `image_size`.
-        variables: Flax collections of NumPy arrays.
-        step: Of the run that it comes from.
-        unplaced: Names of tensors in the file that no model here has.
-        trained_on: The encoded ids of the images that it, and the models that it started from,
-            trained on. None for official weights, and for those of release 0.4.0.
-        training_data: A run's datasets and their fingerprints, in words.
+        config: The `model` and `task` sections. For an encoder alone, the decoder is None and
+            `task` has at most the `image_size`.
+        variables: The Flax collections, as NumPy arrays.
+        step: The training step, if it comes from a checkpoint.
+        unplaced: The names of the file's tensors that no name table maps to a variable.
+        trained_on: The encoded ids of the images that it, and the models that it was warm-started
+            from, trained on. None for official weights, and for those of release 0.4.0.
+        training_data: A description of the run's datasets, with their fingerprints.
     """
 
     config: dict[str, Any]
@@ -44,13 +48,9 @@ class SavedModel(NamedTuple):
     training_data: str = ""
 
 
-FORMAT = 1
-FOLDER = "checkpoints"
-_COMMITTED = "commit_success.txt"  # The last file that Orbax writes of a step.
-
-
 @contextlib.contextmanager
 def _reading(folder: Path) -> Iterator[None]:
+    """Turns any failure to read the checkpoint `folder` into an `InputError`."""
     try:
         yield
     except InputError:
@@ -63,18 +63,22 @@ def _reading(folder: Path) -> Iterator[None]:
 
 
 def check_folder(run: Path | str) -> None:
-    # Orbax reads the path as a glob pattern, and then saves unreadable checkpoints without a word.
+    """Refuses a `run` folder whose path has a character that Orbax would misread."""
+    # Orbax reads the path as a glob pattern, and then silently saves unreadable checkpoints.
     # It also reads a bucket's path as a URL, and drops what follows a # or a ?.
     names = [run] if buckets.is_bucket_path(run) else [Path(run).absolute(), Path(run).resolve()]
-    for sign in "[#?*" if buckets.is_bucket_path(run) else "[":
-        if any(sign in str(name) for name in names):
+    for character in "[#?*" if buckets.is_bucket_path(run) else "[":
+        if any(character in str(name) for name in names):
             raise InputError(
-                f"{names[0]}: checkpoints cannot be saved under a path with '{sign}' in it"
+                f"{names[0]}: checkpoints cannot be saved under a path with '{character}' in it"
             )
 
 
 def saved_steps(run: Path) -> list[int]:
-    """Only finished ones. Orbax renames a finished local step, and marks one in a bucket."""
+    """Returns the steps of a run's finished checkpoints, in increasing order.
+
+    Orbax renames a local step's folder when it is finished, and marks one in a bucket with a file.
+    """
     entries = files.list_folder(run / FOLDER) if (run / FOLDER).is_dir() else []
     steps = [entry for entry in entries if entry.name.isdecimal()]
     if buckets.is_bucket_path(run):
@@ -84,32 +88,38 @@ def saved_steps(run: Path) -> list[int]:
 
 
 def latest(run: Path) -> Path | None:
-    """The folder of the run's last checkpoint."""
+    """Returns the folder of a run's latest checkpoint, or None if it has none."""
     steps = saved_steps(run)
     return run / FOLDER / str(steps[-1]) if steps else None
 
 
 def read_metadata(folder: Path) -> dict[str, Any]:
+    """Reads the JSON metadata of the checkpoint `folder`, and checks its format version."""
     with _reading(folder):
-        about = files.read_json(folder / "about" / "metadata")
-    files.check_format(folder, about, FORMAT)
-    return about
+        metadata = files.read_json(folder / "about" / "metadata")
+    files.check_format(folder, metadata, FORMAT)
+    return metadata
 
 
 def read_run(path: Path) -> SavedModel:
-    """The latest step of a run's folder, or the step whose folder is given."""
+    """Reads the model of a checkpoint. `path` is a step's folder, or a run's for its latest."""
     last = latest(path)
     folder = files.absolute(last or path)
     if not last and not (folder / "about").is_dir():
         raise InputError(f"{path}: is neither a run's folder with a checkpoint nor a step in one")
-    about = read_metadata(folder)
+    metadata = read_metadata(folder)
     with _reading(folder), ocp.PyTreeCheckpointer() as reader:
         shapes = reader.metadata(folder / "variables").item_metadata.tree
         # As NumPy arrays, because the devices that saved them may not be here.
         as_numpy = jax.tree.map(lambda _: ocp.RestoreArgs(restore_type=np.ndarray), shapes)
         variables = reader.restore(folder / "variables", restore_args=as_numpy)
-    data = about.get("trained_on"), about.get("data", {}).get("data.path", "")
-    return SavedModel(about["config"], variables, about["step"], (), *data)
+    return SavedModel(
+        metadata["config"],
+        variables,
+        metadata["step"],
+        trained_on=metadata.get("trained_on"),
+        training_data=metadata.get("data", {}).get("data.path", ""),
+    )
 
 
 def _validation_loss(metrics: dict[str, float]) -> float:
@@ -117,7 +127,15 @@ def _validation_loss(metrics: dict[str, float]) -> float:
 
 
 class Checkpoints:
-    """Saves in the background. Keeps the `last` few, one `every` so many steps, and the best."""
+    """The checkpoints of one run, which are saved in the background.
+
+    The checkpoint with the lowest validation loss is always kept.
+
+    Args:
+        run: The run's folder.
+        last: How many of the latest checkpoints to keep.
+        every: An interval in steps at which checkpoints are kept too, or None.
+    """
 
     def __init__(self, run: Path, last: int, every: int | None):
         policies = ocp.checkpoint_managers
@@ -148,7 +166,15 @@ class Checkpoints:
         about: dict[str, Any],
         validation_loss: float | None,
     ) -> None:
-        """Returns once the arrays are copied, so that they may be donated to the next step."""
+        """Starts a save, and returns once the arrays are copied and may be donated.
+
+        Args:
+            step: The number of training steps done.
+            variables: The model's Flax collections.
+            optimizer: The optimiser's state.
+            about: The metadata to store as JSON, which includes the config.
+            validation_loss: The loss by which the best checkpoint is chosen, if there is one.
+        """
         items = ocp.args.Composite(
             variables=ocp.args.StandardSave(variables),
             optimizer=ocp.args.StandardSave(optimizer),
@@ -164,7 +190,10 @@ class Checkpoints:
             self._manager.check_for_errors()
 
     def restore(self, step: int, variables: Any, optimizer: Any) -> tuple[Any, Any]:
-        """Takes trees of shapes with shardings, and gives trees of arrays laid out so."""
+        """Returns the variables and the optimiser's state that were saved at `step`.
+
+        `variables` and `optimizer` are trees of shapes with shardings, which the results follow.
+        """
         items = ocp.args.Composite(
             variables=ocp.args.StandardRestore(variables),
             optimizer=ocp.args.StandardRestore(optimizer),
@@ -174,7 +203,7 @@ class Checkpoints:
         return restored["variables"], restored["optimizer"]
 
     def close(self) -> None:
-        """Waits for the save in progress."""
+        """Waits for the save in progress, and closes the manager."""
         with self._writing():
             self._manager.close()
 

@@ -1,8 +1,8 @@
-"""Working out the arguments of the official `CroCoNet` that a file was made with.
+"""Reading and writing the official PyTorch files of CroCo, CroCo-Stereo and CroCo-Flow.
 
-What the official stereo and flow files have beside a CroCo model: `args`, and a DPT head.
-
-The official CroCo layout, in and out.
+A file holds a state dict and may state the arguments of the official constructor, `CroCoNet`. What
+it does not state is inferred from the tensors' shapes, or given by the user. The stereo and flow
+files also have a DPT head, and the training script's `args`.
 """
 
 import ast
@@ -23,6 +23,7 @@ from croco_jax.weights.checkpoints import EXPORT_FORMAT, OURS, SavedModel
 from croco_jax.weights.name_tables import Arrays
 from croco_jax.weights.tensor_files import TensorFile
 
+# The arguments of `CroCoNet` that are supported, with its defaults.
 DEFAULTS = {
     "img_size": 224,
     "patch_size": 16,
@@ -37,12 +38,35 @@ DEFAULTS = {
     "norm_im2_in_dec": True,
     "pos_embed": "cosine",
 }
-# The heads of the released stacks, by width and depth. Shapes do not tell them.
-_HEADS = {"enc": {(768, 12): 12, (1024, 24): 16}, "dec": {(512, 8): 16, (768, 12): 12}}
+# The attention heads of the released models, by width and depth. Shapes do not reveal them.
+_RELEASED_HEAD_COUNTS = {
+    "enc": {(768, 12): 12, (1024, 24): 16},
+    "dec": {(512, 8): 16, (768, 12): 12},
+}
+# The keys of an encoder's or decoder's config, and the suffixes of `CroCoNet`'s arguments for them.
+_STACK_KWARGS = {"width": "embed_dim", "depth": "depth", "heads": "num_heads"}
+# The task settings that go with official pre-trained weights.
+_OFFICIAL_TASK = {
+    "name": "completion",
+    "crop_ratio": 224 / 256,
+    "color_jitter": 0.4,
+    "swap_views": False,
+    "flip": False,
+    "recolor": False,
+}
+_DECODER_TABLE = "dec_pos_embed"
+
+_DPT_PREFIX = "head.dpt."
+_SCALE_OF_CRITERION = {
+    "LaplacianLoss": "unbounded",
+    "LaplacianLossBounded": "bounded",
+    "LaplacianLossBounded2": "log_bounded",
+}
+_TILE_CONF_MODE = re.compile(r"conf_exp(?:beta([\d.]+)|sigmoid_([\d.]+)_([\d.]+))")
 
 
 def _parse_call(path: Path, text: str) -> dict[str, Any]:
-    """The keywords of a constructor call such as "CroCoNet(enc_depth=24)", without running it."""
+    """Returns the keywords of a call such as "CroCoNet(enc_depth=24)", without running it."""
     call: Any = None
     with contextlib.suppress(SyntaxError, ValueError, RecursionError, MemoryError):
         call = ast.parse(text[:10_000].strip(), mode="eval").body
@@ -62,7 +86,8 @@ def _parse_call(path: Path, text: str) -> dict[str, Any]:
     return keywords
 
 
-def _stated(path: Path, extras: Mapping[str, Any]) -> dict[str, Any] | None:
+def _stated_kwargs(path: Path, extras: Mapping[str, Any]) -> dict[str, Any] | None:
+    """Returns the arguments of `CroCoNet` that a file states, or None if it states none."""
     args = extras.get("args")
     if isinstance(extras.get("croco_kwargs"), Mapping):
         return dict(extras["croco_kwargs"])
@@ -73,46 +98,46 @@ def _stated(path: Path, extras: Mapping[str, Any]) -> dict[str, Any] | None:
     return None
 
 
-def _measured(tensors: Arrays) -> dict[str, Any]:
-    """What shapes tell."""
+def _kwargs_from_shapes(tensors: Arrays) -> dict[str, Any]:
+    """Returns the arguments of `CroCoNet` that the tensors' names and shapes determine."""
 
     def depth(stack: str) -> int:
         return sum(bool(re.fullmatch(rf"{stack}_blocks\.\d+\.norm1\.weight", n)) for n in tensors)
 
     width, _, patch_size, _ = tensors["patch_embed.proj.weight"].shape
-    found: dict[str, Any] = {
+    kwargs: dict[str, Any] = {
         "patch_size": patch_size,
         "enc_embed_dim": width,
         "enc_depth": depth("enc"),
     }
     if "decoder_embed.weight" in tensors:
-        found |= {"dec_embed_dim": len(tensors["decoder_embed.weight"]), "dec_depth": depth("dec")}
+        kwargs |= {"dec_embed_dim": len(tensors["decoder_embed.weight"]), "dec_depth": depth("dec")}
     if "dec_blocks.0.cross_attn.projq.weight" in tensors:
-        found["norm_im2_in_dec"] = "dec_blocks.0.norm_y.weight" in tensors
+        kwargs["norm_im2_in_dec"] = "dec_blocks.0.norm_y.weight" in tensors
     if "enc_pos_embed" in tensors or "dec_pos_embed" in tensors:
-        found["pos_embed"] = "cosine"
-    return found
+        kwargs["pos_embed"] = "cosine"
+    return kwargs
 
 
-def _usual(tensors: Arrays, measured: dict[str, Any]) -> dict[str, Any]:
-    """What is safe to assume of a file that states nothing."""
+def _assumed_kwargs(tensors: Arrays, from_shapes: dict[str, Any]) -> dict[str, Any]:
+    """Returns the arguments of `CroCoNet` that are safe to assume if a file states none."""
     hidden = len(tensors["enc_blocks.0.mlp.fc1.weight"])
-    usual = {
+    assumed = {
         "mask_ratio": 0.9,
         "norm_im2_in_dec": True,
-        "mlp_ratio": hidden / measured["enc_embed_dim"],
+        "mlp_ratio": hidden / from_shapes["enc_embed_dim"],
     }
     if "enc_pos_embed" not in tensors:
-        usual["img_size"] = 14 * measured["patch_size"]
+        assumed["img_size"] = 14 * from_shapes["patch_size"]
     elif (side := math.isqrt(len(tensors["enc_pos_embed"]))) ** 2 == len(tensors["enc_pos_embed"]):
-        usual["img_size"] = side * measured["patch_size"]
-    if "dec_depth" not in measured:  # An encoder alone.
-        usual |= {key: value for key, value in DEFAULTS.items() if key.startswith("dec_")}
-    for stack, released in _HEADS.items():
-        size = measured.get(f"{stack}_embed_dim", 0), measured.get(f"{stack}_depth", 0)
+        assumed["img_size"] = side * from_shapes["patch_size"]
+    if "dec_depth" not in from_shapes:  # An encoder alone.
+        assumed |= {key: value for key, value in DEFAULTS.items() if key.startswith("dec_")}
+    for stack, released in _RELEASED_HEAD_COUNTS.items():
+        size = from_shapes.get(f"{stack}_embed_dim", 0), from_shapes.get(f"{stack}_depth", 0)
         if size in released:
-            usual[f"{stack}_num_heads"] = released[size]
-    return usual
+            assumed[f"{stack}_num_heads"] = released[size]
+    return assumed
 
 
 def resolve_kwargs(
@@ -122,32 +147,35 @@ def resolve_kwargs(
     given: Mapping[str, Any],
     fallback: Mapping[str, Any],
 ) -> dict[str, Any]:
-    """Every key of `DEFAULTS`.
+    """Returns a value for every argument in `DEFAULTS`, or raises if one cannot be determined.
 
     Args:
-        path: For messages.
-        tensors: The state dict.
-        extras: What the file holds beside it.
-        given: The user's settings, which must agree with what the file says.
-        fallback: Used for what nothing else tells.
+        path: The file, for messages.
+        tensors: Its state dict.
+        extras: What it holds beside the state dict.
+        given: The user's arguments. They must agree with the file, except `mask_ratio` and
+            `img_size`.
+        fallback: The arguments to use where nothing else determines one.
     """
-    stated, measured = _stated(path, extras), _measured(tensors)
-    for origin, values in (("the file's", stated or {}), ("the", given)):
+    stated, from_shapes = _stated_kwargs(path, extras), _kwargs_from_shapes(tensors)
+    for whose, values in (("the file's", stated or {}), ("the", given)):
         if unknown := values.keys() - DEFAULTS.keys():
             raise InputError(
-                f"{path}: {origin} setting {min(map(str, unknown))} is not supported; "
+                f"{path}: {whose} setting {min(map(str, unknown))} is not supported; "
                 f"these are: {', '.join(DEFAULTS)}"
             )
-    said = {} if stated is None else DEFAULTS | stated
-    for key, value in measured.items():
-        if said.get(key, value) != value:
-            raise InputError(f"{path}: says {key}={said[key]!r}, but its tensors have {value!r}")
-    known = said | measured
+    declared = {} if stated is None else DEFAULTS | stated
+    for key, value in from_shapes.items():
+        if declared.get(key, value) != value:
+            raise InputError(
+                f"{path}: says {key}={declared[key]!r}, but its tensors have {value!r}"
+            )
+    known = declared | from_shapes
     for key, value in given.items():
         # These two change how the weights are used, not what they mean.
         if key not in ("mask_ratio", "img_size") and known.get(key, value) != value:
             raise InputError(f"{path}: has {key}={known[key]!r}, not {value!r}")
-    kwargs = {**fallback, **_usual(tensors, measured), **known, **given}
+    kwargs = {**fallback, **_assumed_kwargs(tensors, from_shapes), **known, **given}
     if missing := [key for key in DEFAULTS if key not in kwargs]:
         examples = [f"{key}={'RoPE100' if key == 'pos_embed' else 'N'}" for key in missing]
         raise InputError(
@@ -157,45 +185,41 @@ def resolve_kwargs(
     return kwargs
 
 
-_DPT = "head.dpt."
-_SCALES = {
-    "LaplacianLoss": "unbounded",
-    "LaplacianLossBounded": "bounded",
-    "LaplacianLossBounded2": "log_bounded",
-}
-_WEIGHTING = re.compile(r"conf_exp(?:beta([\d.]+)|sigmoid_([\d.]+)_([\d.]+))")
-
-
 def is_stereoflow(args: Any) -> bool:
+    """Tells whether a file's `args` are those of the official stereo and flow training script."""
     return isinstance(args, Mapping) and args.get("task") in ("stereo", "flow")
 
 
 def stereoflow_task(path: Path, args: Mapping[str, Any]) -> dict[str, Any]:
+    """Converts the official `args` in the file `path` to the `task` section of a config."""
     criterion = str(args["criterion"]).partition("(")[0].strip()
-    weighting = _WEIGHTING.fullmatch(str(args["tile_conf_mode"]))
-    if criterion not in (*_SCALES, "L1Loss") or not weighting:
+    weighting = _TILE_CONF_MODE.fullmatch(str(args["tile_conf_mode"]))
+    if criterion not in (*_SCALE_OF_CRITERION, "L1Loss") or not weighting:
         raise InputError(
             f"{path}: its criterion {criterion!r} or its tile_conf_mode "
             f"{args['tile_conf_mode']!r} is none of the official ones"
         )
     return {
         "name": args["task"],
-        "loss": "laplacian" if criterion in _SCALES else "l1",
-        "scale": _SCALES.get(criterion, "unbounded"),
+        "loss": "laplacian" if criterion in _SCALE_OF_CRITERION else "l1",
+        "scale": _SCALE_OF_CRITERION.get(criterion, "unbounded"),
         "sharpness": float(weighting[1] or weighting[2]),
         "saturation": weighting[3] and float(weighting[3]),
     }
 
 
 def stereoflow_args(task: Mapping[str, Any], croco_args: dict[str, Any]) -> dict[str, Any] | None:
-    """None for a task that the official test script would run wrongly."""
+    """Returns the official `args` for a `task` section and the `CroCoNet` arguments `croco_args`.
+
+    The result is None for a task that the official test script would run wrongly.
+    """
     if (
         task["name"] not in ("stereo", "flow")
         or task["loss"] != "laplacian"
         or task.get("unit", 1) != 1
     ):
         return None
-    criterion = next(name for name, scale in _SCALES.items() if scale == task["scale"])
+    criterion = next(name for name, scale in _SCALE_OF_CRITERION.items() if scale == task["scale"])
     sharpness, saturation = task["sharpness"], task["saturation"]
     weighting = f"sigmoid_{sharpness:g}_{saturation:g}" if saturation else f"beta{sharpness:g}"
     return {
@@ -208,58 +232,51 @@ def stereoflow_args(task: Mapping[str, Any], croco_args: dict[str, Any]) -> dict
 
 
 def stereoflow_head(tensors: Arrays) -> dict[str, Any]:
-    widths = [len(tensors[f"{_DPT}act_{n}_postprocess.0.weight"]) for n in (1, 2, 3, 4)]
+    """Returns the `model.head` section for the official DPT head in the state dict `tensors`."""
+    widths = [len(tensors[f"{_DPT_PREFIX}act_{n}_postprocess.0.weight"]) for n in (1, 2, 3, 4)]
     features, last = (
-        len(tensors[f"{_DPT}{name}.weight"]) for name in ("scratch.layer1_rn", "head.2")
+        len(tensors[f"{_DPT_PREFIX}{name}.weight"]) for name in ("scratch.layer1_rn", "head.2")
     )
     return {"kind": "dpt", "widths": widths, "features": features, "last": last}
 
 
 def is_official_head(model: Mapping[str, Any]) -> bool:
-    """Whether the official head can be this model's, given the channels that its tensors have."""
+    """Tells whether the official DPT head can express the head of a config's `model` section.
+
+    The channel counts are not checked, because they are taken from the tensors.
+    """
     head, decoder = model["head"], model["decoder"]
     depths = model["encoder"]["depth"], decoder["depth"] if decoder else 0
-    usual = dpt.default_taps(*depths)
+    default_taps = dpt.default_taps(*depths)
     return (
         (head["kind"], model["patch_size"]) == ("dpt", 16)
-        and tuple(head.get("taps") or usual) == usual
+        and tuple(head.get("taps") or default_taps) == default_taps
         and (depths[1] in (8, 12, 24) if decoder else depths[0] >= 4)
     )
 
 
 def head_aliases(tensors: Arrays) -> Arrays:
-    """The second names under which the official head registers some of its layers."""
+    """Returns the DPT tensors that the official head registers twice, under their second names."""
     forms = {
         r"act_(\d)_postprocess": "act_postprocess.{}",
         r"scratch\.layer(\d)_rn": "scratch.layer_rn.{}",
     }
     return {
-        _DPT + form.format(int(match[1]) - 1) + match[2]: tensor
+        _DPT_PREFIX + form.format(int(match[1]) - 1) + match[2]: tensor
         for name, tensor in tensors.items()
         for pattern, form in forms.items()
-        if (match := re.fullmatch(rf"{re.escape(_DPT)}{pattern}(\..+)", name))
+        if (match := re.fullmatch(rf"{re.escape(_DPT_PREFIX)}{pattern}(\..+)", name))
     }
 
 
-_DECODER_TABLE = "dec_pos_embed"
-_STACK = {"width": "embed_dim", "depth": "depth", "heads": "num_heads"}
-_OFFICIAL_TASK = {
-    "name": "completion",
-    "crop_ratio": 224 / 256,
-    "color_jitter": 0.4,
-    "swap_views": False,
-    "flip": False,
-    "recolor": False,
-}
-
-
 def grid_of(config: Mapping[str, Any]) -> tuple[int, int]:
+    """Returns the rows and columns of patches at a config's image size."""
     (height, width), patch_size = config["task"]["image_size"], config["model"]["patch_size"]
     return height // patch_size, width // patch_size
 
 
 def model_kwargs(model: Mapping[str, Any]) -> dict[str, Any]:
-    """The arguments of `CroCoNet` that a config's `model` section decides."""
+    """Returns the arguments of `CroCoNet` that a config's `model` section determines."""
     base = str(model["rope_base"]).removesuffix(".0")
     kwargs = {
         "patch_size": model["patch_size"],
@@ -267,28 +284,30 @@ def model_kwargs(model: Mapping[str, Any]) -> dict[str, Any]:
         "pos_embed": f"RoPE{base}" if model["positions"] == "rope" else "cosine",
     }
     for prefix, stack in (("enc", model["encoder"]), ("dec", model["decoder"])):
-        kwargs |= {f"{prefix}_{theirs}": stack[ours] for ours, theirs in _STACK.items() if stack}
+        if stack:
+            kwargs |= {f"{prefix}_{suffix}": stack[key] for key, suffix in _STACK_KWARGS.items()}
     if model["decoder"] and not model["decoder"].get("normalize_reference", True):
         kwargs["norm_im2_in_dec"] = False
     return kwargs
 
 
-def _config(
+def _make_config(
     path: Path, kwargs: dict[str, Any], content: TensorFile, standardized: bool
 ) -> dict[str, Any]:
-    ours = content.extras.get(OURS, {"format": EXPORT_FORMAT})
-    files.check_format(path, ours, EXPORT_FORMAT)
+    """Returns the `model` and `task` sections for a file and its resolved `CroCoNet` arguments."""
+    metadata = content.extras.get(OURS, {"format": EXPORT_FORMAT})
+    files.check_format(path, metadata, EXPORT_FORMAT)
     rope = re.fullmatch(r"RoPE(\d[\d.e+]*)", str(kwargs["pos_embed"]))
     if not rope and kwargs["pos_embed"] != "cosine":
         raise InputError(
             f"{path}: pos_embed={kwargs['pos_embed']!r} is not 'cosine' or like 'RoPE100'"
         )
     encoder, decoder = (
-        {key: kwargs[f"{prefix}_{theirs}"] for key, theirs in _STACK.items()}
+        {key: kwargs[f"{prefix}_{suffix}"] for key, suffix in _STACK_KWARGS.items()}
         for prefix in ("enc", "dec")
     )
     decoder |= {
-        "kind": ours.get("decoder", "cross"),
+        "kind": metadata.get("decoder", "cross"),
         "normalize_reference": kwargs["norm_im2_in_dec"],
     }
     model = {
@@ -296,20 +315,18 @@ def _config(
         "positions": "rope" if rope else "cosine",
         "rope_base": float(rope[1]) if rope else 100.0,
         "mlp_ratio": kwargs["mlp_ratio"],
-        "encoder": encoder | {"family": ours.get("encoder", "croco")},
+        "encoder": encoder | {"family": metadata.get("encoder", "croco")},
         "decoder": decoder if "decoder_embed.weight" in content.tensors else None,
     }
     size = kwargs["img_size"]
     task = {"image_size": [size, size] if isinstance(size, int) else list(size)}
-    if ours.get("head"):
-        model["head"], task = ours["head"], ours["task"] | task
+    if metadata.get("head"):
+        model["head"], task = metadata["head"], metadata["task"] | task
     elif is_stereoflow(args := content.extras.get("args", {})):
-        model["head"], task = (
-            stereoflow_head(content.tensors),
-            stereoflow_task(path, args) | task,
-        )
+        model["head"] = stereoflow_head(content.tensors)
+        task = stereoflow_task(path, args) | task
     elif model["decoder"]:
-        task = _OFFICIAL_TASK | ours.get("task", {}) | task
+        task = _OFFICIAL_TASK | metadata.get("task", {}) | task
         task |= {
             "mask_ratio": kwargs["mask_ratio"],
             "target": "standardized" if standardized else "pixels",
@@ -317,16 +334,22 @@ def _config(
     return {"model": model, "task": task}
 
 
-def _table(config: Mapping[str, Any]) -> name_tables.Table:
-    return (name_tables.downstream if config["model"].get("head") else name_tables.croco)(
-        grid_of(config)
-    )
+def _name_table(config: Mapping[str, Any]) -> name_tables.Table:
+    table = name_tables.downstream if config["model"].get("head") else name_tables.croco
+    return table(grid_of(config))
 
 
 def read(
     path: Path, content: TensorFile, given: Mapping[str, Any], fallback: Mapping[str, Any]
 ) -> SavedModel:
-    """`given` and `fallback` are arguments of `CroCoNet`; `given` may also have `norm_pix_loss`."""
+    """Converts the content of an official or exported file to a model.
+
+    Args:
+        path: The file, for messages.
+        content: Its tensors and metadata.
+        given: The user's arguments of `CroCoNet`, and optionally `norm_pix_loss`.
+        fallback: The arguments of `CroCoNet` to use where nothing else determines one.
+    """
     tensors, extras = content
     if "timm_kwargs" in extras:
         raise InputError(f"{path}: is an encoder for timm, which only timm loads")
@@ -343,13 +366,12 @@ def read(
             stated = extras.get("args", {}).get("norm_pix_loss", True)
         standardized = bool(given.pop("norm_pix_loss", stated))
         kwargs = resolve_kwargs(path, tensors, extras, given, fallback)
-        config = _config(path, kwargs, content, standardized)
-        repeated = {
-            *head_aliases(tensors),
-            *[_DECODER_TABLE] * (not config["model"]["decoder"]),
-        }
-        distinct = {name: tensor for name, tensor in tensors.items() if name not in repeated}
-        variables, unplaced = name_tables.from_torch(distinct, _table(config))
+        config = _make_config(path, kwargs, content, standardized)
+        ignored = set(head_aliases(tensors))
+        if not config["model"]["decoder"]:
+            ignored.add(_DECODER_TABLE)
+        used = {name: tensor for name, tensor in tensors.items() if name not in ignored}
+        variables, unplaced = name_tables.from_torch(used, _name_table(config))
     except InputError:
         raise
     except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError) as error:
@@ -362,7 +384,7 @@ def read(
 
 
 def has_official_class(config: Mapping[str, Any]) -> bool:
-    """Whether the official code has a class that can be this model."""
+    """Tells whether the official code has a class that can load the model of `config`."""
     model = config["model"]
     decoder, head = model["decoder"], model.get("head")
     if model["encoder"].get("family") not in (None, "croco") or (
@@ -373,26 +395,31 @@ def has_official_class(config: Mapping[str, Any]) -> bool:
 
 
 def to_tensor_file(saved: SavedModel) -> TensorFile:
+    """Converts a model to the official layout, with the metadata that `read` needs."""
     model, task = saved.config["model"], saved.config["task"]
     height, width = task["image_size"]
     kwargs = model_kwargs(model) | {
         "img_size": height if height == width else (height, width),
         "mask_ratio": task.get("mask_ratio", DEFAULTS["mask_ratio"]),
     }
-    ours = {
+    metadata = {
         "format": EXPORT_FORMAT,
         "encoder": model["encoder"].get("family") or "croco",
         "decoder": model["decoder"] and model["decoder"]["kind"],
         "task": task,
-    } | ({"trained_on": saved.trained_on} if saved.trained_on else {})
-    tensors, extras = name_tables.to_torch(saved.variables, _table(saved.config)), {}
+    }
+    if saved.trained_on:
+        metadata["trained_on"] = saved.trained_on
+    tensors, extras = name_tables.to_torch(saved.variables, _name_table(saved.config)), {}
     if head := model.get("head"):
-        ours["head"] = head
+        metadata["head"] = head
         if has_official_class(saved.config) and (args := stereoflow_args(task, kwargs)):
             extras["args"] = args
         if head["kind"] == "dpt" and not model["decoder"] and "enc_pos_embed" in tensors:
             # The official class for one view has this table too, and never reads it.
-            unread: Any = DEFAULTS["dec_embed_dim"]
-            tensors[_DECODER_TABLE] = np.zeros((len(tensors["enc_pos_embed"]), unread), np.float32)
+            decoder_width: Any = DEFAULTS["dec_embed_dim"]
+            tensors[_DECODER_TABLE] = np.zeros(
+                (len(tensors["enc_pos_embed"]), decoder_width), np.float32
+            )
     tensors |= head_aliases(tensors)
-    return TensorFile(tensors, {"croco_kwargs": kwargs, OURS: ours, **extras})
+    return TensorFile(tensors, {"croco_kwargs": kwargs, OURS: metadata, **extras})

@@ -1,4 +1,4 @@
-"""Fetching released weights, once, into the user's cache."""
+"""Downloading released weights into the user's cache, from their authors or from Hugging Face."""
 
 import logging
 import os
@@ -19,7 +19,7 @@ RELEASED = (
     "CroCo_V2_ViTLarge_BaseDecoder",
     *_FINE_TUNED,
 )
-_ADDRESS = "https://download.europe.naverlabs.com/ComputerVision/CroCo"
+_CROCO_URL = "https://download.europe.naverlabs.com/ComputerVision/CroCo"
 _LICENCE = "CC BY-NC-SA 4.0, non-commercial use only; see https://github.com/naver/croco#license"
 
 _PARSKATT = "https://github.com/Parskatt"
@@ -32,15 +32,20 @@ MATCHERS = {
 
 
 def read_released(name: str) -> tuple[Path, tensor_files.TensorFile]:
-    """An official file and its content. A download that does not open is not kept."""
+    """Returns the cached path and the content of the release `name`, and downloads it if needed.
+
+    `name` is in `RELEASED` or `MATCHERS`. A download that cannot be read is not kept.
+    """
     path = host.cache_folder() / "weights" / f"{name}.pth"
     tensor_files.check_usable(path)
     if path.exists():
         return path, tensor_files.read(path)
     import pooch
 
-    address = os.environ.get("CROCO_JAX_WEIGHTS_URL", MATCHERS.get(name, _ADDRESS)).rstrip("/")
-    url = f"{address}/{'StereoFlow_models/' * (name in _FINE_TUNED)}{path.name}"
+    address = os.environ.get("CROCO_JAX_WEIGHTS_URL", MATCHERS.get(name, _CROCO_URL)).rstrip("/")
+    if name in _FINE_TUNED:
+        address += "/StereoFlow_models"
+    url = f"{address}/{path.name}"
     _log.warning(f"Downloading {url} to {path.parent}")
     if name in RELEASED:
         _log.warning(f"These weights are NAVER's: {_LICENCE}")
@@ -56,12 +61,17 @@ def read_released(name: str) -> tuple[Path, tensor_files.TensorFile]:
 
 
 def hub_repository(name: str) -> str | None:
-    """Only what is plainly meant for Hugging Face: a mistyped path stays off the network."""
+    """Returns the Hugging Face repository that `name` means, or None if it means none.
+
+    Only `hf:OWNER/NAME` and the names of the supported encoders count, so that a mistyped path
+    causes no network request.
+    """
     match = re.fullmatch(r"hf:(.+)|(facebook/(?:vit-mae|dinov2)-[\w.-]+|timm/resnet[\w.]+)", name)
     return (match[1] or match[2]) if match else None
 
 
 def hub_file(repository: str, name: str) -> Path:
+    """Returns the cached file `name` of a Hugging Face `repository`, and downloads it if needed."""
     import huggingface_hub
 
     try:

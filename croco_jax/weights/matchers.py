@@ -1,4 +1,4 @@
-"""The official weights of RoMa and of the DeDoDe detector."""
+"""Reading the official weights of RoMa and of the DeDoDe detector."""
 
 from collections.abc import Callable
 from typing import Any
@@ -19,28 +19,30 @@ from croco_jax.weights.name_tables import (
 )
 
 
-def _vgg(theirs: str) -> list[NameMapping]:
-    """Convolutions and norms share one sequence, in which each norm follows its convolution."""
+def _vgg(torch_name: str) -> list[NameMapping]:
+    """Returns the name mappings of VGG. In its `Sequential`, each norm follows its convolution."""
     convolutions = (0, 3, 7, 10, 14, 17, 20, 23, 27, 30, 33, 36)
     return [
         entry
         for n in convolutions
         for entry in (
-            *dense(f"vgg/conv_{n}", f"{theirs}.{n}", layout=CONV),
-            *batch_norm(f"vgg/norm_{n + 1}", f"{theirs}.{n + 1}"),
+            *dense(f"vgg/conv_{n}", f"{torch_name}.{n}", layout=CONV),
+            *batch_norm(f"vgg/norm_{n + 1}", f"{torch_name}.{n + 1}"),
         )
     ]
 
 
-def _refiner(ours: str, theirs: str, entry_layout: name_tables.ArrayLayout) -> list[NameMapping]:
-    table = dense(f"{ours}/out", f"{theirs}.out_conv", layout=CONV_1X1)
-    for at, block, layout in (
-        (f"{ours}/entry", f"{theirs}.block1", entry_layout),
-        (f"{ours}/block_#", f"{theirs}.hidden_blocks.#", CONV),
+def _refiner(
+    flax_name: str, torch_name: str, entry_layout: name_tables.ArrayLayout
+) -> list[NameMapping]:
+    table = dense(f"{flax_name}/out", f"{torch_name}.out_conv", layout=CONV_1X1)
+    for flax_block, torch_block, layout in (
+        (f"{flax_name}/entry", f"{torch_name}.block1", entry_layout),
+        (f"{flax_name}/block_#", f"{torch_name}.hidden_blocks.#", CONV),
     ):
-        table += dense(f"{at}/first", f"{block}.0", layout=layout)
-        table += batch_norm(f"{at}/norm", f"{block}.1")
-        table += dense(f"{at}/mix", f"{block}.3", layout=CONV_1X1)
+        table += dense(f"{flax_block}/first", f"{torch_block}.0", layout=layout)
+        table += batch_norm(f"{flax_block}/norm", f"{torch_block}.1")
+        table += dense(f"{flax_block}/mix", f"{torch_block}.3", layout=CONV_1X1)
     return table
 
 
@@ -60,7 +62,7 @@ def _roma_table() -> Table:
 
 
 def roma(state: Arrays) -> dict[str, Any]:
-    """Without DINOv2, which the official files leave out."""
+    """Converts RoMa's `state` dict to Flax variables. The official files leave out DINOv2."""
     no_biases = {
         name.removesuffix("weight") + "bias": np.zeros(len(kernel), np.float32)
         for name, kernel in state.items()
@@ -70,6 +72,7 @@ def roma(state: Arrays) -> dict[str, Any]:
 
 
 def dedode(state: Arrays) -> dict[str, Any]:
+    """Converts the DeDoDe detector's `state` dict to Flax variables."""
     table = _vgg("encoder.layers")
     for stride in (8, 4, 2, 1):
         table += _refiner(f"refiner_{stride}", f"decoder.layers.{stride}", CONV_1X1)
@@ -77,7 +80,12 @@ def dedode(state: Arrays) -> dict[str, Any]:
 
 
 def read(model: str, convert: Callable[[Arrays], dict[str, Any]]) -> dict[str, Any]:
-    """The variables in a file or, by its name, in a release."""
+    """Reads a matcher's Flax variables.
+
+    Args:
+        model: A file, or the name of a release in `downloads.MATCHERS`.
+        convert: `roma` or `dedode`.
+    """
     path = files.local_path(model)
     if path.is_file():
         return convert(tensor_files.read(path).tensors)

@@ -1,6 +1,7 @@
-"""From whatever names a MODEL to its config and variables.
+"""Reading a model from any source, and transferring its weights to another for a warm start.
 
-Putting the weights of one model into another.
+`read_model` resolves the MODEL argument of the command line, and hands it to the reader of its
+format. `transfer` copies the arrays that fit into a newly initialised model.
 """
 
 import functools
@@ -36,12 +37,13 @@ def _read_file(
 
 
 def needs_torch(model: str) -> bool:
+    """Tells whether reading `model`, a path or a released name, needs PyTorch."""
     released = model in (*downloads.RELEASED, *downloads.MATCHERS) and not Path(model).exists()
     return released or model.lower().endswith(tensor_files.PICKLES)
 
 
 def require_extras(model: str) -> None:
-    """For a command that reads `model` only after other work."""
+    """Raises now if reading `model` later would fail for lack of an optional dependency."""
     if needs_torch(model):
         tensor_files.require_torch(model)
 
@@ -51,12 +53,13 @@ def read_model(
     given: Mapping[str, Any] | None = None,
     fallback: Mapping[str, Any] | None = None,
 ) -> SavedModel:
-    """A path that exists comes before a name that would be downloaded.
+    """Reads a model's config and variables. An existing path takes precedence over a download.
 
     Args:
-        model: A run, a step, a file, a released name, or a Hugging Face name or folder.
-        given: The user's arguments of the official constructor, for what a file does not say.
-        fallback: Arguments to assume where nothing else tells.
+        model: A run's folder, a step's folder, a file, a Depth Hints folder, a released name, or a
+            Hugging Face name or folder.
+        given: The user's arguments of the official `CroCoNet`, for what a file does not state.
+        fallback: The arguments of `CroCoNet` to use where nothing else determines one.
     """
     name, path = str(model), files.any_path(model)
     given, fallback = given or {}, fallback or {}
@@ -89,7 +92,15 @@ def read_model(
 
 
 class Transfer(NamedTuple):
-    """The new variables, and where each array came from. Names are like "params/head/bias"."""
+    """The result of `transfer`. Array names are paths such as "params/head/bias".
+
+    Attributes:
+        variables: The target model's variables after the transfer.
+        loaded: The arrays that were copied unchanged.
+        resized: The arrays that were resized to fit.
+        new: The target's arrays that keep their initial values.
+        unused: The pre-trained arrays that were not transferred.
+    """
 
     variables: dict[str, Any]
     loaded: list[str]
@@ -99,9 +110,10 @@ class Transfer(NamedTuple):
 
 
 def resize_patch_kernel(kernel: np.ndarray, side: int) -> np.ndarray:
-    """For patches of another side, such that a resized patch gives the token it gave before.
+    """Resizes the patch embedding's `kernel` [old * old * 3, d] for patches of `side` pixels.
 
-    That is the pseudo-inverse of the resizing, as in FlexiViT (arXiv:2212.08013).
+    A resized patch should give the same token as the original, so the kernel is multiplied by the
+    pseudo-inverse of the resizing, as in FlexiViT (arXiv:2212.08013).
     """
     old = math.isqrt(len(kernel) // 3)
     inverse = np.linalg.pinv(resampling.cubic_weights(old, side))
@@ -111,46 +123,53 @@ def resize_patch_kernel(kernel: np.ndarray, side: int) -> np.ndarray:
     return resized.reshape(-1, kernel.shape[-1])
 
 
-def _resized(name: str, given: Any, shape: tuple[int, ...]) -> Any:
-    if given.ndim != len(shape) or given.shape[-1] != shape[-1]:
+def _resized(name: str, array: Any, shape: tuple[int, ...]) -> Any:
+    """Resizes position embeddings or a patch kernel to `shape`. Other arrays give None."""
+    if array.ndim != len(shape) or array.shape[-1] != shape[-1]:
         return None
     if name.endswith("/positions"):
-        return positions.resize_table(given, (shape[0], shape[1]))
+        return positions.resize_table(array, (shape[0], shape[1]))
     if name == "params/encoder/embed/kernel":
-        return resize_patch_kernel(given, math.isqrt(shape[0] // 3))
+        return resize_patch_kernel(array, math.isqrt(shape[0] // 3))
     return None
 
 
-def transfer(fresh: dict[str, Any], given: dict[str, Any]) -> Transfer:
-    """Replaces each array of `fresh` by the given one of its name, if that can be made to fit."""
-    ours, theirs = (traverse_util.flatten_dict(tree, sep="/") for tree in (fresh, given))
+def transfer(initial: dict[str, Any], pretrained: dict[str, Any]) -> Transfer:
+    """Replaces each array of `initial` by the `pretrained` one of its name, if that fits.
+
+    Position embeddings and the patch embedding are resized to fit.
+    """
+    target, source = (traverse_util.flatten_dict(tree, sep="/") for tree in (initial, pretrained))
 
     def fits(name: str) -> bool:
-        # A bias is no use without its kernel.
+        # A bias is transferred only together with its kernel.
         kernel = name.removesuffix("bias") + "kernel"
-        return name in arrays and (kernel not in ours or kernel in arrays)
+        return name in arrays and (kernel not in target or kernel in arrays)
 
     arrays = {}
-    for name in ours.keys() & theirs.keys():
-        same = theirs[name].shape == ours[name].shape
-        array = theirs[name] if same else _resized(name, theirs[name], ours[name].shape)
+    for name in target.keys() & source.keys():
+        same = source[name].shape == target[name].shape
+        array = source[name] if same else _resized(name, source[name], target[name].shape)
         if array is not None:
             arrays[name] = array
-    taken = {name: arrays[name] for name in ours if fits(name)}
+    transferred = {name: arrays[name] for name in target if fits(name)}
     return Transfer(
-        traverse_util.unflatten_dict(ours | taken, sep="/"),
-        loaded=[name for name in taken if theirs[name].shape == ours[name].shape],
-        resized=[name for name in taken if theirs[name].shape != ours[name].shape],
-        new=[name for name in ours if name not in taken],
-        unused=[name for name in theirs if name not in taken],
+        traverse_util.unflatten_dict(target | transferred, sep="/"),
+        loaded=[name for name in transferred if source[name].shape == target[name].shape],
+        resized=[name for name in transferred if source[name].shape != target[name].shape],
+        new=[name for name in target if name not in transferred],
+        unused=[name for name in source if name not in transferred],
     )
 
 
-def misfits(variables: dict[str, Any], wanted: dict[str, Any]) -> dict[str, tuple[Any, Any]]:
-    """For each name whose shapes differ, that which is there and that which should be, or None."""
-    ours, theirs = (
+def misfits(variables: dict[str, Any], expected: dict[str, Any]) -> dict[str, tuple[Any, Any]]:
+    """Returns the actual and the expected shape of each array in which two trees differ.
+
+    The shape is None where `variables` or `expected` lacks the array.
+    """
+    actual_shapes, expected_shapes = (
         {name: array.shape for name, array in traverse_util.flatten_dict(tree, sep="/").items()}
-        for tree in (variables, wanted)
+        for tree in (variables, expected)
     )
-    names = sorted({name for name, _ in ours.items() ^ theirs.items()})
-    return {name: (ours.get(name), theirs.get(name)) for name in names}
+    names = sorted({name for name, _ in actual_shapes.items() ^ expected_shapes.items()})
+    return {name: (actual_shapes.get(name), expected_shapes.get(name)) for name in names}

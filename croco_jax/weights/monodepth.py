@@ -1,4 +1,8 @@
-"""The ResNet models of Depth Hints: the official folder, one whole file, and timm's ResNets."""
+"""Reading and writing the ResNet models of Depth Hints and Monodepth2.
+
+The official layout is a folder with one `.pth` file per network. An export can also be a single
+file, and timm's ImageNet ResNets are read for a warm start.
+"""
 
 import io
 from collections.abc import Mapping
@@ -20,11 +24,12 @@ _KITTI = {"unit": 5.4, "focal": 0.58, "shared_focal_y": 1.92}  # What the offici
 
 
 def is_resnet(config: Mapping[str, Any]) -> bool:
+    """Tells whether `config` describes a ResNet model rather than a transformer."""
     return "resnet" in config["model"]
 
 
-def _variables(path: Path, tensors: Arrays) -> tuple[dict[str, Any], dict[str, Any], list[str]]:
-    """The `model` section too, and the tensors that have no place."""
+def _convert(path: Path, tensors: Arrays) -> tuple[dict[str, Any], dict[str, Any], list[str]]:
+    """Returns a state dict's `model` section, its variables, and the names of unmapped tensors."""
     if "encoder.encoder.conv1.weight" not in tensors:
         raise InputError(f"{path}: is no ResNet; its tensors are named like {list(tensors)[:3]}")
     used = {n: t for n, t in tensors.items() if ".fc." not in n and "num_batches_tracked" not in n}
@@ -43,76 +48,91 @@ def _variables(path: Path, tensors: Arrays) -> tuple[dict[str, Any], dict[str, A
 
 
 def with_pose_encoder(variables: dict[str, Any]) -> dict[str, Any]:
-    """Offers a ResNet also as an encoder of two stacked frames, unless the model has one."""
+    """Returns `variables` with a pose encoder, copied from the depth encoder if there is none.
+
+    The pose encoder takes two stacked frames, so the first kernel is repeated and halved.
+    """
     if "pose_encoder" in variables["params"]:
         return variables
-    both = {name: parts | {"pose_encoder": parts["encoder"]} for name, parts in variables.items()}
+    extended = {
+        name: parts | {"pose_encoder": parts["encoder"]} for name, parts in variables.items()
+    }
     stem = np.tile(variables["params"]["encoder"]["conv1"]["kernel"], (1, 1, 2, 1)) / 2
-    both["params"]["pose_encoder"] = both["params"]["encoder"] | {"conv1": {"kernel": stem}}
-    return both
+    extended["params"]["pose_encoder"] = extended["params"]["encoder"] | {"conv1": {"kernel": stem}}
+    return extended
 
 
 def read_timm(path: Path) -> SavedModel:
+    """Reads timm's ResNet-18 or ResNet-50 from the file `path`, as an encoder alone."""
     tensors = {f"encoder.encoder.{name}": t for name, t in tensor_files.read(path).tensors.items()}
-    model, variables, unplaced = _variables(path, tensors)
+    model, variables, unplaced = _convert(path, tensors)
     if unplaced:
         raise InputError(f"{path}: is not a plain ResNet; it has {unplaced[0]}")
     return SavedModel({"model": model, "task": {}}, variables)
 
 
 def read_file(path: Path, content: TensorFile) -> SavedModel:
+    """Converts the `content` of the single-file export `path` to a model."""
     files.check_format(path, content.extras[OURS], EXPORT_FORMAT)
-    model, variables, unplaced = _variables(path, content.tensors)
-    ours = content.extras[OURS]
-    config = {"model": model, "task": ours["task"]}
-    return SavedModel(config, variables, None, tuple(unplaced), ours.get("trained_on"))
+    model, variables, unplaced = _convert(path, content.tensors)
+    metadata = content.extras[OURS]
+    config = {"model": model, "task": metadata["task"]}
+    return SavedModel(config, variables, None, tuple(unplaced), metadata.get("trained_on"))
 
 
 def is_official_folder(folder: Path) -> bool:
+    """Tells whether `folder` holds weights in the official layout."""
     return (folder / "encoder.pth").is_file()
 
 
 def read_folder(folder: Path) -> SavedModel:
+    """Reads a model from a `folder` in the official layout. The pose network is optional."""
     if not (folder / "depth.pth").is_file():
         raise InputError(f"{folder}: has encoder.pth but no depth.pth")
-    posed = all((folder / f"{name}.pth").is_file() for name in FILES)
-    parts = {name: tensor_files.read(folder / f"{name}.pth") for name in FILES[: 4 if posed else 2]}
+    has_pose_network = all((folder / f"{name}.pth").is_file() for name in FILES)
+    names = FILES if has_pose_network else ("encoder", "depth")
+    parts = {name: tensor_files.read(folder / f"{name}.pth") for name in names}
     tensors = {f"{file}.{n}": t for file, part in parts.items() for n, t in part.tensors.items()}
     stated = parts["encoder"].extras
     if (folder / SETTINGS).is_file():
-        ours = files.read_json(folder / SETTINGS)
+        metadata = files.read_json(folder / SETTINGS)
     elif {"height", "width"} <= stated.keys():
         task = {"name": "depth_hints", "image_size": [stated["height"], stated["width"]], **_KITTI}
-        ours = {
+        metadata = {
             "format": EXPORT_FORMAT,
             "task": task | {"median_scaling": not stated.get("use_stereo", True)},
         }
     else:
         raise InputError(f"{folder / 'encoder.pth'}: does not say its height and width")
-    saved = read_file(folder, TensorFile(tensors, {OURS: ours}))
-    saved.config["task"]["frames"] = "mono_stereo" if posed else "stereo"
+    saved = read_file(folder, TensorFile(tensors, {OURS: metadata}))
+    saved.config["task"]["frames"] = "mono_stereo" if has_pose_network else "stereo"
     return saved
 
 
 def to_tensor_file(saved: SavedModel) -> TensorFile:
-    """Each name starts with that of its official file."""
+    """Converts a model to one state dict, whose names start with those of the official files."""
     tensors = name_tables.to_torch(saved.variables, name_tables.monodepth())
-    ours = {"format": EXPORT_FORMAT, "task": saved.config["task"], "trained_on": saved.trained_on}
-    return TensorFile(tensors, {OURS: ours})
+    metadata = {
+        "format": EXPORT_FORMAT,
+        "task": saved.config["task"],
+        "trained_on": saved.trained_on,
+    }
+    return TensorFile(tensors, {OURS: metadata})
 
 
 def _official_file(file: str, tensors: Arrays, task: Mapping[str, Any]) -> bytes:
+    """Returns the bytes of `<file>.pth`, with the unused entries that the official code expects."""
     import torch
 
-    own = {n.partition(".")[2]: t for n, t in tensors.items() if n.startswith(f"{file}.")}
+    file_tensors = {n.partition(".")[2]: t for n, t in tensors.items() if n.startswith(f"{file}.")}
     if file.endswith("encoder"):  # torchvision's classifier, which nothing calls.
-        features = max(len(tensor) for tensor in own.values())
-        own |= {
+        features = max(len(tensor) for tensor in file_tensors.values())
+        file_tensors |= {
             "encoder.fc.weight": np.zeros((1000, features), np.float32),
             "encoder.fc.bias": np.zeros(1000, np.float32),
         }
-    state: dict[str, Any] = {name: torch.tensor(tensor) for name, tensor in own.items()}
-    for name in [name for name in own if name.endswith("running_var")]:
+    state: dict[str, Any] = {name: torch.tensor(tensor) for name, tensor in file_tensors.items()}
+    for name in [name for name in file_tensors if name.endswith("running_var")]:
         state[name.replace("running_var", "num_batches_tracked")] = torch.tensor(0)
     if file == "encoder":
         height, width = task["image_size"]
@@ -122,15 +142,18 @@ def _official_file(file: str, tensors: Arrays, task: Mapping[str, Any]) -> bytes
 
 
 def write_folder(folder: Path, saved: SavedModel) -> None:
-    (tensors, extras), every = to_tensor_file(saved), [f"{file}.pth" for file in FILES]
-    made = {
+    """Writes the model `saved` to `folder` in the official layout, replacing an earlier export."""
+    tensors, extras = to_tensor_file(saved)
+    all_names = [f"{file}.pth" for file in FILES]
+    contents = {
         f"{file}.pth": _official_file(file, tensors, saved.config["task"])
         for file in reversed(FILES)
         if any(name.startswith(f"{file}.") for name in tensors)
     }
-    with output_folder.held(folder, SETTINGS, every):
-        output_folder.require_ours(folder, every)
-        for name in every:  # All first, so that a stopped export is not half of an earlier one.
+    with output_folder.held(folder, SETTINGS, all_names):
+        output_folder.require_ours(folder, all_names)
+        # Delete all files first, so that an interrupted export cannot mix with an earlier one.
+        for name in all_names:
             (folder / name).unlink(missing_ok=True)
         files.write_json(folder / SETTINGS, extras[OURS])
-        output_folder.publish(folder, made)
+        output_folder.publish(folder, contents)

@@ -1,6 +1,7 @@
-"""Parameters under another framework's names and layouts. One table serves both directions.
+"""Name tables, which map Flax variables to the names and array layouts of PyTorch state dicts.
 
-The name table of each model. `grid` is the rows and columns of its table of positions.
+Each model has one table, which serves both import and export. Wherever a table takes a `grid`, that
+is the rows and columns of the model's position embeddings.
 """
 
 import math
@@ -13,8 +14,12 @@ from flax import traverse_util
 
 Arrays = dict[str, np.ndarray]
 
+_DPT_FUSION = "head.dpt.scratch.refinenet"
+
 
 class ArrayLayout(NamedTuple):
+    """A pair of functions that convert an array between Flax's layout and PyTorch's."""
+
     to_torch: Callable[[np.ndarray], np.ndarray]
     from_torch: Callable[[np.ndarray], np.ndarray]
 
@@ -34,7 +39,12 @@ TOKEN = ArrayLayout(lambda token: token[None, None], np.ravel)
 
 
 def rows_of(grid: tuple[int, int], *leading: int) -> ArrayLayout:
-    """A table of positions, which they keep with one row a patch."""
+    """Returns the layout of position embeddings, which PyTorch stores with one row per patch.
+
+    Args:
+        grid: The rows and columns of patches. Flax stores the embeddings as [rows, columns, d].
+        *leading: The sizes of any leading axes that PyTorch's tensor has.
+    """
     return ArrayLayout(
         lambda table: table.reshape(*leading, -1, table.shape[-1]),
         lambda rows: rows.reshape(*grid, rows.shape[-1]),
@@ -42,93 +52,114 @@ def rows_of(grid: tuple[int, int], *leading: int) -> ArrayLayout:
 
 
 class NameMapping(NamedTuple):
-    """One of our arrays. `#` stands for a block's number on both sides.
+    """The PyTorch names and layout of one Flax array. In names, `#` stands for a block's number.
 
-    Several of their arrays are ours when joined along its last axis.
+    Attributes:
+        flax_name: The array's path, such as "params/encoder/block_#/mlp/up/kernel".
+        torch_names: The tensors that make the array when they are converted, and concatenated along
+            its last axis.
+        layout: The conversion of each tensor.
     """
 
-    ours: str
-    theirs: tuple[str, ...]
+    flax_name: str
+    torch_names: tuple[str, ...]
     layout: ArrayLayout = SAME
 
 
 Table = Sequence[NameMapping]
 
 
-def array(ours: str, theirs: str, layout: ArrayLayout = SAME) -> NameMapping:
-    return NameMapping(ours, (theirs,), layout)
+def array(flax_name: str, torch_name: str, layout: ArrayLayout = SAME) -> NameMapping:
+    """Returns the mapping of the array `flax_name` to the one tensor `torch_name`."""
+    return NameMapping(flax_name, (torch_name,), layout)
 
 
-def dense(ours: str, *theirs: str, layout: ArrayLayout = MATRIX) -> list[NameMapping]:
+def dense(flax_name: str, *torch_names: str, layout: ArrayLayout = MATRIX) -> list[NameMapping]:
+    """Returns the mappings of a linear or convolutional layer's kernel and bias.
+
+    Args:
+        flax_name: The layer's path below "params".
+        *torch_names: PyTorch's layer, or several whose outputs Flax computes in one.
+        layout: The conversion of the kernel.
+    """
     return [
-        NameMapping(f"params/{ours}/kernel", tuple(f"{name}.weight" for name in theirs), layout),
-        NameMapping(f"params/{ours}/bias", tuple(f"{name}.bias" for name in theirs)),
+        NameMapping(
+            f"params/{flax_name}/kernel", tuple(f"{name}.weight" for name in torch_names), layout
+        ),
+        NameMapping(f"params/{flax_name}/bias", tuple(f"{name}.bias" for name in torch_names)),
     ]
 
 
-def norm(ours: str, theirs: str) -> list[NameMapping]:
+def norm(flax_name: str, torch_name: str) -> list[NameMapping]:
+    """Returns the mappings of a normalisation layer's scale and bias."""
     return [
-        array(f"params/{ours}/scale", f"{theirs}.weight"),
-        array(f"params/{ours}/bias", f"{theirs}.bias"),
+        array(f"params/{flax_name}/scale", f"{torch_name}.weight"),
+        array(f"params/{flax_name}/bias", f"{torch_name}.bias"),
     ]
 
 
-def batch_norm(ours: str, theirs: str) -> list[NameMapping]:
+def batch_norm(flax_name: str, torch_name: str) -> list[NameMapping]:
+    """Returns the mappings of a batch norm's scale, bias and running statistics."""
     return [
-        *norm(ours, theirs),
-        array(f"batch_stats/{ours}/mean", f"{theirs}.running_mean"),
-        array(f"batch_stats/{ours}/var", f"{theirs}.running_var"),
+        *norm(flax_name, torch_name),
+        array(f"batch_stats/{flax_name}/mean", f"{torch_name}.running_mean"),
+        array(f"batch_stats/{flax_name}/var", f"{torch_name}.running_var"),
     ]
 
 
 def _present(
-    table: Table, names: Collection[str], side: Callable[[NameMapping], str]
+    table: Table, names: Collection[str], name_of: Callable[[NameMapping], str]
 ) -> Iterator[NameMapping]:
-    """The entries, with block numbers filled in, whose `side` is among `names`."""
+    """Yields the mappings, with block numbers filled in, whose `name_of` is among `names`."""
     for entry in table:
-        pattern = re.compile(re.escape(side(entry)).replace(r"\#", r"(\d+)"))
+        pattern = re.compile(re.escape(name_of(entry)).replace(r"\#", r"(\d+)"))
         for match in filter(None, map(pattern.fullmatch, names)):
             number = "".join(match.groups())
-            theirs = tuple(name.replace("#", number) for name in entry.theirs)
-            yield NameMapping(entry.ours.replace("#", number), theirs, entry.layout)
+            torch_names = tuple(name.replace("#", number) for name in entry.torch_names)
+            yield NameMapping(entry.flax_name.replace("#", number), torch_names, entry.layout)
 
 
 def to_torch(variables: Mapping[str, Any], table: Table) -> Arrays:
-    ours, state = traverse_util.flatten_dict(variables, sep="/"), {}
-    for entry in _present(table, list(ours), lambda entry: entry.ours):
-        pieces = np.split(np.asarray(ours.pop(entry.ours)), len(entry.theirs), axis=-1)
-        for name, piece in zip(entry.theirs, pieces, strict=True):
-            state[name] = np.ascontiguousarray(entry.layout.to_torch(piece))
-    if ours:
-        raise KeyError(f"the name table lacks {list(ours)}")
+    """Converts Flax `variables` to a state dict. `table` must map every one of them."""
+    arrays, state = traverse_util.flatten_dict(variables, sep="/"), {}
+    for entry in _present(table, list(arrays), lambda entry: entry.flax_name):
+        parts = np.split(np.asarray(arrays.pop(entry.flax_name)), len(entry.torch_names), axis=-1)
+        for name, part in zip(entry.torch_names, parts, strict=True):
+            state[name] = np.ascontiguousarray(entry.layout.to_torch(part))
+    if arrays:
+        raise KeyError(f"the name table lacks {list(arrays)}")
     return state
 
 
 def from_torch(state: Mapping[str, np.ndarray], table: Table) -> tuple[dict[str, Any], list[str]]:
-    """The variables, and the names in `state` that the table has no place for."""
-    rest, ours = dict(state), {}
-    for entry in _present(table, state.keys(), lambda entry: entry.theirs[0]):
-        if all(name in rest for name in entry.theirs):
-            pieces = [entry.layout.from_torch(rest.pop(name)) for name in entry.theirs]
-            ours[entry.ours] = np.ascontiguousarray(np.concatenate(pieces, axis=-1))
-    return traverse_util.unflatten_dict(ours, sep="/"), list(rest)
+    """Converts a `state` dict to Flax variables, and also returns the names that `table` lacks."""
+    unmapped, arrays = dict(state), {}
+    for entry in _present(table, state.keys(), lambda entry: entry.torch_names[0]):
+        if all(name in unmapped for name in entry.torch_names):
+            parts = [entry.layout.from_torch(unmapped.pop(name)) for name in entry.torch_names]
+            arrays[entry.flax_name] = np.ascontiguousarray(np.concatenate(parts, axis=-1))
+    return traverse_util.unflatten_dict(arrays, sep="/"), list(unmapped)
 
 
-def block(ours: str, theirs: str, mlp_norm: str = "norm2") -> list[NameMapping]:
-    """In timm's names, which CroCo's follow."""
+def block(flax_name: str, torch_name: str, mlp_norm: str = "norm2") -> list[NameMapping]:
+    """Returns the mappings of a transformer block to timm's names, which CroCo's follow.
+
+    `mlp_norm` is PyTorch's name of the norm before the MLP.
+    """
     return [
-        *norm(f"{ours}/attention_norm", f"{theirs}.norm1"),
-        *dense(f"{ours}/attention/qkv", f"{theirs}.attn.qkv"),
-        *dense(f"{ours}/attention/out", f"{theirs}.attn.proj"),
-        *norm(f"{ours}/mlp_norm", f"{theirs}.{mlp_norm}"),
-        *dense(f"{ours}/mlp/up", f"{theirs}.mlp.fc1"),
-        *dense(f"{ours}/mlp/down", f"{theirs}.mlp.fc2"),
-        array(f"params/{ours}/attention_gain", f"{theirs}.ls1.gamma"),
-        array(f"params/{ours}/mlp_gain", f"{theirs}.ls2.gamma"),
+        *norm(f"{flax_name}/attention_norm", f"{torch_name}.norm1"),
+        *dense(f"{flax_name}/attention/qkv", f"{torch_name}.attn.qkv"),
+        *dense(f"{flax_name}/attention/out", f"{torch_name}.attn.proj"),
+        *norm(f"{flax_name}/mlp_norm", f"{torch_name}.{mlp_norm}"),
+        *dense(f"{flax_name}/mlp/up", f"{torch_name}.mlp.fc1"),
+        *dense(f"{flax_name}/mlp/down", f"{torch_name}.mlp.fc2"),
+        array(f"params/{flax_name}/attention_gain", f"{torch_name}.ls1.gamma"),
+        array(f"params/{flax_name}/mlp_gain", f"{torch_name}.ls2.gamma"),
     ]
 
 
 def croco(grid: tuple[int, int]) -> Table:
+    """Returns the name table of CroCo's encoder, decoder and completion head."""
     return [
         *dense("encoder/embed", "patch_embed.proj", layout=PATCH),
         array("fixed/encoder/positions", "enc_pos_embed", rows_of(grid)),
@@ -146,7 +177,7 @@ def croco(grid: tuple[int, int]) -> Table:
         *dense("decoder/block_#/cross/out", "dec_blocks.#.cross_attn.proj"),
         *norm("decoder/norm", "dec_norm"),
         *dense("head", "prediction_head"),
-        # Without an official twin: further channels, CatBlock, and the encoders of MAE and DINOv2.
+        # The official code lacks these: extra output maps, CatBlock, MAE and DINOv2 encoders.
         *dense("maps", "maps_head"),
         array("params/decoder/views", "dec_view_embed"),
         array("params/encoder/class_token", "enc_cls_token", TOKEN),
@@ -154,47 +185,47 @@ def croco(grid: tuple[int, int]) -> Table:
     ]
 
 
+def _dpt_residual_units(name: str, conv: str) -> list[NameMapping]:
+    """Returns the mappings of the convolution `name`, PyTorch's `conv`, in all residual units."""
+    unused = f"{_DPT_FUSION}4.resConfUnit1.{conv}"
+    return [
+        array(f"fixed/head/spare_{name}_kernel", f"{unused}.weight", CONV),
+        array(f"fixed/head/spare_{name}_bias", f"{unused}.bias"),
+        *dense(f"head/skip_#/{name}", f"{_DPT_FUSION}#.resConfUnit1.{conv}", layout=CONV),
+        *dense(f"head/fuse_#/{name}", f"{_DPT_FUSION}#.resConfUnit2.{conv}", layout=CONV),
+    ]
+
+
 def _dpt() -> Table:
-    fusion, convs = "head.dpt.scratch.refinenet", {"first": "conv1", "second": "conv2"}
     return [
         *dense("head/tap_#", "head.dpt.act_#_postprocess.0", layout=CONV_1X1),
         *dense("head/shrink", "head.dpt.act_4_postprocess.1", layout=CONV),
         *dense("head/enlarge_#", "head.dpt.act_#_postprocess.1", layout=TRANSPOSED_CONV),
         array("params/head/level_#/kernel", "head.dpt.scratch.layer#_rn.weight", CONV),
-        *(
-            entry
-            for ours, theirs in convs.items()
-            for entry in (
-                array(
-                    f"fixed/head/spare_{ours}_kernel",
-                    f"{fusion}4.resConfUnit1.{theirs}.weight",
-                    CONV,
-                ),
-                array(f"fixed/head/spare_{ours}_bias", f"{fusion}4.resConfUnit1.{theirs}.bias"),
-                *dense(f"head/skip_#/{ours}", f"{fusion}#.resConfUnit1.{theirs}", layout=CONV),
-                *dense(f"head/fuse_#/{ours}", f"{fusion}#.resConfUnit2.{theirs}", layout=CONV),
-            )
-        ),
-        *dense("head/mix_#", f"{fusion}#.out_conv", layout=CONV_1X1),
+        *_dpt_residual_units("first", "conv1"),
+        *_dpt_residual_units("second", "conv2"),
+        *dense("head/mix_#", f"{_DPT_FUSION}#.out_conv", layout=CONV_1X1),
         *dense("head/narrow", "head.dpt.head.0", layout=CONV),
         *dense("head/last", "head.dpt.head.2", layout=CONV),
         *dense("head/out", "head.dpt.head.4", layout=CONV_1X1),
     ]
 
 
-def _resnet(ours: str) -> Table:
-    def conv_and_norm(at: str, end: str, conv: str, its_norm: str) -> list[NameMapping]:
+def _resnet(network: str) -> Table:
+    """Returns the name table of the ResNet `network`: "encoder" or "pose_encoder"."""
+
+    def conv_and_norm(scope: str, suffix: str, conv: str, bn: str) -> list[NameMapping]:
         return [
-            array(f"params/{ours}{at}/conv{end}/kernel", f"{ours}.encoder.{conv}.weight", CONV),
-            *batch_norm(f"{ours}{at}/norm{end}", f"{ours}.encoder.{its_norm}"),
+            array(f"params/{scope}/conv{suffix}/kernel", f"{network}.encoder.{conv}.weight", CONV),
+            *batch_norm(f"{scope}/norm{suffix}", f"{network}.encoder.{bn}"),
         ]
 
-    table = conv_and_norm("", "1", "conv1", "bn1")
+    table = conv_and_norm(network, "1", "conv1", "bn1")
     for stage in (1, 2, 3, 4):
-        at, layer = f"/stage{stage}_#", f"layer{stage}.#"
-        table += conv_and_norm(at, "_shortcut", f"{layer}.downsample.0", f"{layer}.downsample.1")
+        scope, layer = f"{network}/stage{stage}_#", f"layer{stage}.#"
+        table += conv_and_norm(scope, "_shortcut", f"{layer}.downsample.0", f"{layer}.downsample.1")
         for n in "123":
-            table += conv_and_norm(at, n, f"{layer}.conv{n}", f"{layer}.bn{n}")
+            table += conv_and_norm(scope, n, f"{layer}.conv{n}", f"{layer}.bn{n}")
     return table
 
 
@@ -203,7 +234,7 @@ def _pose_network() -> Table:
 
 
 def monodepth() -> Table:
-    """Each name starts with that of its official file."""
+    """Returns the name table of Depth Hints. Each name starts with that of its official file."""
     table = [*_resnet("encoder"), *_pose_network()]
     for level in range(5):
         for name, number in (("before", 8 - 2 * level), ("after", 9 - 2 * level)):
@@ -213,7 +244,10 @@ def monodepth() -> Table:
 
 
 def downstream(grid: tuple[int, int]) -> Table:
-    """With any head. Only DPT has an official twin; ConvNeXt's names are MultiMAE's."""
+    """Returns the name table of a fine-tuned model with any head.
+
+    Only the DPT head has names in the official code. Those of the ConvNeXt head are MultiMAE's.
+    """
     return [
         *croco(grid),
         *_dpt(),
@@ -235,6 +269,7 @@ def downstream(grid: tuple[int, int]) -> Table:
 
 
 def timm(grid: tuple[int, int]) -> Table:
+    """Returns the name table of an encoder as timm's ViT, whose names DINOv2's release has too."""
     return [
         *dense("encoder/embed", "patch_embed.proj", layout=PATCH),
         array("params/encoder/class_token", "cls_token", TOKEN),
@@ -246,29 +281,31 @@ def timm(grid: tuple[int, int]) -> Table:
 
 
 def _transformers(grid: tuple[int, int], norm1: str, norm2: str, up: str, down: str) -> Table:
-    ours, theirs = "encoder/block_#", "encoder.layer.#"
-    qkv = (f"{theirs}.attention.attention.{name}" for name in ("query", "key", "value"))
+    flax_name, torch_name = "encoder/block_#", "encoder.layer.#"
+    qkv = (f"{torch_name}.attention.attention.{name}" for name in ("query", "key", "value"))
     return [
         *dense("encoder/embed", "embeddings.patch_embeddings.projection", layout=PATCH),
         array("params/encoder/class_token", "embeddings.cls_token", TOKEN),
         array("params/encoder/positions", "embeddings.position_embeddings", rows_of(grid, 1)),
-        *norm(f"{ours}/attention_norm", f"{theirs}.{norm1}"),
-        *dense(f"{ours}/attention/qkv", *qkv),
-        *dense(f"{ours}/attention/out", f"{theirs}.attention.output.dense"),
-        *norm(f"{ours}/mlp_norm", f"{theirs}.{norm2}"),
-        *dense(f"{ours}/mlp/up", f"{theirs}.{up}"),
-        *dense(f"{ours}/mlp/down", f"{theirs}.{down}"),
-        array(f"params/{ours}/attention_gain", f"{theirs}.layer_scale1.lambda1"),
-        array(f"params/{ours}/mlp_gain", f"{theirs}.layer_scale2.lambda1"),
+        *norm(f"{flax_name}/attention_norm", f"{torch_name}.{norm1}"),
+        *dense(f"{flax_name}/attention/qkv", *qkv),
+        *dense(f"{flax_name}/attention/out", f"{torch_name}.attention.output.dense"),
+        *norm(f"{flax_name}/mlp_norm", f"{torch_name}.{norm2}"),
+        *dense(f"{flax_name}/mlp/up", f"{torch_name}.{up}"),
+        *dense(f"{flax_name}/mlp/down", f"{torch_name}.{down}"),
+        array(f"params/{flax_name}/attention_gain", f"{torch_name}.layer_scale1.lambda1"),
+        array(f"params/{flax_name}/mlp_gain", f"{torch_name}.layer_scale2.lambda1"),
         *norm("encoder/norm", "layernorm"),
     ]
 
 
 def mae(grid: tuple[int, int]) -> Table:
+    """Returns the name table of MAE's encoder, as `transformers` saves it."""
     return _transformers(
         grid, "layernorm_before", "layernorm_after", "intermediate.dense", "output.dense"
     )
 
 
 def dinov2(grid: tuple[int, int]) -> Table:
+    """Returns the name table of DINOv2, as `transformers` saves it."""
     return _transformers(grid, "norm1", "norm2", "mlp.fc1", "mlp.fc2")

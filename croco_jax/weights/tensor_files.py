@@ -1,4 +1,4 @@
-"""`.pth` and `.safetensors` files, as tensors and the plain values stored beside them."""
+"""Reading and writing `.pth` and `.safetensors` files: a state dict, and metadata beside it."""
 
 import argparse
 import contextlib
@@ -23,13 +23,19 @@ PICKLES, SAFETENSORS = (".pth", ".pt"), ".safetensors"
 
 
 class TensorFile(NamedTuple):
-    """In a `.pth`, the tensors lie under "model"; in a `.safetensors`, `extras` are JSON."""
+    """The content of a weights file.
+
+    Attributes:
+        tensors: The state dict, as NumPy arrays. A `.pth` file has it under "model".
+        extras: The other entries. A `.safetensors` file has them as JSON in its metadata.
+    """
 
     tensors: Arrays
     extras: dict[str, Any]
 
 
 def require_torch(name: str | Path) -> None:
+    """Raises if PyTorch, which the file or release `name` needs, is not installed."""
     if importlib.util.find_spec("torch") is None:
         raise InputError(
             f"{name}: .pth files need the extra [torch]; `pip install torch` adds it. Or use "
@@ -38,7 +44,7 @@ def require_torch(name: str | Path) -> None:
 
 
 def check_usable(path: Path) -> None:
-    """Whether files like this can be read and written here."""
+    """Raises unless `path` has the suffix of a format that can be read and written here."""
     if path.suffix.lower() in PICKLES:
         require_torch(path)
     elif path.suffix.lower() != SAFETENSORS:
@@ -52,7 +58,7 @@ def _read_pickle(path: Path) -> TensorFile:
         raise InputError(f"{path}: PyTorch before 2.6 cannot open a file safely; upgrade it")
     try:
         with torch.serialization.safe_globals([argparse.Namespace]), warnings.catch_warnings():
-            warnings.simplefilter("ignore")  # Remarks on the pickle's protocol.
+            warnings.simplefilter("ignore")  # PyTorch warns about the pickle's protocol.
             content = torch.load(path, map_location="cpu", weights_only=True)
     except Exception as error:  # Damage surfaces as almost any exception.
         code = re.search(r"GLOBAL (\S+)", str(error))
@@ -97,12 +103,13 @@ def _read_safetensors(path: Path) -> TensorFile:
 
 
 def read(path: Path) -> TensorFile:
-    """Tensors come as float32. Nothing in the file is ever run."""
+    """Reads a weights file, with its tensors as float32. No code in the file is ever run."""
     check_usable(path)
     return _read_pickle(path) if path.suffix.lower() in PICKLES else _read_safetensors(path)
 
 
 def write(path: Path, content: TensorFile) -> None:
+    """Writes `content` atomically, in the format that the suffix of `path` names."""
     with files.atomic_file(path) as partial:
         if path.suffix.lower() in PICKLES:
             import torch
