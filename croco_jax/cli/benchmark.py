@@ -16,6 +16,7 @@ _log = logging.getLogger(__name__)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    """Adds the flags of `croco-jax benchmark` to `parser`."""
     add = parser.add_argument
     add("--config", required=True, metavar="C", help="a config's name or file")
     add("--steps", type=int, default=10, metavar="N", help="to time, after warming up (10)")
@@ -24,6 +25,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(flags: argparse.Namespace) -> dict[str, Any]:
+    """Times the step, and returns the figures."""
     from croco_jax.training import benchmark, warm_start
     from croco_jax.training.settings import TrainSettings
     from croco_jax.utils import files

@@ -13,10 +13,12 @@ from croco_jax.errors import InputError
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    """Adds the flags of `croco-jax configs` to `parser`."""
     parser.add_argument("--config", metavar="C", help="a config's name or file")
 
 
 def run(flags: argparse.Namespace) -> dict[str, Any]:
+    """Prints and returns the names of the configs, or the values of one."""
     from croco_jax import config
 
     if flags.config is not None:

@@ -17,6 +17,7 @@ from croco_jax.errors import InputError
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    """Adds the flags of `croco-jax evaluate` to `parser`."""
     flags.add_arguments(parser)
     add = parser.add_argument
     add("--data", required=True, metavar="DIR", help="a dataset, or several with commas")
@@ -26,11 +27,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--dtype",
         choices=("auto", "float32", "bfloat16"),
         default="float32",
-        help="of activations (float32); bfloat16 is quicker on GPUs and TPUs",
+        help="the activations' type (float32); bfloat16 is quicker on GPUs and TPUs",
     )
 
 
 def run(flags: argparse.Namespace) -> dict[str, Any]:
+    """Scores the model, and returns its metrics."""
     from croco_jax.data.pipeline import Mixture
     from croco_jax.inference.model import open_model
     from croco_jax.training import devices, evaluation, sharding

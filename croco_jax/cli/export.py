@@ -14,6 +14,7 @@ from croco_jax.cli.flags import settings
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    """Adds the flags of `croco-jax export` to `parser`."""
     flags.add_arguments(parser)
     add = parser.add_argument
     add(
@@ -27,6 +28,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(flags: argparse.Namespace) -> dict[str, Any]:
+    """Writes the export, and returns its path."""
     from croco_jax.inference.export import export
     from croco_jax.utils import files
 

@@ -18,6 +18,7 @@ _log = logging.getLogger(__name__)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    """Adds the flags of `croco-jax plan` to `parser`."""
     add = parser.add_argument
     add("--config", required=True, metavar="C", help="a config's name or file")
     add(
@@ -26,10 +27,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="v4-N, v5litepod-N, v5p-N, v6e-N, a100-N, h100-N, h200-N or b200-N",
     )
     add("--examples", type=int, metavar="N", help="in an epoch (1,821,391, as the paper's pairs)")
-    add("--utilization", type=float, metavar="X", help="share of the chips' peak to assume (0.3)")
+    add("--utilization", type=float, metavar="X", help="assumed fraction of peak FLOP/s (0.3)")
 
 
 def run(flags: argparse.Namespace) -> dict[str, Any]:
+    """Compiles the step for the accelerator, and returns the estimates."""
     from croco_jax.training import plan, warm_start
     from croco_jax.training.accelerators import Accelerator
     from croco_jax.training.plan import Simulator

@@ -2,7 +2,7 @@
 
   croco-jax predict runs/tiny left.jpg right.jpg --out=results
 
-Results have the image's size, and come with a picture. --config.task.KEY=VALUE overrides a
+Results have the image's size, and come with a visualisation. --config.task.KEY=VALUE overrides a
 setting of the task.
 """
 
@@ -18,21 +18,28 @@ _log = logging.getLogger(__name__)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    """Adds the flags of `croco-jax predict` to `parser`."""
     flags.add_arguments(parser)
     add = parser.add_argument
     add("first", metavar="IMAGE")
     add("second", metavar="IMAGE", nargs="?", help="the second view, for a two-view model")
-    add("--out", required=True, metavar="DIR", help="a folder for the results and their picture")
+    add(
+        "--out",
+        required=True,
+        metavar="DIR",
+        help="a folder for the results and their visualisation",
+    )
     add(
         "--intrinsics",
         type=flags.intrinsics,
         metavar="fx,fy,cx,cy",
         help="for pose, depth and Depth Hints (EXIF's, or the training camera's)",
     )
-    add("--seed", type=int, metavar="N", help="completion: of the choice of hidden patches (0)")
+    add("--seed", type=int, metavar="N", help="for completion: the seed of the mask (0)")
 
 
 def run(flags: argparse.Namespace) -> dict[str, Any]:
+    """Writes the model's results for the images, and returns the files."""
     from croco_jax.inference import model, results
     from croco_jax.inference.model import open_model
     from croco_jax.training import devices

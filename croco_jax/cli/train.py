@@ -15,11 +15,13 @@ _log = logging.getLogger(__name__)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    """Adds the flags of `croco-jax train` to `parser`."""
     parser.add_argument("--config", required=True, metavar="C", help="a config's name or file")
     parser.add_argument("--workdir", metavar="DIR", help="local or on gs:// (default runs/C)")
 
 
 def run(flags: argparse.Namespace) -> dict[str, Any]:
+    """Trains, and returns the last line of the metrics."""
     from croco_jax import config
     from croco_jax.prepare.pairs.build import render_rooms
     from croco_jax.training import devices, distributed, loop
@@ -29,11 +31,11 @@ def run(flags: argparse.Namespace) -> dict[str, Any]:
 
     values = config.resolve(flags.config, flags.overrides)
     explicit = config.explicit_keys(flags.config, flags.overrides)
-    rooms, settings = values.get("rooms"), TrainSettings.of(values, explicit)
-    default = Path(
-        "runs", flags.config if flags.config in config.names() else Path(flags.config).stem
-    )
-    workdir = files.any_path(default if flags.workdir is None else flags.workdir)
+    rooms = values.pop("rooms", None)
+    settings = TrainSettings.of(values, explicit)
+    name = flags.config if flags.config in config.names() else Path(flags.config).stem
+    workdir = files.any_path(Path("runs", name) if flags.workdir is None else flags.workdir)
+    # The section `rooms` describes pairs to render. The trainer gets only their paths.
     if rooms is not None and not settings.data.path:
         model_files.require_extras(settings.init_from)
         devices.configure_training(settings)

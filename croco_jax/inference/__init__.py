@@ -1,1 +1,1 @@
-"""Using a trained model: loading, predicting and exporting."""
+"""Inference with a trained model: loading it, predicting with it and exporting it."""

@@ -1,4 +1,4 @@
-"""Writing a model for PyTorch."""
+"""The export of a model for PyTorch, with the names of the official code or of timm."""
 
 import logging
 from collections.abc import Mapping
@@ -14,12 +14,41 @@ from croco_jax.weights.checkpoints import EXPORT_FORMAT, OURS
 _log = logging.getLogger(__name__)
 
 
+def export(
+    model: str, out: Path, layout: str, settings: Mapping[str, Any], overwrite: bool
+) -> None:
+    """Writes a model for PyTorch.
+
+    Args:
+        model: Anything that `croco_jax.load` takes.
+        out: A `.pth` or `.safetensors` file or, for the ResNets of Depth Hints, a folder.
+        layout: "croco" for the official names, or "timm" for the encoder alone.
+        settings: What the model's file does not say, as for `croco_jax.load`.
+        overwrite: Whether to replace any file at `out`. An earlier export is always replaced,
+            unless it is `model` itself.
+    """
+    if not out.suffix and layout == "croco":
+        _to_folder(open_model(model, settings, Compute()), model, out)
+        return
+    tensor_files.check_usable(out)
+    if out.is_dir():
+        raise InputError(f"{out}: is a folder")
+    is_source = out.resolve() == Path(model).resolve()
+    if out.exists() and not overwrite and (is_source or not _is_an_export(out)):
+        raise InputError(
+            f"{out}: is the model itself, or no earlier export; --overwrite replaces it"
+        )
+    convert = {"croco": _for_croco, "timm": _for_timm}[layout]
+    tensor_files.write(out, convert(open_model(model, settings, Compute())))
+
+
 def _for_croco(opened: OpenedModel) -> tensor_files.TensorFile:
+    """Returns the whole model with the official code's tensor names."""
     if monodepth.is_resnet(opened.saved.config):
         return monodepth.to_tensor_file(opened.saved)
     content, name = croco.to_tensor_file(opened.saved), opened.saved.config["task"].get("name")
-    unscripted = name in ("flow", "stereo") and "args" not in content.extras
-    if unscripted or not croco.has_official_class(opened.saved.config):
+    lacks_script_arguments = name in ("flow", "stereo") and "args" not in content.extras
+    if lacks_script_arguments or not croco.has_official_class(opened.saved.config):
         _log.warning(
             "The official code cannot express this model. The file uses its names where they "
             "exist; docs/pytorch.md lists the others"
@@ -28,6 +57,7 @@ def _for_croco(opened: OpenedModel) -> tensor_files.TensorFile:
 
 
 def _for_timm(opened: OpenedModel) -> tensor_files.TensorFile:
+    """Returns the encoder with the names and arguments of timm's `VisionTransformer`."""
     encoder = opened.module.encoder
     if monodepth.is_resnet(opened.saved.config):
         raise InputError("--format=timm: is for a ViT, and this encoder is a ResNet")
@@ -53,18 +83,15 @@ def _for_timm(opened: OpenedModel) -> tensor_files.TensorFile:
     variables = {
         name: {"encoder": tree["encoder"]} for name, tree in collections if "encoder" in tree
     }
-    ours = {"format": EXPORT_FORMAT}
+    metadata = {"format": EXPORT_FORMAT}
     return tensor_files.TensorFile(
         name_tables.to_torch(variables, name_tables.timm(encoder.grid)),
-        {"timm_kwargs": kwargs, "norm_eps": encoder.norm_epsilon, OURS: ours},
+        {"timm_kwargs": kwargs, "norm_eps": encoder.norm_epsilon, OURS: metadata},
     )
 
 
-FORMATS = {"croco": _for_croco, "timm": _for_timm}
-
-
 def _to_folder(opened: OpenedModel, model: str, out: Path) -> None:
-    """The official layout of Depth Hints."""
+    """Writes a ResNet model in the official folder layout of Depth Hints."""
     config = opened.saved.config
     if not monodepth.is_resnet(config):
         raise InputError(f"{out}: a model's file must end in .pth or .safetensors")
@@ -83,24 +110,3 @@ def _is_an_export(path: Path) -> bool:
         return OURS in tensor_files.read(path).extras
     except InputError:
         return False
-
-
-def export(
-    model: str, out: Path, layout: str, settings: Mapping[str, Any], overwrite: bool
-) -> None:
-    """Replaces an earlier export at `out`, and any other file only with `overwrite`."""
-    if not out.suffix and layout == "croco":
-        _to_folder(open_model(model, settings, Compute()), model, out)
-        return
-    tensor_files.check_usable(out)
-    if out.is_dir():
-        raise InputError(f"{out}: is a folder")
-    if (
-        out.exists()
-        and not overwrite
-        and (out.resolve() == Path(model).resolve() or not _is_an_export(out))
-    ):
-        raise InputError(
-            f"{out}: is the model itself, or no earlier export; --overwrite replaces it"
-        )
-    tensor_files.write(out, FORMATS[layout](open_model(model, settings, Compute())))

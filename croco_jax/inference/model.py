@@ -1,6 +1,6 @@
-"""Reading a MODEL for use, which needs every one of its weights to be in place.
+"""`croco_jax.load`, and the `Model` that it returns.
 
-`croco_jax.load` and the model that it returns.
+Unlike a warm start, loading a model for use requires every one of its weights to be in place.
 """
 
 import functools
@@ -35,9 +35,11 @@ from croco_jax.weights.checkpoints import SavedModel
 
 _log = logging.getLogger(__name__)
 
+_MAX_PATCHES = 65_536  # Per image: 4096x4096 pixels at patch 16.
 
-class EncoderAlone(nn.Module):
-    """Gives an encoder the place in the variables that it has in every other model."""
+
+class EncoderOnly(nn.Module):
+    """Wraps an encoder, so that its variables have the same names as in every other model."""
 
     encoder: Encoder
 
@@ -46,99 +48,27 @@ class EncoderAlone(nn.Module):
 
 
 class OpenedModel(NamedTuple):
+    """A saved model, with the module and the task that its config describes."""
+
     saved: SavedModel
     module: Any  # With an `encoder`, and maybe a `decoder`.
     task: Task | None  # None for an encoder alone.
 
 
-def _some(names: list[str]) -> str:
-    return ", ".join(names[:3]) + (f" and {len(names) - 3} more" if len(names) > 3 else "")
+def load(model: str | Path, *, dtype: DTypeLike = "float32", **settings: Any) -> "Model":
+    """Loads a trained model for prediction and feature extraction.
 
-
-def _build(saved: SavedModel, compute: Compute) -> tuple[OpenedModel, Any]:
-    key = jax.random.key(0)
-    if "name" in saved.config["task"]:
-        task = tasks.build(saved.config, compute)
-        task.training_data_path = saved.config.get("data", {}).get("path", "")
-        return OpenedModel(saved, task.module, task), jax.eval_shape(task.init, key)
-    if monodepth.is_resnet(saved.config):
-        raise InputError("is a ResNet alone, which serves only as init_from for depth_hints")
-    architecture = Architecture.checked(saved.config["model"], "model.")
-    module = EncoderAlone(architecture.make_encoder(croco.grid_of(saved.config), compute))
-    patch = jnp.zeros((1, architecture.patch_size, architecture.patch_size, 3))
-    return OpenedModel(saved, module, None), jax.eval_shape(module.init, key, patch)
-
-
-def _overridden(saved: SavedModel, overrides: Sequence[str], scoring: bool) -> SavedModel:
-    if "name" not in saved.config["task"]:
-        if not overrides:
-            return saved
-        raise InputError("is an encoder alone, which has no task to override")
-    built = tasks.build(saved.config, Compute())
-    settings = built.settings.model_dump()
-    if scoring:
-        settings |= built.published_settings
-    task = config.overridden({"task": settings}, overrides)["task"]
-    return saved._replace(config=saved.config | {"task": saved.config["task"] | task})
-
-
-def open_model(
-    model: str | Path,
-    given: Mapping[str, Any],
-    compute: Compute,
-    overrides: Sequence[str] = (),
-    scoring: bool = False,
-) -> OpenedModel:
-    """`overrides` are words like `--config.task.KEY=VALUE`.
-
-    For `scoring`, they start from the settings of the task's published protocol.
+    Args:
+        model: A run's folder or one step in it; a `.pth` or `.safetensors` file, official or
+            exported; a released name such as "CroCo_V2_ViTLarge_BaseDecoder"; or MAE or DINOv2 on
+            Hugging Face, such as "facebook/dinov2-small". Names are downloaded once.
+        dtype: The type of the activations. "bfloat16" is quicker on a GPU or TPU.
+        **settings: What a file does not say, as arguments of the official constructor, such as
+            `enc_num_heads=3`; and `norm_pix_loss=False` for a model that predicts raw pixels.
     """
-    saved = model_files.read_model(model, given)
-    if saved.unplaced:
-        raise InputError(
-            f"{model}: is of another model: CroCo has no {_some(list(saved.unplaced))}. "
-            "--config.init_from can still train from the parts that fit"
-        )
-    try:
-        saved = _overridden(saved, overrides, scoring) if overrides or scoring else saved
-        opened, shapes = _build(saved, compute)
-    except InputError as error:
-        raise InputError(f"{model}: {error}") from error
-    if wrong := model_files.misfits(saved.variables, shapes):
-        details = [
-            f"{name} ({found or 'missing'}, should be {wanted or 'absent'})"
-            for name, (found, wanted) in wrong.items()
-        ]
-        raise InputError(f"{model}: its weights do not fit its architecture: {_some(details)}")
-    if not all(np.isfinite(array).all() for array in jax.tree.leaves(saved.variables)):
-        raise InputError(f"{model}: some of its weights are not finite")
-    return opened
-
-
-MOST_PATCHES = 65_536  # Of one image: 4096x4096 pixels at patch 16.
-
-
-def _read(source: Any) -> np.ndarray:
-    """[h, w, 3] or, for a batch or a list, [b, h, w, 3]."""
-    if isinstance(source, str | os.PathLike):
-        return images.read_photo(Path(source).expanduser())
-    if isinstance(source, PIL.Image.Image):
-        return images.read_photo(source)
-    if not isinstance(source, list | tuple):
-        return images.from_array(np.asarray(source))
-    rows = [_read(item) for item in source]
-    if len({row.shape for row in rows}) != 1 or rows[0].ndim != 3:
-        raise InputError(f"a list must hold images of one size, not {[r.shape for r in rows[:8]]}")
-    return np.stack(rows)
-
-
-def read_views(*sources: Any) -> tuple[list[np.ndarray], bool]:
-    """A batch for each source that is given, and whether the first came as one."""
-    views = [_read(source) for source in sources if source is not None]
-    batches = [view if view.ndim == 4 else view[None] for view in views]
-    if len({len(batch) for batch in batches}) != 1:
-        raise InputError(f"the views must be equally many, not {[len(b) for b in batches]}")
-    return batches, views[0].ndim == 4
+    avoid_faulty_cpu_kernels()  # For the user's own `jax.jit` of the module.
+    compute = Compute.choose(dtype)
+    return Model(open_model(model, settings, compute), compute)
 
 
 class Model:
@@ -151,6 +81,7 @@ class Model:
     Attributes:
         module: The Flax module, which takes images after `patches.normalize`.
         variables: Its collections.
+        task: Its `Task`, or None for an encoder alone.
         config: The `model` and `task` sections that describe it.
     """
 
@@ -162,44 +93,57 @@ class Model:
         self._predict = jit(self.task.forward) if self.task else None
         self._features = jit(self._layers, static_argnames=("layers", "class_token"))
 
-    def _run(self, function: Callable[..., Any], batch: dict[str, np.ndarray]) -> Any:
+    def _run_in_chunks(self, function: Callable[..., Any], batch: dict[str, np.ndarray]) -> Any:
         pixels = max(math.prod(array.shape[1:3]) for array in batch.values() if array.ndim == 4)
-        if (count := pixels // getattr(self.module.encoder, "patch_size", 16) ** 2) > MOST_PATCHES:
+        if (count := pixels // getattr(self.module.encoder, "patch_size", 16) ** 2) > _MAX_PATCHES:
             raise InputError(
-                f"an image has {count:,} patches, more than {MOST_PATCHES:,}; shrink it"
+                f"an image has {count:,} patches, more than {_MAX_PATCHES:,}; shrink it"
             )
         size = max(1, PIXELS_AT_ONCE // pixels)
         with jax.default_matmul_precision(self._precision):
-            pieces = [
+            chunks = [
                 jax.device_get(
                     function(self.variables, {k: v[at : at + size] for k, v in batch.items()})
                 )
                 for at in range(0, len(batch["first"]), size)
             ]
-        return pooling.joined(pieces)
+        return pooling.joined(chunks)
 
     @property
     def options(self) -> list[str]:
-        """The keywords that `predict` takes."""
+        """The keywords that `predict` takes for this model's task."""
         return list(inspect.signature(self.task.infer).parameters)[2:] if self.task else []
 
     def intrinsics_of(self, photo: Path, given: Any) -> Any:
-        """Returns the intrinsics of a photo as it is read, upright, or None if they are unknown.
+        """Returns the intrinsics of a photo once it is upright, or None if they are unknown.
 
-        They may be given for its pixels as stored. Without any, its EXIF focal length is taken.
+        Args:
+            photo: The file, whose EXIF data may give a rotation and a focal length.
+            given: The user's fx, fy, cx, cy, for the pixels as stored or upright. With None, the
+                EXIF focal length is taken.
         """
-        size, (focal, turns) = images.read_size(photo), images.read_exif(photo, by_sensor=False)
+        size, (focal, quarter_turns) = (
+            images.read_size(photo),
+            images.read_exif(photo, by_sensor=False),
+        )
         if given is None:
             if not focal or (self.task and not self.task.takes_any_camera):
                 return None
             _log.info(f"{photo}: its EXIF focal length is taken, which is {focal:.0f} pixels")
-            return list(Camera.centred(focal, size[::-1] if turns % 2 else size))
-        if not turns or np.shape(given) != (4,) or Camera(*given).fits_rotated(size):
+            return list(Camera.centred(focal, size[::-1] if quarter_turns % 2 else size))
+        if not quarter_turns or np.shape(given) != (4,) or Camera(*given).fits_rotated(size):
             return given
-        return list(Camera(*given).rotated(turns, size))
+        return list(Camera(*given).rotated(quarter_turns, size))
 
     def predict(self, first: Any, second: Any = None, **options: Any) -> dict[str, np.ndarray]:
-        """Results at the size of `first`. `docs/python.md` lists them, and the `options`."""
+        """Returns the task's named results, with maps at the size of `first`.
+
+        Args:
+            first: An image or a batch.
+            second: The second view, for a two-view model.
+            **options: The task's options, such as `intrinsics`. `docs/python.md` lists them, and
+                the results.
+        """
         if self.task is None or self._predict is None:
             raise InputError(
                 "this model is an encoder alone: it has features, but predicts nothing"
@@ -212,10 +156,12 @@ class Model:
             options["intrinsics"] = self.intrinsics_of(
                 Path(first).expanduser(), options.get("intrinsics")
             )
-        outputs = self.task.infer(functools.partial(self._run, self._predict), views, **options)
-        return (
-            outputs if batched else {name: np.asarray(array[0]) for name, array in outputs.items()}
+        outputs = self.task.infer(
+            functools.partial(self._run_in_chunks, self._predict), views, **options
         )
+        if batched:
+            return outputs
+        return {name: np.asarray(array[0]) for name, array in outputs.items()}
 
     def _layers(
         self,
@@ -249,11 +195,12 @@ class Model:
         reference: Any = None,
         class_token: bool = False,
     ) -> Any:
-        """Outputs of blocks, as [rows, columns, width]: an array, or a list for a list of `layers`.
+        """Returns the output of a block, [rows, columns, width], or a list for several `layers`.
 
         Args:
-            image: Of any size, and not resized. Its last row and column are repeated to fill the
-                last patches, so cell (r, c) is always the patch at pixel (r, c) x patch size.
+            image: An image or a batch of any size, which is not resized. Its last row and column
+                are repeated to fill the last patches, so cell (r, c) is always the patch at pixel
+                (r, c) x patch size.
             layers: Blocks, counted from 0 or, if negative, from the end. The last block of the
                 encoder and of the decoder are given after their final norm.
             reference: A second view. The decoder's blocks then follow the encoder's in the count.
@@ -277,21 +224,104 @@ class Model:
             rows, columns = (-side % encoder.patch_size for side in view.shape[1:3])
             batch[name] = np.pad(view, ((0, 0), (0, rows), (0, columns), (0, 0)), mode="edge")
         run = functools.partial(self._features, layers=tuple(chosen), class_token=class_token)
-        outputs = [array if batched else array[0] for array in self._run(run, batch)]
+        outputs = [array if batched else array[0] for array in self._run_in_chunks(run, batch)]
         return outputs[0] if isinstance(layers, numbers.Integral) else outputs
 
 
-def load(model: str | Path, *, dtype: DTypeLike = "float32", **settings: Any) -> Model:
-    """Opens a model.
+def read_views(*sources: Any) -> tuple[list[np.ndarray], bool]:
+    """Returns a uint8 batch for each source, and whether the first source was a batch.
+
+    Each of `sources` is an image or a batch in any form that `Model` takes. None is skipped.
+    """
+    views = [_read_images(source) for source in sources if source is not None]
+    batches = [view if view.ndim == 4 else view[None] for view in views]
+    if len({len(batch) for batch in batches}) != 1:
+        raise InputError(f"the views must be equally many, not {[len(b) for b in batches]}")
+    return batches, views[0].ndim == 4
+
+
+def _read_images(source: Any) -> np.ndarray:
+    """Returns an image as uint8 [h, w, 3], or a batch or a list of them as [b, h, w, 3]."""
+    if isinstance(source, str | os.PathLike):
+        return images.read_photo(Path(source).expanduser())
+    if isinstance(source, PIL.Image.Image):
+        return images.read_photo(source)
+    if not isinstance(source, list | tuple):
+        return images.from_array(np.asarray(source))
+    rows = [_read_images(item) for item in source]
+    if len({row.shape for row in rows}) != 1 or rows[0].ndim != 3:
+        raise InputError(f"a list must hold images of one size, not {[r.shape for r in rows[:8]]}")
+    return np.stack(rows)
+
+
+def open_model(
+    model: str | Path,
+    settings: Mapping[str, Any],
+    compute: Compute,
+    overrides: Sequence[str] = (),
+    scoring: bool = False,
+) -> OpenedModel:
+    """Reads a model, builds its task, and checks that all its weights fit and are finite.
 
     Args:
-        model: A run's folder or one step in it; a `.pth` or `.safetensors` file, official or
-            exported; a released name such as "CroCo_V2_ViTLarge_BaseDecoder"; or MAE or DINOv2 on
-            Hugging Face, such as "facebook/dinov2-small". Names are downloaded once.
-        dtype: Of activations. "bfloat16" is quicker on a GPU or TPU.
-        **settings: What a file does not say, as arguments of the official constructor, such as
-            `enc_num_heads=3`; and `norm_pix_loss=False` for a model that predicts raw pixels.
+        model: Anything that `load` takes.
+        settings: What a file does not say, as for `load`.
+        compute: How the model computes.
+        overrides: Flags such as `--config.task.KEY=VALUE`.
+        scoring: Whether to take the settings of the task's published protocol, before `overrides`.
     """
-    avoid_faulty_cpu_kernels()  # For the user's own `jax.jit` of the module.
-    compute = Compute.choose(dtype)
-    return Model(open_model(model, settings, compute), compute)
+    saved = model_files.read_model(model, settings)
+    if saved.unplaced:
+        raise InputError(
+            f"{model}: is of another model: CroCo has no {_abbreviate(list(saved.unplaced))}. "
+            "--config.init_from can still train from the parts that fit"
+        )
+    try:
+        if overrides or scoring:
+            saved = _overridden(saved, overrides, scoring)
+        opened, shapes = _build(saved, compute)
+    except InputError as error:
+        raise InputError(f"{model}: {error}") from error
+    if wrong := model_files.misfits(saved.variables, shapes):
+        details = [
+            f"{name} ({actual or 'missing'}, should be {expected or 'absent'})"
+            for name, (actual, expected) in wrong.items()
+        ]
+        raise InputError(
+            f"{model}: its weights do not fit its architecture: {_abbreviate(details)}"
+        )
+    if not all(np.isfinite(array).all() for array in jax.tree.leaves(saved.variables)):
+        raise InputError(f"{model}: some of its weights are not finite")
+    return opened
+
+
+def _overridden(saved: SavedModel, overrides: Sequence[str], scoring: bool) -> SavedModel:
+    if "name" not in saved.config["task"]:
+        if not overrides:
+            return saved
+        raise InputError("is an encoder alone, which has no task to override")
+    built = tasks.build(saved.config, Compute())
+    settings = built.settings.model_dump()
+    if scoring:
+        settings |= built.published_settings
+    task = config.overridden({"task": settings}, overrides)["task"]
+    return saved._replace(config=saved.config | {"task": saved.config["task"] | task})
+
+
+def _build(saved: SavedModel, compute: Compute) -> tuple[OpenedModel, Any]:
+    """Builds the module and the task of `saved`. It also returns the shapes of their variables."""
+    key = jax.random.key(0)
+    if "name" in saved.config["task"]:
+        task = tasks.build(saved.config, compute)
+        task.training_data_path = saved.config.get("data", {}).get("path", "")
+        return OpenedModel(saved, task.module, task), jax.eval_shape(task.init, key)
+    if monodepth.is_resnet(saved.config):
+        raise InputError("is a ResNet alone, which serves only as init_from for depth_hints")
+    architecture = Architecture.checked(saved.config["model"], "model.")
+    module = EncoderOnly(architecture.make_encoder(croco.grid_of(saved.config), compute))
+    patch = jnp.zeros((1, architecture.patch_size, architecture.patch_size, 3))
+    return OpenedModel(saved, module, None), jax.eval_shape(module.init, key, patch)
+
+
+def _abbreviate(names: list[str]) -> str:
+    return ", ".join(names[:3]) + (f" and {len(names) - 3} more" if len(names) > 3 else "")

@@ -1,4 +1,4 @@
-"""One prediction as files."""
+"""The output files of `croco-jax predict`."""
 
 import io
 from collections.abc import Sequence
@@ -14,24 +14,22 @@ from croco_jax.utils import output_folder
 _MARKER = ".croco-jax-predict"
 
 
-def _as_file(name: str, array: np.ndarray) -> tuple[str, bytes]:
-    if array.dtype == np.uint8 and array.ndim == 3:
-        return f"{name}.png", images.encode_png(array)
-    buffer = io.BytesIO()
-    np.save(buffer, array)
-    return f"{name}.npy", buffer.getvalue()
-
-
-def _point_cloud(points: np.ndarray, image: images.Image) -> bytes:
-    import trimesh
-
-    return trimesh.PointCloud(points.reshape(-1, 3), image.reshape(-1, 3)).export(file_type="ply")
-
-
 def write(
     out: Path, outputs: dict[str, np.ndarray], inputs: Sequence[Path], image: images.Image
 ) -> dict[str, Any]:
-    """Images become PNG files and other arrays `.npy`. Returns "files", and any single numbers."""
+    """Writes one prediction: images as PNG, points as PLY, and other arrays as `.npy`.
+
+    Flow is also written as `.flo`.
+
+    Args:
+        out: The output folder.
+        outputs: The named results, without a batch axis.
+        inputs: The input files, which no result may replace.
+        image: The first input image, which colours the points.
+
+    Returns:
+        The written paths under "files", and each result that is a single number.
+    """
     contents = dict(_as_file(name, array) for name, array in outputs.items() if array.ndim)
     if contents.pop("points.npy", None):
         contents["points.ply"] = _point_cloud(outputs["points"], image)
@@ -45,3 +43,17 @@ def write(
         output_folder.publish(out, contents)
     numbers = {name: array.item() for name, array in outputs.items() if not array.ndim}
     return {"files": [str(out / name) for name in contents], **numbers}
+
+
+def _as_file(name: str, array: np.ndarray) -> tuple[str, bytes]:
+    if array.dtype == np.uint8 and array.ndim == 3:
+        return f"{name}.png", images.encode_png(array)
+    buffer = io.BytesIO()
+    np.save(buffer, array)
+    return f"{name}.npy", buffer.getvalue()
+
+
+def _point_cloud(points: np.ndarray, image: images.Image) -> bytes:
+    import trimesh
+
+    return trimesh.PointCloud(points.reshape(-1, 3), image.reshape(-1, 3)).export(file_type="ply")

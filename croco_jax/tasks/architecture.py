@@ -1,4 +1,4 @@
-"""The `model` section of a config, and the modules that it describes."""
+"""The `model` section of a config, and the ViT encoder and decoder that it describes."""
 
 from typing import Annotated, Any, Literal, Self
 
@@ -15,15 +15,16 @@ from croco_jax.tasks.heads import HeadSettings
 
 Side = Annotated[int, pydantic.Field(gt=0, le=4096)]
 
-
-def grid_of(image_size: tuple[int, int], patch_size: int) -> Grid:
-    try:
-        return patch_grid(image_size, patch_size)
-    except ValueError as error:
-        raise InputError(f"task.image_size: {error}") from error
+# How the encoders of other pre-training methods differ from CroCo's.
+_FAMILIES: dict[str | None, dict[str, Any]] = {
+    "mae": {"positions": "learned", "class_token": True, "norm_epsilon": 1e-12},
+    "dinov2": {"positions": "learned", "class_token": True, "layer_scale": True},
+}
 
 
 class StackSettings(Settings):
+    """The size of a stack of transformer blocks: channels, blocks and attention heads."""
+
     width: Annotated[int, pydantic.Field(gt=0, le=16_384)]
     depth: Annotated[int, pydantic.Field(gt=0, le=256)]
     heads: pydantic.PositiveInt
@@ -35,23 +36,22 @@ class StackSettings(Settings):
         return self
 
 
-# How the encoders of other pre-training methods differ from CroCo's.
-_FAMILIES: dict[str | None, dict[str, Any]] = {
-    "mae": {"positions": "learned", "class_token": True, "norm_epsilon": 1e-12},
-    "dinov2": {"positions": "learned", "class_token": True, "layer_scale": True},
-}
-
-
 class EncoderSettings(StackSettings):
+    """The `model.encoder` section."""
+
     family: Literal["croco", "mae", "dinov2"] | None = None  # None: that of `init_from`, or CroCo.
 
 
 class DecoderSettings(StackSettings):
+    """The `model.decoder` section."""
+
     kind: Literal["cross", "cat", "single"]
     normalize_reference: bool = True
 
 
 class Architecture(Settings):
+    """The validated `model` section of a ViT. `docs/config.md` describes each key."""
+
     patch_size: pydantic.PositiveInt
     positions: Literal["cosine", "rope"]
     rope_base: pydantic.PositiveFloat
@@ -78,17 +78,35 @@ class Architecture(Settings):
             unused["model.start_matching"] = "this model has no cross-attention"
         return unused
 
-    def _shared(self, grid: Grid, compute: Compute) -> dict[str, Any]:
-        shared = self.model_dump(include={"positions", "rope_base", "mlp_ratio", "drop_path"})
-        return shared | {"grid": grid, **compute._asdict()}
+    def _common_fields(self, grid: Grid, compute: Compute) -> dict[str, Any]:
+        fields = self.model_dump(include={"positions", "rope_base", "mlp_ratio", "drop_path"})
+        return fields | {"grid": grid, **compute._asdict()}
 
     def make_encoder(self, grid: Grid, compute: Compute) -> Encoder:
-        fields = self._shared(grid, compute) | _FAMILIES.get(self.encoder.family, {})
+        """Returns the encoder for a training `grid` of patches, computing as `compute` says."""
+        fields = self._common_fields(grid, compute) | _FAMILIES.get(self.encoder.family, {})
         return Encoder(
             **self.encoder.model_dump(exclude={"family"}), **fields, patch_size=self.patch_size
         )
 
     def make_decoder(self, grid: Grid, compute: Compute, masked: bool = True) -> Decoder:
+        """Returns the decoder, and refuses a model that has none.
+
+        Args:
+            grid: The rows and columns of patches of a training image.
+            compute: The type of the activations, and whether to use cuDNN and rematerialisation.
+            masked: Whether the decoder has a mask token, as it has in pre-training.
+        """
         if self.decoder is None:
             raise InputError("model.decoder: this task needs a decoder")
-        return Decoder(**self.decoder.model_dump(), **self._shared(grid, compute), masked=masked)
+        return Decoder(
+            **self.decoder.model_dump(), **self._common_fields(grid, compute), masked=masked
+        )
+
+
+def grid_of(image_size: tuple[int, int], patch_size: int) -> Grid:
+    """Returns the rows and columns of patches, which must fill `image_size` exactly."""
+    try:
+        return patch_grid(image_size, patch_size)
+    except ValueError as error:
+        raise InputError(f"task.image_size: {error}") from error

@@ -1,4 +1,9 @@
-"""Cross-view completion: predict the hidden patches of one view, given a second view."""
+"""Cross-view completion, CroCo's pre-training task (arXiv:2210.10716).
+
+Masking hides most patches of the first view, and the model predicts them with the help of a second
+view, the reference. `random_masking` draws the mask, and `losses/completion.py` has the completion
+loss.
+"""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -26,10 +31,12 @@ from croco_jax.models.decoder import start_matching
 from croco_jax.tasks.architecture import Architecture, Side, grid_of
 from croco_jax.tasks.task import Batch, Predict, Task, Variables
 
-_SEARCH = 1000  # Records to look through for an unrelated view.
+_UNRELATED_SEARCH = 1000  # The most records to look through for an unrelated view.
 
 
 class CompletionSettings(Settings):
+    """The `task` section of pre-training. `docs/config.md` describes each key."""
+
     image_size: tuple[Side, Side]
     mask_ratio: Annotated[float, pydantic.Field(gt=0, lt=1)]
     target: Literal["standardized", "pixels"]
@@ -43,33 +50,27 @@ class CompletionSettings(Settings):
     stride_most: pydantic.PositiveInt | None = None
 
 
-def unrelated_view(dataset: Dataset, index: int, own: PairRecord) -> bytes | None:
-    """A view from half-way round the dataset that is not one of record `index`'s own.
+def random_masking(count: int, mask_ratio: float, rng: np.random.Generator) -> np.ndarray:
+    """Draws the mask of one image, uniformly among all masks of its size.
 
-    Records are in order of scene, then of time, so that is another scene or a distant moment.
+    Args:
+        count: The number of the image's patches.
+        mask_ratio: The fraction of them to mask. Their number is rounded down.
+        rng: The source of randomness.
+
+    Returns:
+        The sorted int32 indices of the patches that stay visible, counted row by row.
     """
-    taken = {(own.scene, own.first_name), (own.scene, own.second_name)}
-    for offset in range(min(len(dataset), _SEARCH)):
-        other = dataset[(index + len(dataset) // 2 + offset) % len(dataset)]
-        for name, image in ((other.second_name, other.second), (other.first_name, other.first)):
-            if (other.scene, name) not in taken:
-                return image
-    return None
-
-
-def _checked_mask(hidden: np.ndarray, count: int) -> np.ndarray:
-    """A row for each of `count` images."""
-    if hidden.shape[:-1] not in ((), (1,), (count,)) or not np.isin(hidden, (0, 1)).all():
-        raise InputError(f"hidden: must be booleans, in one row or {count}")
-    if hidden.all(axis=-1).any():
-        raise InputError("hidden: must leave at least one patch of each image visible")
-    return np.broadcast_to(hidden.astype(bool), (count, hidden.shape[-1]))
+    order = rng.permutation(count)
+    return np.sort(order[int(mask_ratio * count) :]).astype(np.int32)
 
 
 class Completion(Task):
-    """Examples hold uint8 images "first" and "second", and the indices "visible" in the first.
+    """The cross-view completion task.
 
-    A training example may also hold "first_jitter" and "second_jitter", which `loss` applies.
+    Examples hold the uint8 images "first" and "second", and "visible", the indices of the patches
+    of the first that are not masked. A training example may also hold "first_jitter" and
+    "second_jitter", which `loss` applies on the device.
     """
 
     Settings = CompletionSettings
@@ -79,27 +80,33 @@ class Completion(Task):
     def __init__(self, task: Mapping[str, Any], model: Mapping[str, Any], compute: Compute):
         self.settings = CompletionSettings.checked(task, "task.")
         self._architecture = architecture = Architecture.checked(model, "model.")
-        self.additive = not architecture.drop_path  # Each micro-batch draws its own branches.
+        self.additive = not architecture.drop_path  # Each micro-batch drops other branches.
         self._patch_size, size = architecture.patch_size, self.settings.image_size
         grid = grid_of(size, self._patch_size)
-        self._patches = grid[0] * grid[1]
-        if self.settings.mask_ratio * self._patches < 1:
-            raise InputError(f"task.mask_ratio hides none of the image's {self._patches} patches")
+        self._patch_count = grid[0] * grid[1]
+        if self.settings.mask_ratio * self._patch_count < 1:
+            raise InputError(
+                f"task.mask_ratio hides none of the image's {self._patch_count} patches"
+            )
         ratio = self.settings.crop_ratio
-        self._window = round(size[0] / ratio), round(size[1] / ratio)
+        self._window_size = round(size[0] / ratio), round(size[1] / ratio)
         self.module = CroCo(
             architecture.make_encoder(grid, compute), architecture.make_decoder(grid, compute)
         )
 
     def open(self, path: str, split: str | None = None, use: str = "train") -> Dataset:
+        """Opens a pair dataset, for training with the stride curriculum if there is one."""
         folder, named = splits.parse_path(path)
-        dataset, own = PairDataset.open(folder, named or split, use), self.settings
-        if use == TRAIN and own.stride_every:
-            curriculum = StrideCurriculum(own.stride_every, own.stride_growth or 1, own.stride_most)
+        dataset, settings = PairDataset.open(folder, named or split, use), self.settings
+        if use == TRAIN and settings.stride_every:
+            curriculum = StrideCurriculum(
+                settings.stride_every, settings.stride_growth or 1, settings.stride_most
+            )
             return StridedPairs(dataset, curriculum, folder)
         return dataset
 
     def unused_settings(self) -> dict[str, str]:
+        """Returns the keys that pre-training ignores, each with the reason."""
         unused = self._architecture.unused_settings()
         unused["model.head"] = "pre-training always predicts patches by a linear layer"
         if not self.settings.stride_every:
@@ -107,9 +114,12 @@ class Completion(Task):
             unused |= {"task.stride_growth": reason, "task.stride_most": reason}
         return unused
 
-    def _view(self, encoded: bytes, along: float, rng: np.random.Generator | None) -> images.Image:
+    def _view(
+        self, encoded: bytes, position: float, rng: np.random.Generator | None
+    ) -> images.Image:
+        """Decodes an image, takes the window at `position` (0 to 1) and crops it to the input."""
         image = spatial.largest_window(
-            images.decode_jpeg(encoded, self._window), self._window, along
+            images.decode_jpeg(encoded, self._window_size), self._window_size, position
         )
         return spatial.crop_image(image, self.settings.image_size, rng)
 
@@ -118,19 +128,19 @@ class Completion(Task):
         return {f"{name}_jitter": photometric.draw_jitter(strength, rng)} if strength else {}
 
     def _visible(self, rng: np.random.Generator, count: int | None = None) -> np.ndarray:
-        """Random indices among `count` patches, by default those of a training image."""
-        order = rng.permutation(count or self._patches)
-        return np.sort(order[int(self.settings.mask_ratio * len(order)) :]).astype(np.int32)
+        """Draws the visible patches among `count`, by default those of a training image."""
+        return random_masking(count or self._patch_count, self.settings.mask_ratio, rng)
 
     def training_example(self, record: PairRecord, rng: np.random.Generator) -> Example:
+        """Returns an augmented pair, with a random mask for the first view."""
         views = [record.first, record.second]
         if self.settings.swap_views and rng.random() < 0.5:
             views.reverse()
-        # Of wide images, both views take the same window, which keeps their overlap.
-        along, pair = rng.random(), []
+        # Both views of a wide pair take the same window, which keeps their overlap.
+        position, pair = rng.random(), []
         jitters: Example = {}
         for name, view in zip(VIEWS, views, strict=True):
-            pair.append(self._view(view, along, rng))
+            pair.append(self._view(view, position, rng))
             jitters |= self._jitter(name, rng)
         if self.settings.flip:
             pair = spatial.flip_views(pair, rng)
@@ -139,11 +149,13 @@ class Completion(Task):
         return {"first": pair[0], "second": pair[1], "visible": self._visible(rng), **jitters}
 
     def blank_example(self) -> Example:
+        """Returns two black views with a mask."""
         image, rng = np.zeros((*self.settings.image_size, 3), np.uint8), np.random.default_rng(0)
         jitters = self._jitter("first", rng) | self._jitter("second", rng)
         return {"first": image, "second": image, "visible": self._visible(rng), **jitters}
 
     def evaluation_example(self, dataset: Dataset, index: int) -> Example:
+        """Returns a centre-cropped pair, with a mask fixed by `index` and an unrelated view."""
         record = dataset[index]
         unrelated = unrelated_view(dataset, index, record)
         return {
@@ -155,6 +167,7 @@ class Completion(Task):
         }
 
     def init(self, key: Array) -> Variables:
+        """Returns random variables, with the decoder set up for `model.start_matching`."""
         image = jnp.zeros((1, *self.settings.image_size, 3))
         variables = dict(self.module.init(key, image, image))
         if self._architecture.start_matching:
@@ -164,54 +177,63 @@ class Completion(Task):
     def _complete(
         self, variables: Variables, batch: Batch, reference: str, key: Array | None = None
     ) -> dict[str, Array]:
-        """With a `key`, as in training, `model.drop_path` acts."""
+        """Completes the first view from the view named `reference`, and computes the loss.
+
+        Stochastic depth (`model.drop_path`) acts only with a `key`, as in training.
+        """
         rngs = None if key is None else {"dropout": key}
         first, second = patches.normalize(batch["first"]), patches.normalize(batch[reference])
-        truth = patches.normalized_patches(batch["first"], self._patch_size)
+        target = patches.normalized_patches(batch["first"], self._patch_size)
         outputs: Any = self.module.apply(variables, first, second, batch["visible"], rngs=rngs)
-        predicted = outputs[..., : truth.shape[-1]]
-        hidden = patches.hidden_mask(batch["visible"], truth.shape[1])
+        predicted = outputs[..., : target.shape[-1]]
+        hidden = patches.hidden_mask(batch["visible"], target.shape[1])
         standardize = self.settings.target == "standardized"
-        loss = completion_loss(predicted, truth, hidden, standardize)
+        loss = completion_loss(predicted, target, hidden, standardize)
 
-        # The model does not predict a patch's mean and contrast; the picture borrows the true ones.
-        mean, deviation = patch_statistics(truth) if standardize else (0.0, 1.0)
+        # A standardised patch has no mean or contrast, so the image takes the ground truth's.
+        mean, deviation = patch_statistics(target) if standardize else (0.0, 1.0)
         grid = patches.patch_grid(first.shape[1:3], self._patch_size)
 
-        def shown(filling: Array | float) -> Array:
-            filled = jnp.where(hidden[..., None], filling, truth)
+        def filled_image(filling: Array | float) -> Array:
+            filled = jnp.where(hidden[..., None], filling, target)
             return patches.denormalize(patches.unpatchify(filled, grid, self._patch_size))
 
-        image = shown(predicted * deviation + mean)
-        return {"patches": predicted, "loss": loss, "image": image, "masked": shown(0.0)}
+        image = filled_image(predicted * deviation + mean)
+        return {"patches": predicted, "loss": loss, "image": image, "masked": filled_image(0.0)}
 
     def loss(self, variables: Variables, batch: Batch, key: Array) -> tuple[Array, Variables]:
+        """Returns the mean completion loss of the batch, after colour jitter."""
         jittered = {name: photometric.jittered_view(batch, name) for name in VIEWS}
         return self._complete(variables, {**batch, **jittered}, "second", key)["loss"].mean(), {}
 
     def example_metrics(
         self, variables: Variables, batch: Batch
     ) -> dict[str, tuple[Float[Array, " b"], Float[Array, " b"]]]:
-        true, unrelated = (
+        """Returns the loss with the true reference view and with an unrelated one.
+
+        Their difference shows how much the model uses its second view.
+        """
+        matching, unrelated = (
             self._complete(variables, batch, name)["loss"] for name in ("second", "unrelated")
         )
         counted = batch["has_unrelated"].astype(jnp.float32)
         return {
-            "loss": (true, jnp.ones_like(true)),
+            "loss": (matching, jnp.ones_like(matching)),
             "loss_unrelated_reference": (unrelated * counted, counted),
         }
 
     def forward(self, variables: Variables, batch: Batch) -> dict[str, Array]:
+        """Returns the predicted "patches", the "loss", and the "masked" and completed "image"."""
         return self._complete(variables, batch, "second")
 
     def _working_size(self, size: tuple[int, ...]) -> tuple[int, int]:
-        """Of the same shape as `size`, with about as many patches as in training."""
-        scale = math.sqrt(self._patches / math.prod(size))
-        rows, columns = (min(max(1, round(side * scale)), self._patches) for side in size)
+        """Returns a size with the aspect ratio of `size` and about training's number of patches."""
+        scale = math.sqrt(self._patch_count / math.prod(size))
+        rows, columns = (min(max(1, round(side * scale)), self._patch_count) for side in size)
         return rows * self._patch_size, columns * self._patch_size
 
-    def _size_for(self, size: tuple[int, ...], hidden: np.ndarray | None) -> tuple[int, ...]:
-        """The image's own size if `hidden` has a flag for each patch, else the working size."""
+    def _size_for_mask(self, size: tuple[int, ...], hidden: np.ndarray | None) -> tuple[int, ...]:
+        """Returns `size` if `hidden` has a flag for each of its patches, else the working size."""
         working, area = self._working_size(size), self._patch_size**2
         if hidden is None:
             return working
@@ -227,15 +249,25 @@ class Completion(Task):
     def infer(
         self, predict: Predict, views: Sequence[np.ndarray], hidden: Any = None, seed: int = 0
     ) -> Example:
-        """At about the training size, unless `hidden` is for the first image's own."""
+        """Masks the first view and completes it from the second.
+
+        Args:
+            predict: Runs `forward`.
+            views: The images to complete and their references. A single-view model needs only the
+                first.
+            hidden: The mask, as one boolean per patch, in one row or in a row per image. If it has
+                a flag for each patch of the first view, the model runs at that view's own size.
+                Otherwise it runs at about the training size.
+            seed: Draws one mask for all images, if `hidden` is None.
+        """
         if len(views) < 2 and self.module.decoder.kind != "single":
             raise InputError("this model needs two images: the one to complete, and a reference")
         first, second = views[0], views[-1]
         size, hidden = first.shape[1:3], None if hidden is None else np.asarray(hidden)
-        height, width = self._size_for(size, hidden)
+        height, width = self._size_for_mask(size, hidden)
         grid = patches.patch_grid((height, width), self._patch_size)
-        own = hidden is not None and (height, width) == size
-        if not own or np.remainder(second.shape[1:3], self._patch_size).any():
+        at_own_size = hidden is not None and (height, width) == size
+        if not at_own_size or np.remainder(second.shape[1:3], self._patch_size).any():
             second = sampling.resize_all(second, self._working_size(second.shape[1:3]))
         inputs = {"first": sampling.resize_all(first, (height, width)), "second": second}
         if hidden is None:
@@ -262,7 +294,37 @@ class Completion(Task):
         }
 
     def picture(self, batch: Example, outputs: Example) -> images.Image:
+        """Returns a grid of the reference, masked view, completion and ground truth."""
         columns = (batch["second"], outputs["masked"], outputs["image"], batch["first"])
-        single = self.module.decoder.kind == "single"
-        captions = ["reference" + " (unused)" * single, "masked view", "completion", "truth"]
+        reference = "reference (unused)" if self.module.decoder.kind == "single" else "reference"
+        captions = [reference, "masked view", "completion", "truth"]
         return visualization.image_grid(list(zip(*columns, strict=True)), [captions])
+
+
+def unrelated_view(dataset: Dataset, index: int, record: PairRecord) -> bytes | None:
+    """Returns an encoded view from half-way round `dataset`, or None if there is no other.
+
+    Records are in order of scene, then of time, so the view is from another scene or a distant
+    time.
+
+    Args:
+        dataset: The pair dataset.
+        index: The position of `record` in it.
+        record: The pair whose own two views must be avoided.
+    """
+    taken = {(record.scene, record.first_name), (record.scene, record.second_name)}
+    for offset in range(min(len(dataset), _UNRELATED_SEARCH)):
+        other = dataset[(index + len(dataset) // 2 + offset) % len(dataset)]
+        for name, image in ((other.second_name, other.second), (other.first_name, other.first)):
+            if (other.scene, name) not in taken:
+                return image
+    return None
+
+
+def _checked_mask(hidden: np.ndarray, count: int) -> np.ndarray:
+    """Validates the user's mask `hidden`, and returns it with a row for each of `count` images."""
+    if hidden.shape[:-1] not in ((), (1,), (count,)) or not np.isin(hidden, (0, 1)).all():
+        raise InputError(f"hidden: must be booleans, in one row or {count}")
+    if hidden.all(axis=-1).any():
+        raise InputError("hidden: must leave at least one patch of each image visible")
+    return np.broadcast_to(hidden.astype(bool), (count, hidden.shape[-1]))

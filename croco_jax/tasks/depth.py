@@ -1,5 +1,6 @@
-"""Depth from one image, in metres, by MultiMAE's protocol for NYUv2 (arXiv:2204.01678)."""
+"""Monocular depth in metres, by MultiMAE's protocol for NYUv2 (arXiv:2204.01678)."""
 
+import itertools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -24,10 +25,12 @@ from croco_jax.tasks.supervised import Supervised, SupervisedSettings
 from croco_jax.tasks.task import Batch, Predict
 from croco_jax.tasks.training_camera import TrainingCamera
 
-_NEAREST = 1e-3  # Metres.
+_MIN_DEPTH = 1e-3  # Metres.
 
 
 class DepthSettings(SupervisedSettings):
+    """The `task` section of depth. The head predicts (depth - `mean`) / `unit`, both in metres."""
+
     mean: pydantic.PositiveFloat
     unit: pydantic.PositiveFloat
     augment: spatial.Spatial = spatial.Spatial()
@@ -35,7 +38,7 @@ class DepthSettings(SupervisedSettings):
 
 
 class Depth(Supervised[DepthSettings]):
-    """Examples hold "first" and "depth", [h, w, 1]."""
+    """Supervised monocular depth. Examples hold "first" and "depth", [h, w, 1] in metres."""
 
     Settings = DepthSettings
     head_settings = ("mean", "unit")
@@ -46,22 +49,25 @@ class Depth(Supervised[DepthSettings]):
         self.takes_any_camera = bool(self.settings.cameras)
 
     def settings_from_data(self, datasets: Sequence[Any]) -> dict[str, Any]:
+        """Returns the training cameras, or none if a dataset has no intrinsics."""
         cameras = [dataset.cameras() for dataset in datasets]
-        known = (camera for own in cameras if all(cameras) for camera in own)
+        known = itertools.chain.from_iterable(cameras) if all(cameras) else ()
         return {"cameras": training_camera.distinct_cameras(known)}
 
     def _input_camera(self) -> Camera:
         """Returns the camera of the network's input, a crop of the training camera's image."""
         camera = self.settings.cameras[0]
-        whole = self.working_size(camera[4:])
-        return camera.at(whole).after(
-            sampling.translation_matrix(*np.subtract(self.size, whole)[::-1] / 2)
+        uncropped = self.working_size(camera[4:])
+        return camera.at(uncropped).after(
+            sampling.translation_matrix(*np.subtract(self.size, uncropped)[::-1] / 2)
         )
 
     def blank_labels(self) -> Example:
+        """Returns a constant depth map."""
         return {"depth": np.ones((*self.size, 1), np.float32)}
 
     def example(self, record: Record, rng: np.random.Generator | None) -> Sample:
+        """Returns a crop. Evaluation warps another camera's image to the training camera."""
         sample = record.load()
         if rng is None and self.settings.cameras and "camera" in sample:
             camera, size = Camera(*sample["camera"]), sample["first"].shape[:2]
@@ -75,16 +81,20 @@ class Depth(Supervised[DepthSettings]):
         return self.settings.augment.crop(sample, self.size, rng)
 
     def outputs(self, raw: Array) -> dict[str, Array]:
-        return {"depth": (self.settings.mean + self.settings.unit * raw[..., 0]).clip(_NEAREST)}
+        """Returns "depth" in metres, [b, h, w]."""
+        return {"depth": (self.settings.mean + self.settings.unit * raw[..., 0]).clip(_MIN_DEPTH)}
 
     def losses(self, raw: Array, batch: Batch) -> pooling.Tally:
-        truth = (batch["depth"] - self.settings.mean) / self.settings.unit
-        return pooling.tally(losses.berhu(losses.error(raw, truth)), losses.known(truth))
+        """Returns the reverse Huber loss of the normalised depth, where there is ground truth."""
+        target = (batch["depth"] - self.settings.mean) / self.settings.unit
+        return pooling.tally(losses.berhu(losses.error(raw, target)), losses.known(target))
 
     def scores(self, raw: Array, batch: Batch) -> dict[str, Any]:
+        """Returns the statistics of the standard depth metrics."""
         return metrics.depth(self.outputs(raw)["depth"], batch["depth"][..., 0])
 
     def protocol(self) -> dict[str, Any]:
+        """Describes the evaluation protocol."""
         return {
             "size": self.sizing,
             "crop": "centre, scored at the input's size; another camera is redrawn as training's",
@@ -94,7 +104,13 @@ class Depth(Supervised[DepthSettings]):
     def infer(
         self, predict: Predict, views: Sequence[np.ndarray], intrinsics: Any = None
     ) -> Example:
-        """Without `intrinsics` (fx, fy, cx, cy), the camera is taken to be training's."""
+        """Returns "depth" in metres, [b, h, w], at the images' own size.
+
+        Args:
+            predict: Runs `forward`.
+            views: One uint8 batch of images.
+            intrinsics: Their fx, fy, cx, cy in pixels. By default they are the training camera's.
+        """
         self.check_views(views)
         size, known = views[0].shape[1:3], self.settings.cameras
         if intrinsics is not None and not known:
@@ -117,6 +133,7 @@ class Depth(Supervised[DepthSettings]):
         return {"depth": np.stack(list(maps))}
 
     def picture(self, batch: Example, outputs: Example) -> images.Image:
+        """Returns a grid of the image, the predicted depth and any ground truth."""
         return pictures.of_values(
             {"image": batch["first"]}, outputs["depth"], batch.get("depth"), "depth", "m"
         )

@@ -1,4 +1,4 @@
-"""One vector for a whole image, by which similar images are retrieved."""
+"""Global image descriptors from a pre-trained encoder, for image retrieval."""
 
 import logging
 from collections.abc import Callable, Sequence
@@ -21,11 +21,11 @@ _log = logging.getLogger(__name__)
 
 _Item = TypeVar("_Item")
 _GRID = (12, 16)  # Patches. The whole image is resized to them.
-AT_ONCE = 16
+AT_ONCE = 16  # The batch size. A smaller batch is padded, so that one program is compiled.
 
 
 def read_encoder(model: str, compute: Compute) -> tuple[Encoder, dict[str, Any]]:
-    """The encoder of any MODEL, and its variables."""
+    """Returns the encoder of any `model` that `croco_jax.load` takes, and its variables."""
     saved = model_files.read_model(model)
     architecture = Architecture.checked(saved.config["model"], "model.")
     variables = {
@@ -35,7 +35,7 @@ def read_encoder(model: str, compute: Compute) -> tuple[Encoder, dict[str, Any]]
 
 
 class GlobalDescriptor:
-    """Gives unit vectors: the class token or, of an encoder without one, the mean token."""
+    """Describes an image by the class token of a `model`'s encoder, or else by its mean token."""
 
     def __init__(self, model: str):
         _log.info(f"Retrieving with {model}")
@@ -57,14 +57,21 @@ class GlobalDescriptor:
         items: Sequence[_Item],
         progress: Callable[[int], Any] = bool,
     ) -> Float[np.ndarray, "n d"]:
+        """Returns one descriptor of unit length for each item.
+
+        Args:
+            read: Returns an item's uint8 RGB image. It is called from several threads.
+            items: The items to describe, such as paths.
+            progress: Is called after each batch with its number of items.
+        """
         vectors = []
         for start in range(0, len(items), AT_ONCE):
-            some = items[start : start + AT_ONCE]
+            chunk = items[start : start + AT_ONCE]
             batch = np.zeros((AT_ONCE, *self._size, 3), np.uint8)
-            batch[: len(some)] = host.map_in_threads(
-                lambda i: sampling.resize(read(i), self._size), some
+            batch[: len(chunk)] = host.map_in_threads(
+                lambda i: sampling.resize(read(i), self._size), chunk
             )
-            vectors.append(np.asarray(self._encode(self._variables, batch))[: len(some)])
-            progress(len(some))
+            vectors.append(np.asarray(self._encode(self._variables, batch))[: len(chunk)])
+            progress(len(chunk))
         joined = np.concatenate(vectors)
         return joined / np.linalg.norm(joined, axis=-1, keepdims=True)

@@ -10,7 +10,8 @@ from croco_jax.errors import InputError
 from croco_jax.models import dpt, heads
 from croco_jax.models.compute import Compute
 
-DENSE = ("dpt", "linear", "convnext")
+DENSE = ("dpt", "linear", "convnext")  # The kinds of head that predict a value per pixel.
+# The keys that only one kind of head uses.
 _KEYS = {
     "dpt": ("taps", "widths", "features", "last"),
     "convnext": ("width", "depth", "cells"),
@@ -19,22 +20,25 @@ _KEYS = {
 
 
 class HeadSettings(Settings):
+    """The validated `model.head` section. `docs/config.md` describes each key."""
+
     kind: Literal["dpt", "linear", "convnext", "pose", "probe"]
-    # DPT's.
+    # For the DPT head.
     taps: tuple[NonNegativeInt, NonNegativeInt, NonNegativeInt, NonNegativeInt] | None = None
     widths: tuple[PositiveInt, PositiveInt, PositiveInt, PositiveInt] = (96, 192, 384, 768)
     features: Annotated[int, Field(ge=2)] = 256
     last: PositiveInt = 32
-    # ConvNeXt's.
+    # For the ConvNeXt head.
     width: PositiveInt = 384
     depth: NonNegativeInt = 4
     cells: PositiveInt = 4
-    # The pose head's.
+    # For the pose head.
     token_width: PositiveInt = 64
     hidden: PositiveInt = 1024
     unit: PositiveFloat = 1.0
 
     def unused_settings(self) -> dict[str, str]:
+        """Returns the changed keys that belong to another kind of head, each with the reason."""
         changed = self.model_dump(exclude_defaults=True)
         others = (
             k for kind, keys in _KEYS.items() if kind != self.kind for k in keys if k in changed
@@ -42,7 +46,13 @@ class HeadSettings(Settings):
         return {f"model.head.{key}": f"model.head.kind is {self.kind}" for key in others}
 
     def make(self, channels: int, depths: tuple[int, int], compute: Compute) -> nn.Module:
-        """`depths` are those of the encoder and the decoder, which is 0 without one."""
+        """Returns the head's module.
+
+        Args:
+            channels: The number of output channels.
+            depths: The number of blocks of the encoder and of the decoder, which is 0 without one.
+            compute: Gives the type of the activations.
+        """
         if self.kind == "dpt":
             taps = self.taps or dpt.default_taps(*depths)
             if max(taps) >= sum(depths):
@@ -52,4 +62,6 @@ class HeadSettings(Settings):
             return heads.ConvNextHead(channels, self.width, self.depth, self.cells, compute.dtype)
         if self.kind == "pose":
             return heads.PoseHead(self.token_width, self.hidden, self.unit, compute.dtype)
-        return heads.LinearHead(channels) if self.kind == "linear" else heads.ProbeHead(channels)
+        if self.kind == "linear":
+            return heads.LinearHead(channels)
+        return heads.ProbeHead(channels)

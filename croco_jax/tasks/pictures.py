@@ -1,4 +1,4 @@
-"""Sheets of maps beside their images."""
+"""Image grids that show predicted maps beside their input images and their ground truth."""
 
 from collections.abc import Callable
 
@@ -9,12 +9,30 @@ from croco_jax.formats.images import Image
 
 
 def of_values(
-    views: dict[str, np.ndarray], found: np.ndarray, truth: np.ndarray | None, name: str, unit: str
+    views: dict[str, np.ndarray],
+    predicted: np.ndarray,
+    ground_truth: np.ndarray | None,
+    name: str,
+    unit: str,
 ) -> Image:
-    """A prediction has the colour scale of its truth, if there is one."""
+    """Returns an image grid of scalar maps, such as depth, with one row per example.
+
+    A prediction takes the colour scale of its ground truth, if there is any.
+
+    Args:
+        views: The uint8 input images [b, h, w, 3], by their captions.
+        predicted: The maps, [b, h, w] or [b, h, w, 1].
+        ground_truth: Maps of the same form, or None.
+        name: The caption of the predictions.
+        unit: The unit of the values. With a single example, the caption gives their range in it.
+    """
     rows, caption = [], name
-    for n in range(len(found)):
-        maps = [np.atleast_3d(batch[n])[..., 0] for batch in (found, truth) if batch is not None]
+    for n in range(len(predicted)):
+        maps = [
+            np.atleast_3d(batch[n])[..., 0]
+            for batch in (predicted, ground_truth)
+            if batch is not None
+        ]
         low, high = visualization.value_range(maps[-1])
         rows.append(
             [
@@ -22,18 +40,27 @@ def of_values(
                 *(visualization.colorize_values(m, low, high) for m in maps),
             ]
         )
-        if len(found) == 1:
+        if len(predicted) == 1:
             caption = f"{name}, {low:.3g} (blue) to {high:.3g} {unit}"
     return visualization.image_grid(rows, [[*views, caption, "truth"][: len(rows[0])]])
 
 
 def of_maps(
     first: np.ndarray,
-    found: np.ndarray,
-    truth: np.ndarray | None,
+    predicted: np.ndarray,
+    ground_truth: np.ndarray | None,
     name: str,
-    paint: Callable[[np.ndarray], Image],
+    colorize: Callable[[np.ndarray], Image],
 ) -> Image:
-    maps = [batch for batch in (found, truth) if batch is not None]
-    rows = [[image, *(paint(batch[n]) for batch in maps)] for n, image in enumerate(first)]
+    """Returns an image grid of any maps, such as labels or normals, with one row per example.
+
+    Args:
+        first: The uint8 input images, [b, h, w, 3].
+        predicted: The maps, [b, h, w, ...].
+        ground_truth: Maps of the same form, or None.
+        name: The caption of the predictions.
+        colorize: Turns one map into a uint8 RGB image.
+    """
+    maps = [batch for batch in (predicted, ground_truth) if batch is not None]
+    rows = [[image, *(colorize(batch[n]) for batch in maps)] for n, image in enumerate(first)]
     return visualization.image_grid(rows, [["image", name, "truth"][: len(rows[0])]])

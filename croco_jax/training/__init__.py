@@ -1,1 +1,1 @@
-"""The one training loop and its parts."""
+"""The training loop that all tasks share. Start with `loop.train` and `step.make_step`."""

@@ -1,7 +1,7 @@
-"""What a name such as `v5litepod-256` stands for.
+"""The specifications of TPUs and GPUs, and the meaning of a name such as `v5litepod-256`.
 
-Peaks are the makers' own. The other figures of a GPU are those of its SXM version in XLA's list of
-targets (openxla/xla, `xla/backends/gpu/target_config/specs`).
+Peak FLOP/s are the makers' own. The other figures of a GPU are those of its SXM version in XLA's
+list of targets (openxla/xla, `xla/backends/gpu/target_config/specs`).
 """
 
 import math
@@ -18,25 +18,27 @@ class Gpu(NamedTuple):
 
     capability: int  # The major compute capability.
     multiprocessors: int
-    cuda_cores: int  # Of one multiprocessor.
-    shared_memory: int  # Bytes, of one multiprocessor.
-    l2_cache: int
-    bandwidth: int  # Bytes a second.
+    cuda_cores: int  # Per multiprocessor.
+    shared_memory: int  # Bytes per multiprocessor.
+    l2_cache: int  # Bytes.
+    bandwidth: int  # Bytes per second.
     gigahertz: float
 
 
 class Chip(NamedTuple):
+    """The specification of one kind of TPU chip or GPU."""
+
     device_kind: str  # A pattern for JAX's name of it.
-    memory: int
-    flops: float  # A second, for dense bfloat16 products.
-    per_host: int
-    most: int  # In one slice.
+    memory: int  # Bytes.
+    flops: float  # Per second, for dense bfloat16 products.
+    per_host: int  # Chips in one host.
+    max_chips: int  # In one slice.
     cores: int = 1  # The names of v4 and v5p slices count cores, of which a chip has two.
-    runtime: str | None = None  # Of the Cloud TPU API; None for a GPU.
+    runtime: str | None = None  # The Cloud TPU API's runtime version; None for a GPU.
     gpu: Gpu | None = None
 
     def peak_flops(self, dtype: str, precision: str | None) -> float:
-        """Returns the peak for products of `dtype` under JAX's matmul `precision`."""
+        """Returns the peak FLOP/s for products of `dtype` under JAX's matmul `precision`."""
         if dtype == "bfloat16":
             return self.flops
         full = precision in ("highest", "float32")
@@ -71,11 +73,14 @@ def chip_of(device_kind: str) -> Chip | None:
 
 
 class Accelerator(NamedTuple):
+    """A TPU slice or a set of GPUs: a key of `CHIPS`, and the number of chips."""
+
     kind: str
     chips: int
 
     @classmethod
     def named(cls, name: str) -> Self:
+        """Parses the value of `--accelerator`, and refuses a size that does not exist."""
         match = re.fullmatch(r"(\w+)-([1-9]\d*)", name.lower().replace("v5e-", "v5litepod-"))
         if not match or match[1] not in CHIPS:
             kinds = ", ".join(f"{kind}-N" for kind in CHIPS)
@@ -85,19 +90,24 @@ class Accelerator(NamedTuple):
             raise InputError(f"--accelerator={name}: its sizes are {_FLAT_SLICES}")
         if chip.cores == 2 and size % 8:
             raise InputError(f"--accelerator={name}: its size must be a multiple of 8")
-        if size > chip.most * chip.cores:
-            raise InputError(f"--accelerator={name}: its size is at most {chip.most * chip.cores}")
+        if size > chip.max_chips * chip.cores:
+            raise InputError(
+                f"--accelerator={name}: its size is at most {chip.max_chips * chip.cores}"
+            )
         return cls(match[1], size // chip.cores)
 
     @property
     def chip(self) -> Chip:
+        """The specification of one chip."""
         return CHIPS[self.kind]
 
     @property
     def name(self) -> str:
+        """The canonical name, such as "v5litepod-256"."""
         return f"{self.kind}-{self.chips * self.chip.cores}"
 
     @property
     def hosts(self) -> int:
+        """The number of hosts that hold the chips."""
         whole_machine = self.chips == 8 and self.chip.cores == 1
         return 1 if whole_machine else math.ceil(self.chips / self.chip.per_host)

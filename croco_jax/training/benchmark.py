@@ -1,4 +1,4 @@
-"""Timing the trainer's own step."""
+"""`croco-jax benchmark`, which times the trainer's own step on this machine."""
 
 import contextlib
 import itertools
@@ -16,80 +16,24 @@ from croco_jax.data import pipeline
 from croco_jax.errors import InputError
 from croco_jax.tasks.task import Batch
 from croco_jax.training import costs, devices, logs, sharding
-from croco_jax.training.loop import Recipe
+from croco_jax.training.loop import StepBuilder
 from croco_jax.training.settings import TrainSettings
 from croco_jax.utils import host
 
-_STEPS = 1_000_000  # Of the schedule and the stream. No benchmark gets that far.
-
-
-def product_flops_per_second(dtype: Any) -> float:
-    """The best that one device reaches on large square matrices."""
-    side = 2048 if jax.default_backend() == "cpu" else 8192
-    matrix, product = jax.random.normal(jax.random.key(0), (side, side), dtype), jax.jit(jnp.dot)
-    best = np.inf
-    for _ in range(6):
-        start = time.perf_counter()
-        jax.block_until_ready([product(matrix, matrix) for _ in range(4)])
-        best = min(best, (time.perf_counter() - start) / 4)
-    return 2 * side**3 / best
-
-
-class Bench:
-    """A compiled step with its state. `with_input`, it reads `data.path` as training does."""
-
-    def __init__(self, settings: TrainSettings, with_input: bool = False):
-        self.compute = devices.configure_training(settings)
-        task = tasks.build(settings.model_dump(), self.compute)
-        self.recipe = recipe = Recipe(settings, task, sharding.make_mesh(settings.fsdp), _STEPS)
-        if with_input:
-            data = pipeline.Mixture.open(
-                settings.data.path, settings.data.opener(task), "data.path"
-            )
-            self._batches = recipe.batches(data, range(_STEPS))
-        else:
-            self._batches = self._resident()
-        start = time.perf_counter()
-        self._step = recipe.compile_step()
-        self.compile_seconds = time.perf_counter() - start
-        needed = sum(costs.memory(self._step).values()) * len(recipe.mesh.local_devices)
-        # The system would kill it without a word.
-        if jax.default_backend() == "cpu" and needed > host.memory():
-            raise InputError(
-                f"data.batch_size={settings.data.batch_size}: needs {needed / 1e9:.0f} GB, and "
-                f"this machine has {host.memory() / 1e9:.0f} GB; try --config.data.batch_size=8"
-            )
-        self._state = jax.block_until_ready(recipe.new_state())
-        host.release_memory()
-
-    def _resident(self) -> Generator[Batch, None, None]:
-        mesh, rng = self.recipe.mesh, np.random.default_rng(0)
-        rows = len(sharding.local_rows(mesh, self.recipe.settings.data.batch_size))
-        share = {name: np.stack([a] * rows) for name, a in self.recipe.task.blank_example().items()}
-        for array in share.values():
-            if array.dtype == np.uint8 and array.ndim == 4:  # Chips multiply zeros faster.
-                array[:] = rng.integers(256, size=array.shape, dtype=np.uint8)
-        yield from itertools.repeat(sharding.to_devices(share, mesh))
-
-    def seconds(self, steps: int) -> list[float]:
-        """From the end of each step to the end of the next, which is dispatched meanwhile."""
-        ends, running = [time.perf_counter()], None
-        for batch in itertools.chain(itertools.islice(self._batches, steps), [None]):
-            previous = running
-            if batch:
-                self._state, running = self._step(self._state, batch)
-            if previous:
-                jax.block_until_ready(previous)
-                ends.append(time.perf_counter())
-        return np.diff(ends).tolist()
-
-    def close(self) -> None:
-        self._batches.close()
+_STEPS = 1_000_000  # The length of the schedule and the input stream. No benchmark gets that far.
 
 
 def benchmark(settings: TrainSettings, steps: int, with_input: bool, trace: str | None) -> dict:
+    """Times the training step, and returns the result of `croco-jax benchmark`.
+
+    Args:
+        settings: The config.
+        steps: The number of steps to time, after a warm-up.
+        with_input: Whether to read `data.path` as training does.
+        trace: A folder for a profile of three more steps, or None.
+    """
     with contextlib.closing(Bench(settings, with_input)) as bench:
-        # With input, until the batches that were loaded during the first step are used up.
+        # With input, the warm-up uses up the batches that were loaded during the first step.
         # Records come a block at a time, so only whole blocks show the wait for them.
         block = settings.data.block_size if with_input else 1
         bench.seconds(math.ceil((8 if with_input else 2) / block) * block)
@@ -122,6 +66,7 @@ def benchmark(settings: TrainSettings, steps: int, with_input: bool, trace: str 
 
 
 def describe(result: dict[str, Any]) -> str:
+    """Returns a `result` of `benchmark` as text for the user."""
     seconds = result["step_seconds"]
     return (
         f"{result['examples_per_second']:,.2f} examples a second, at batch {result['batch_size']} "
@@ -134,3 +79,82 @@ def describe(result: dict[str, Any]) -> str:
         f"  memory:    {result['peak_memory_bytes'] / 1e9:.2f} GB at its peak\n"
         f"  compiling: {result['compile_seconds']:.1f} s"
     )
+
+
+class Bench:
+    """A compiled training step with its state, ready to be timed.
+
+    Args:
+        settings: The config.
+        with_input: Whether to read `data.path` as training does, instead of repeating one synthetic
+            batch that stays on the devices.
+    """
+
+    def __init__(self, settings: TrainSettings, with_input: bool = False):
+        self.compute = devices.configure_training(settings)
+        task = tasks.build(settings.model_dump(), self.compute)
+        self.builder = builder = StepBuilder(
+            settings, task, sharding.make_mesh(settings.fsdp), _STEPS
+        )
+        if with_input:
+            data = pipeline.Mixture.open(
+                settings.data.path, settings.data.opener(task), "data.path"
+            )
+            self._batches = builder.batches(data, range(_STEPS))
+        else:
+            self._batches = self._synthetic_batches()
+        start = time.perf_counter()
+        self._step = builder.compile_step()
+        self.compile_seconds = time.perf_counter() - start
+        needed = sum(costs.memory(self._step).values()) * len(builder.mesh.local_devices)
+        # Otherwise the system would kill the process without a message.
+        if jax.default_backend() == "cpu" and needed > host.memory():
+            raise InputError(
+                f"data.batch_size={settings.data.batch_size}: needs {needed / 1e9:.0f} GB, and "
+                f"this machine has {host.memory() / 1e9:.0f} GB; try --config.data.batch_size=8"
+            )
+        self._state = jax.block_until_ready(builder.new_state())
+        host.release_memory()
+
+    def _synthetic_batches(self) -> Generator[Batch, None, None]:
+        mesh, rng = self.builder.mesh, np.random.default_rng(0)
+        rows = len(sharding.local_rows(mesh, self.builder.settings.data.batch_size))
+        local_batch = {
+            name: np.stack([a] * rows) for name, a in self.builder.task.blank_example().items()
+        }
+        for array in local_batch.values():
+            # Images get random pixels, because chips multiply zeros faster.
+            if array.dtype == np.uint8 and array.ndim == 4:
+                array[:] = rng.integers(256, size=array.shape, dtype=np.uint8)
+        yield from itertools.repeat(sharding.to_devices(local_batch, mesh))
+
+    def seconds(self, steps: int) -> list[float]:
+        """Runs `steps` steps, and returns the seconds from the end of each to that of the next.
+
+        As in training, each step is dispatched while the one before it runs.
+        """
+        ends, running = [time.perf_counter()], None
+        for batch in itertools.chain(itertools.islice(self._batches, steps), [None]):
+            previous = running
+            if batch:
+                self._state, running = self._step(self._state, batch)
+            if previous:
+                jax.block_until_ready(previous)
+                ends.append(time.perf_counter())
+        return np.diff(ends).tolist()
+
+    def close(self) -> None:
+        """Stops the input pipeline."""
+        self._batches.close()
+
+
+def product_flops_per_second(dtype: Any) -> float:
+    """Measures the best FLOP/s that one device reaches on large square matrices of `dtype`."""
+    side = 2048 if jax.default_backend() == "cpu" else 8192
+    matrix, product = jax.random.normal(jax.random.key(0), (side, side), dtype), jax.jit(jnp.dot)
+    best = np.inf
+    for _ in range(6):
+        start = time.perf_counter()
+        jax.block_until_ready([product(matrix, matrix) for _ in range(4)])
+        best = min(best, (time.perf_counter() - start) / 4)
+    return 2 * side**3 / best

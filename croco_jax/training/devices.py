@@ -1,4 +1,4 @@
-"""Setting JAX up for the hardware at hand."""
+"""JAX's configuration for the hardware at hand: XLA flags, precision and the compilation cache."""
 
 import importlib.util
 import logging
@@ -15,12 +15,11 @@ from croco_jax.utils import host
 
 _log = logging.getLogger(__name__)
 
-# For each extra: a module that it installs, a sign of the hardware, and its package.
+# For each extra: a module that it installs, a device file that shows the hardware, and its package.
 _EXTRAS = {
     "cuda": ("jax_plugins", "/dev/nvidiactl", "jax[cuda12]"),
     "tpu": ("libtpu", "/dev/accel0", "jax[tpu]"),
 }
-
 
 _GPU_FLAGS = (
     # XLA would merge the two views' products with one kernel, and copy both views to do so. By
@@ -33,7 +32,10 @@ _GPU_FLAGS = (
 
 
 def set_flags(deterministic: bool = False) -> None:
-    """Adds our flags to XLA_FLAGS, except those to which the user has given a value."""
+    """Adds this package's flags to XLA_FLAGS, except those to which the user has given a value.
+
+    With `deterministic`, they include the flag for deterministic GPU kernels.
+    """
     given = os.environ.get("XLA_FLAGS", "")
     wanted = [*_GPU_FLAGS, "--xla_gpu_deterministic_ops=true"] if deterministic else _GPU_FLAGS
     added = [flag for flag in wanted if flag.partition("=")[0] not in given]
@@ -41,7 +43,8 @@ def set_flags(deterministic: bool = False) -> None:
     avoid_faulty_cpu_kernels()
 
 
-def _name_missing_extras() -> None:
+def _check_accelerator_extras() -> None:
+    """Refuses a platform whose extra is not installed, and warns of an unused accelerator."""
     asked = jax.config.values["jax_platforms"] or ""
     for extra, (module, device, package) in _EXTRAS.items():
         if importlib.util.find_spec(module) is None:
@@ -52,9 +55,9 @@ def _name_missing_extras() -> None:
                 _log.warning(f"This machine's accelerator is not used; {advice}")
 
 
-def _start(deterministic: bool) -> None:
+def _initialize_jax(deterministic: bool) -> None:
     set_flags(deterministic)
-    _name_missing_extras()
+    _check_accelerator_extras()
     distributed.join()
     if jax.config.values["jax_compilation_cache_dir"] is None:
         jax.config.update("jax_compilation_cache_dir", str(host.cache_folder() / "xla"))
@@ -67,6 +70,7 @@ def _start(deterministic: bool) -> None:
 
 
 def matmul_precision() -> str | None:
+    """Returns JAX's default precision for matrix products, or None if none is set."""
     return jax.config.values["jax_default_matmul_precision"]
 
 
@@ -76,8 +80,12 @@ def _set_precision(precision: str | None) -> None:
 
 
 def configure(dtype: str = "auto") -> Compute:
-    """Sets JAX up for prediction. Call it before anything touches a device."""
-    _start(deterministic=False)
+    """Sets JAX up for inference. Call it before anything touches a device.
+
+    Args:
+        dtype: The type of the activations: "float32", "bfloat16" or "auto".
+    """
+    _initialize_jax(deterministic=False)
     compute = Compute.choose(dtype)
     _set_precision(compute.precision())
     return compute
@@ -88,7 +96,7 @@ def configure_training(settings: TrainSettings, target: Target | None = None) ->
 
     Call it before anything touches a device: XLA reads its flags once.
     """
-    _start(settings.deterministic)
+    _initialize_jax(settings.deterministic)
     compute = Compute.choose(settings.dtype, target)
     _set_precision(compute.precision(training=True))
     # The backward pass of cuDNN's attention adds up in an order that varies.
@@ -97,19 +105,25 @@ def configure_training(settings: TrainSettings, target: Target | None = None) ->
 
 
 def describe() -> str:
+    """Returns the number and kind of the devices of all hosts, such as "8 x cpu"."""
     return f"{jax.device_count()} x {jax.devices()[0].device_kind}"
 
 
 def peak_memory() -> int:
     """Returns the most bytes that an accelerator of this host, or else the process, has held."""
-    stats = [found for device in jax.local_devices() if (found := device.memory_stats())]
+    stats = [
+        device_stats for device in jax.local_devices() if (device_stats := device.memory_stats())
+    ]
     return max(each["peak_bytes_in_use"] for each in stats) if stats else host.peak_memory()
 
 
-def loader_workers(given: int | None) -> int:
-    """Returns `data.workers`. By default a CPU has none, since the step needs its cores."""
-    if given is not None:
-        return given
+def loader_workers(configured: int | None) -> int:
+    """Returns the number of loader processes: the `configured` `data.workers`, or a default.
+
+    The default on a CPU is none, since the training step needs the cores.
+    """
+    if configured is not None:
+        return configured
     if jax.default_backend() == "cpu":
         return 0
     return max(0, min(32, host.cores() - 2, 4 + 4 * jax.local_device_count()))

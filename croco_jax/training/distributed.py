@@ -1,6 +1,7 @@
-"""The hosts of one job. Every function but `leads` must be called by all of them.
+"""Coordination of a job's hosts: joining, barriers, stopping on SIGTERM and detecting hangs.
 
-Ending a run early: in order on SIGTERM, and by force when it hangs.
+`join`, `wait_for_all`, `require_same` and `StopRequest.agreed` are collective operations, which
+every host must call.
 """
 
 import collections
@@ -24,9 +25,11 @@ from croco_jax.utils import files, host
 
 _START_SECONDS = 900  # Hosts finish installing at different times.
 _HEARTBEAT_SECONDS = 60
+_HANG_SECONDS = 900
+STEPS_AHEAD = 2  # How far the host runs ahead of the devices: enough to keep them busy.
 
 
-def _number(name: str) -> int | None:
+def _integer_variable(name: str) -> int | None:
     text = os.environ.get(name)
     if text is not None and not text.isdecimal():
         raise InputError(f"{name}={text}: must be a whole number")
@@ -40,7 +43,7 @@ def join() -> None:
     """
     if not host.in_cluster() or jax.distributed.is_initialized():
         return
-    count, index = _number("JAX_NUM_PROCESSES"), _number("JAX_PROCESS_ID")
+    count, index = _integer_variable("JAX_NUM_PROCESSES"), _integer_variable("JAX_PROCESS_ID")
     try:
         jax.distributed.initialize(
             num_processes=count,
@@ -55,45 +58,42 @@ def join() -> None:
             f"JAX_COORDINATOR_ADDRESS is set, and JAX_NUM_PROCESSES and JAX_PROCESS_ID must go "
             f"with it ({error})"
         ) from error
-    # JAX has put in a handler that would swallow it. The trainer has its own once it can save.
+    # JAX's handler would swallow SIGTERM. The trainer installs its own once it can save.
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
     if index:
         logging.getLogger("croco_jax").setLevel(logging.WARNING)
 
 
 def is_main_process() -> bool:
-    """Whether this is the one host that writes what all have."""
+    """Tells whether this is the one process that writes the run's config and logs."""
     return jax.process_index() == 0
 
 
 def wait_for_all(name: str) -> None:
+    """Blocks until every host has reached the barrier called `name`."""
     if jax.process_count() > 1:
         multihost_utils.sync_global_devices(name)
 
 
-def require_same(value: Any, complaint: str) -> None:
-    """`value` is anything that JSON can hold."""
+def require_same(value: Any, message: str) -> None:
+    """Raises `InputError(message)` unless `value`, which JSON must hold, is equal on all hosts."""
     if jax.process_count() > 1:
-        ours = np.frombuffer(files.digest(value).encode(), np.uint8)
-        if (multihost_utils.process_allgather(ours) != ours).any():
-            raise InputError(complaint)
-
-
-STEPS_AHEAD = 2  # How far the host runs ahead of the devices: enough to keep them busy.
-_HANG_SECONDS = 900
+        digest = np.frombuffer(files.digest(value).encode(), np.uint8)
+        if (multihost_utils.process_allgather(digest) != digest).any():
+            raise InputError(message)
 
 
 class StopRequest:
-    """Catches SIGTERM, and tells every host of it at the same step."""
+    """A context that catches SIGTERM on any host of `mesh`, and stops all at the same step."""
 
     def __init__(self, mesh: Mesh):
         self._received = False
         self._votes: collections.deque[jax.Array] = collections.deque()
-        share = len(mesh.local_devices)
+        local_devices = len(mesh.local_devices)
         self._no, self._yes = (
-            sharding.to_devices(np.full(share, vote, np.int32), mesh) for vote in (0, 1)
+            sharding.to_devices(np.full(local_devices, vote, np.int32), mesh) for vote in (0, 1)
         )
-        self._count = jax.jit(jnp.max, out_shardings=sharding.replicated(mesh))
+        self._any_vote = jax.jit(jnp.max, out_shardings=sharding.replicated(mesh))
 
     def __enter__(self) -> Self:
         self._previous = signal.signal(signal.SIGTERM, self._receive)
@@ -108,15 +108,18 @@ class StopRequest:
         self._received = True
 
     def agreed(self) -> bool:
-        """Call it once a step. A vote is read some steps later, so the devices never wait."""
+        """Tells whether all hosts stop after this step. Call it once per step.
+
+        With several hosts, each vote is read `STEPS_AHEAD` steps later, so the devices never wait.
+        """
         if jax.process_count() == 1:
             return self._received
-        self._votes.append(self._count(self._yes if self._received else self._no))
+        self._votes.append(self._any_vote(self._yes if self._received else self._no))
         return len(self._votes) > STEPS_AHEAD and bool(self._votes.popleft())
 
 
 class Watchdog:
-    """Ends the process, with every thread's stack, if it is not fed for `seconds`."""
+    """A context that ends the process, printing all stacks, if it is not fed for `seconds`."""
 
     def __init__(self, seconds: int | None):
         self._seconds, self._waited = seconds or _HANG_SECONDS, 0
@@ -130,9 +133,11 @@ class Watchdog:
         self.stop()
 
     def stop(self) -> None:
+        """Turns the watchdog off for good."""
         self._finished.set()
 
     def feed(self, extra_seconds: int = 0) -> None:
+        """Restarts the countdown, with `extra_seconds` more for this one wait."""
         self._waited = -extra_seconds
 
     def _watch(self) -> None:

@@ -1,7 +1,4 @@
-"""What a run reports: `metrics.jsonl`, TensorBoard events and sample sheets.
-
-How fast a run trains: the figures in its log, and a profile of some of its steps.
-"""
+"""A run's logs: `metrics.jsonl`, TensorBoard events, sample images, throughput and profiles."""
 
 import collections
 import concurrent.futures
@@ -30,10 +27,76 @@ _log = logging.getLogger(__name__)
 OUTPUTS = METRICS, EVENTS, SAMPLES, PROFILE = "metrics.jsonl", "tensorboard", "samples", "profile"
 _UPLOAD_SECONDS = 30
 _EVENTS_FILE_BYTES = 4_000_000
+_MIN_WAIT_FOR_WARNING = 5.0  # Seconds. A shorter wait for input may be only the loader starting.
 
 
 def sample_path(run: Path, step: int) -> Path:
+    """Returns the path of the sample image that the `run` writes at `step`."""
     return run / SAMPLES / f"step-{step:08d}.png"
+
+
+class Logs:
+    """The writer of a run's metrics and sample images.
+
+    Args:
+        run: The run's folder, local or in a bucket.
+        step: The step after which the run continues. What an earlier attempt logged beyond it is
+            dropped.
+    """
+
+    def __init__(self, run: Path, step: int):
+        self._mirror = _BucketMirror(run) if buckets.is_bucket_path(run) else None
+        self._folder = self._mirror.folder if self._mirror else run
+        self.profile_folder = self._folder / PROFILE
+        lines = (run / METRICS).read_bytes().splitlines() if (run / METRICS).exists() else []
+        kept = b"".join(line + b"\n" for line in lines if _is_up_to(line, step))
+        files.write_atomically(self._folder / METRICS, kept)
+        for sample in files.list_folder(run / SAMPLES) if (run / SAMPLES).is_dir() else ():
+            if (number := re.fullmatch(r"step-(\d+)\.png", sample.name)) and int(number[1]) > step:
+                sample.unlink()
+        self._metrics = (self._folder / METRICS).open("a", encoding="utf-8")
+        self._start_events(step)
+
+    def _start_events(self, step: int) -> None:
+        self._image_bytes = 0
+        self._events = _summary_writer()(
+            str((self._folder / EVENTS).absolute()),
+            purge_step=step + 1,
+            filename_suffix=f".{step:08d}",
+        )
+
+    def scalars(self, step: int, values: dict[str, Any]) -> None:
+        """Writes the named `values` of `step` to `metrics.jsonl` and to TensorBoard."""
+        print(json.dumps({"step": step, **values}), file=self._metrics, flush=True)
+        for name, value in values.items():
+            self._events.add_scalar(name, value, step)
+        self._events.flush()
+        if self._mirror and self._image_bytes > _EVENTS_FILE_BYTES:
+            self._events.close()  # Otherwise each upload would send all earlier images again.
+            self._start_events(step)
+        if self._mirror and self._mirror.due():
+            self._mirror.start()
+
+    def picture(self, step: int, image: images.Image) -> None:
+        """Writes the sample `image` of `step` to `samples/` and to TensorBoard."""
+        encoded = images.encode_png(image)
+        files.write_atomically(sample_path(self._folder, step), encoded)
+        self._events.add_image("samples", image, step, dataformats="HWC")
+        self._image_bytes += len(encoded)
+
+    def flush(self) -> None:
+        """Waits until everything that was logged is in the bucket, if the run is in one."""
+        if self._mirror:
+            self._mirror.start()
+            self._mirror.wait()
+
+    def close(self) -> None:
+        """Closes the files, and finishes any upload."""
+        self._metrics.close()
+        self._events.close()
+        if self._mirror:
+            self.flush()
+            self._mirror.close()
 
 
 def _is_up_to(line: bytes, step: int) -> bool:
@@ -44,7 +107,10 @@ def _is_up_to(line: bytes, step: int) -> bool:
 
 
 def _summary_writer() -> Any:
-    """tensorboardX would import PyTorch, for a type hint, which takes seconds."""
+    """Imports tensorboardX's writer without PyTorch, which it would load for a type hint.
+
+    That import would take seconds.
+    """
     sys.modules.setdefault("torch", None)  # type: ignore[arg-type]
     try:
         import tensorboardX
@@ -54,8 +120,11 @@ def _summary_writer() -> Any:
     return tensorboardX.SummaryWriter
 
 
-class _Mirror:
-    """A local folder whose files are uploaded in the background. Objects cannot be appended to."""
+class _BucketMirror:
+    """A local folder whose files are uploaded to a bucket in the background.
+
+    Logs cannot be written there directly, because an object cannot be appended to.
+    """
 
     def __init__(self, target: Path):
         self.folder, self._target = Path(tempfile.mkdtemp(prefix="croco-jax-logs-")), target
@@ -86,107 +155,20 @@ class _Mirror:
         shutil.rmtree(self.folder)
 
 
-class Logs:
-    """Continues after `step`. What an earlier attempt logged beyond it is dropped."""
-
-    def __init__(self, run: Path, step: int):
-        self._mirror = _Mirror(run) if buckets.is_bucket_path(run) else None
-        self._folder = self._mirror.folder if self._mirror else run
-        self.profile_folder = self._folder / PROFILE
-        lines = (run / METRICS).read_bytes().splitlines() if (run / METRICS).exists() else []
-        kept = b"".join(line + b"\n" for line in lines if _is_up_to(line, step))
-        files.write_atomically(self._folder / METRICS, kept)
-        for sheet in files.list_folder(run / SAMPLES) if (run / SAMPLES).is_dir() else ():
-            if (number := re.fullmatch(r"step-(\d+)\.png", sheet.name)) and int(number[1]) > step:
-                sheet.unlink()
-        self._metrics = (self._folder / METRICS).open("a", encoding="utf-8")
-        self._start_events(step)
-
-    def _start_events(self, step: int) -> None:
-        self._picture_bytes = 0
-        self._events = _summary_writer()(
-            str((self._folder / EVENTS).absolute()),
-            purge_step=step + 1,
-            filename_suffix=f".{step:08d}",
-        )
-
-    def scalars(self, step: int, values: dict[str, Any]) -> None:
-        print(json.dumps({"step": step, **values}), file=self._metrics, flush=True)
-        for name, value in values.items():
-            self._events.add_scalar(name, value, step)
-        self._events.flush()
-        if self._mirror and self._picture_bytes > _EVENTS_FILE_BYTES:
-            self._events.close()  # Or each upload would send all earlier pictures again.
-            self._start_events(step)
-        if self._mirror and self._mirror.due():
-            self._mirror.start()
-
-    def picture(self, step: int, sheet: images.Image) -> None:
-        encoded = images.encode_png(sheet)
-        files.write_atomically(sample_path(self._folder, step), encoded)
-        self._events.add_image("samples", sheet, step, dataformats="HWC")
-        self._picture_bytes += len(encoded)
-
-    def flush(self) -> None:
-        """Returns when what was logged would outlive this machine."""
-        if self._mirror:
-            self._mirror.start()
-            self._mirror.wait()
-
-    def close(self) -> None:
-        self._metrics.close()
-        self._events.close()
-        if self._mirror:
-            self.flush()
-            self._mirror.close()
-
-
-# A shorter wait for input may be only the loader's processes starting.
-_WAIT_WORTH_A_WARNING = 5.0
-
-
-def input_remedy(settings: TrainSettings, in_bucket: bool) -> str:
-    """Says how to load examples faster."""
-    workers, cores = devices.loader_workers(settings.data.workers), host.cores()
-    remedy = (
-        f"Its {workers} loader processes already use most of this host's {cores} cores, so use a "
-        "host with more cores or a faster disk, or store smaller images."
-    )
-    more = min(cores - 1, max(8, 2 * workers))
-    if more > 1.25 * workers:
-        remedy = (
-            f"It has {workers} loader processes on {cores} cores, so run the same command with "
-            f"--config.data.workers={more}."
-        )
-    if in_bucket and settings.data.block_size < 32:
-        remedy += (
-            " Each block of records is also a request to the bucket: copy the data to a local "
-            "disk, or start a new run with --config.data.block_size=32."
-        )
-    return remedy
-
-
-def start_trace(folder: str | Path) -> None:
-    """Profiles the devices, for Perfetto or XProf, until `jax.profiler.stop_trace`."""
-    options = jax.profiler.ProfileOptions()
-    options.python_tracer_level = 0  # It would slow the host and flood the trace.
-    jax.profiler.start_trace(folder, create_perfetto_trace=True, profiler_options=options)
-
-
-def _time_when_ready(arrays: Any) -> float:
-    jax.block_until_ready(arrays)
-    return time.perf_counter()
-
-
 class SpeedMeter:
-    """Measures a run's speed between two lines of its log.
+    """Measures a run's throughput, input wait and FLOPs utilisation between two log lines.
 
     The host runs ahead of the devices, so its own wait for a batch costs nothing while they are
     busy. Only the part of the wait in which they have finished their last step is counted.
+
+    Args:
+        settings: The run's config.
+        dtype: The type of the activations, which decides the chips' peak FLOP/s.
+        in_bucket: Whether the training data is read from a bucket.
     """
 
     def __init__(self, settings: TrainSettings, dtype: str, in_bucket: bool):
-        self._batch_size, self._remedy = settings.data.batch_size, input_remedy(settings, in_bucket)
+        self._batch_size, self._advice = settings.data.batch_size, input_advice(settings, in_bucket)
         self._ideal_step_seconds = None
         if chip := accelerators.chip_of(jax.devices()[0].device_kind):
             peak = chip.peak_flops(dtype, devices.matmul_precision()) * jax.device_count()
@@ -213,7 +195,7 @@ class SpeedMeter:
             asked = time.perf_counter()
 
     def count_step(self, outputs: Any) -> None:
-        """Takes outputs of the step that has just been dispatched."""
+        """Counts the step that has just been dispatched, which ends when `outputs` are ready."""
         self._steps += 1
         self._step_end = self._watcher.submit(_time_when_ready, outputs)
 
@@ -229,14 +211,48 @@ class SpeedMeter:
             values["model_flops_utilization"] = self._steps * self._ideal_step_seconds / seconds
         self._totals["waited"] += self._waited
         self._totals["all"] += seconds
-        waited, share = self._totals["waited"], self._totals["waited"] / self._totals["all"]
-        if share > 0.5 and waited > _WAIT_WORTH_A_WARNING and not self._warned:
-            _log.warning(f"This run has waited for input {share:.0%} of the time. {self._remedy}")
+        waited, fraction = self._totals["waited"], self._totals["waited"] / self._totals["all"]
+        if fraction > 0.5 and waited > _MIN_WAIT_FOR_WARNING and not self._warned:
+            _log.warning(
+                f"This run has waited for input {fraction:.0%} of the time. {self._advice}"
+            )
             self._warned = True
         return values
 
     def close(self) -> None:
+        """Stops the thread that waits for steps to end."""
         self._watcher.shutdown(wait=False, cancel_futures=True)
+
+
+def _time_when_ready(arrays: Any) -> float:
+    jax.block_until_ready(arrays)
+    return time.perf_counter()
+
+
+def input_advice(settings: TrainSettings, in_bucket: bool) -> str:
+    """Returns advice on how to load examples faster.
+
+    Args:
+        settings: The run's config.
+        in_bucket: Whether the training data is read from a bucket.
+    """
+    workers, cores = devices.loader_workers(settings.data.workers), host.cores()
+    advice = (
+        f"Its {workers} loader processes already use most of this host's {cores} cores, so use a "
+        "host with more cores or a faster disk, or store smaller images."
+    )
+    suggested = min(cores - 1, max(8, 2 * workers))
+    if suggested > 1.25 * workers:
+        advice = (
+            f"It has {workers} loader processes on {cores} cores, so run the same command with "
+            f"--config.data.workers={suggested}."
+        )
+    if in_bucket and settings.data.block_size < 32:
+        advice += (
+            " Each block of records is also a request to the bucket: copy the data to a local "
+            "disk, or start a new run with --config.data.block_size=32."
+        )
+    return advice
 
 
 class Profiler:
@@ -247,7 +263,7 @@ class Profiler:
 
     @contextlib.contextmanager
     def step(self, number: int, state: Any) -> Iterator[None]:
-        """Goes around the dispatch of step `number`, whose input is `state`."""
+        """Wraps the dispatch of step `number`, whose input is `state`."""
         if (number in self._steps) != self._tracing:
             jax.block_until_ready(state)  # The steps before this one must have ended.
             if self._tracing:
@@ -259,6 +275,14 @@ class Profiler:
             yield
 
     def close(self) -> None:
+        """Ends the trace, if one is running."""
         if self._tracing:
             self._tracing = False
             jax.profiler.stop_trace()
+
+
+def start_trace(folder: str | Path) -> None:
+    """Starts a profile in `folder`, for Perfetto or XProf. `jax.profiler.stop_trace` ends it."""
+    options = jax.profiler.ProfileOptions()
+    options.python_tracer_level = 0  # It would slow the host and flood the trace.
+    jax.profiler.start_trace(folder, create_perfetto_trace=True, profiler_options=options)

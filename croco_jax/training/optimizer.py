@@ -1,4 +1,4 @@
-"""The optimiser and its schedule, as in the official recipes."""
+"""The optimiser and its learning-rate schedule, as in the official recipes."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -11,33 +11,43 @@ from croco_jax.training.settings import OptimizerSettings
 
 
 def make_schedule(settings: OptimizerSettings, batch_size: int, steps: int) -> optax.Schedule:
-    """A linear rise, then a cosine that ends at `cosine_span` times the run's length.
+    """Returns the learning-rate schedule: a linear warm-up, then cosine or step decay.
 
-    With `drop_every`, the rate instead falls to a tenth after each such share of the run.
+    The cosine ends at `cosine_span` times the run's length. With `drop_every`, the rate instead
+    falls to a tenth after each such fraction of the run.
+
+    Args:
+        settings: The config's `optimizer` section.
+        batch_size: The global batch size. With `reference_batch_size`, the peak rate is
+            proportional to it.
+        steps: The run's length.
     """
     peak = settings.learning_rate * batch_size / (settings.reference_batch_size or batch_size)
     warmup, end = settings.warmup_fraction * steps, settings.cosine_span * steps
     start, floor = settings.initial_learning_rate, settings.final_learning_rate
 
-    # Not optax's, whose warm-up is a whole number of steps.
+    # Optax's schedule cannot be used, because its warm-up is a whole number of steps.
     def schedule(step: jax.typing.ArrayLike) -> jax.Array:
         step = jnp.asarray(step, jnp.float32)
-        falling = 0.5 * (1 + jnp.cos(jnp.pi * (step - warmup) / (end - warmup)))
-        if settings.drop_every:  # The small term keeps rounding from putting a drop off.
-            falling = 0.1 ** jnp.floor(step / (settings.drop_every * steps) + 1e-6)
-        rising = start + (peak - start) * step / (warmup or 1)
-        return jnp.where(step < warmup, rising, floor + (peak - floor) * falling)
+        decay = 0.5 * (1 + jnp.cos(jnp.pi * (step - warmup) / (end - warmup)))
+        if settings.drop_every:  # The small term keeps rounding from delaying a drop.
+            decay = 0.1 ** jnp.floor(step / (settings.drop_every * steps) + 1e-6)
+        warmup_rate = start + (peak - start) * step / (warmup or 1)
+        return jnp.where(step < warmup, warmup_rate, floor + (peak - floor) * decay)
 
     return schedule
 
 
-def _decays(path: tuple, array: jax.Array) -> bool:
-    """Kernels and the mask token, as in the official code; not biases, norms or positions."""
+def _has_weight_decay(path: tuple, array: jax.Array) -> bool:
+    """Tells whether a parameter is a kernel or the mask token, which the official code decays."""
     return array.ndim > 1 and path[-1].key != "positions"
 
 
-def _layer_rates(params: Any, decay: float) -> Any:
-    """The head has 1, and each block `decay` times what the next has, down to the patches."""
+def _layerwise_multipliers(params: Any, decay: float) -> Any:
+    """Returns each parameter's multiplier for layer-wise learning-rate decay.
+
+    The head has 1, and each block has `decay` times what the next has, down to the patch embedding.
+    """
     encoder, decoder = (
         sum(name.startswith("block_") for name in params.get(stack, ()))
         for stack in ("encoder", "decoder")
@@ -60,20 +70,28 @@ def _layer_rates(params: Any, decay: float) -> Any:
 def make_optimizer(
     settings: OptimizerSettings, schedule: optax.Schedule, frozen: Sequence[str] = ()
 ) -> optax.GradientTransformation:
-    """The `frozen` parts of the model get no updates, no decay and no moments."""
+    """Returns AdamW or LARS, with any gradient clipping and layer-wise learning-rate decay.
 
-    def kernels(params: Any) -> Any:
-        return jax.tree.map_with_path(_decays, params)
+    Args:
+        settings: The config's `optimizer` section.
+        schedule: The learning rate at each step.
+        frozen: The top-level parts of the model that get no updates, no decay and no moments.
+    """
 
-    def by_layer(updates: Any, _: Any) -> Any:
-        return jax.tree.map(jnp.multiply, updates, _layer_rates(updates, settings.layer_decay))
+    def decay_mask(params: Any) -> Any:
+        return jax.tree.map_with_path(_has_weight_decay, params)
+
+    def layerwise_decay(updates: Any, _: Any) -> Any:
+        return jax.tree.map(
+            jnp.multiply, updates, _layerwise_multipliers(updates, settings.layer_decay)
+        )
 
     decay = settings.weight_decay
-    optimizer = optax.adamw(schedule, settings.b1, settings.b2, weight_decay=decay, mask=kernels)
-    if settings.kind == "lars":  # MAE's. That of optax applies the rate before the momentum.
+    optimizer = optax.adamw(schedule, settings.b1, settings.b2, weight_decay=decay, mask=decay_mask)
+    if settings.kind == "lars":  # As in MAE. Optax's applies the rate before the momentum.
         optimizer = optax.chain(
-            optax.add_decayed_weights(decay, kernels),
-            optax.masked(optax.scale_by_trust_ratio(trust_coefficient=0.001), kernels),
+            optax.add_decayed_weights(decay, decay_mask),
+            optax.masked(optax.scale_by_trust_ratio(trust_coefficient=0.001), decay_mask),
             optax.sgd(schedule, momentum=settings.b1),
         )
     if settings.clip_norm:
@@ -83,6 +101,6 @@ def make_optimizer(
             {"trained": optimizer, "frozen": optax.set_to_zero()},
             lambda params: {name: "frozen" if name in frozen else "trained" for name in params},
         )
-    return (
-        optax.chain(optimizer, optax.stateless(by_layer)) if settings.layer_decay < 1 else optimizer
-    )
+    if settings.layer_decay < 1:
+        optimizer = optax.chain(optimizer, optax.stateless(layerwise_decay))
+    return optimizer

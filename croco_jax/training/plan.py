@@ -1,6 +1,7 @@
-"""Compiling the training step for accelerators that are not in this machine.
+"""`croco-jax plan`, which estimates a run's memory and time on hardware that is not here.
 
-Estimates for a run on hardware that is not here.
+`Simulator` compiles the training step for that hardware. `make_plan` reads the costs from the
+program and, if it does not fit, searches for settings with which it does.
 """
 
 import contextlib
@@ -20,26 +21,85 @@ from croco_jax import tasks
 from croco_jax.models.compute import Target
 from croco_jax.training import costs, devices, sharding
 from croco_jax.training.accelerators import Accelerator, Chip, Gpu
-from croco_jax.training.loop import Recipe
+from croco_jax.training.loop import StepBuilder
 from croco_jax.training.settings import TrainSettings
 
 _log = logging.getLogger(__name__)
 
+HABITAT_PAIRS = 1_821_391  # The default size of an epoch: the CroCo paper's pairs.
+UTILIZATION = 0.3  # The fraction of the chips' peak FLOP/s that is assumed by default.
+_MIN_MICRO_BATCH = 16  # Per chip. Below it, products are small and rematerialisation costs less.
+
 _CPU_OPTIONS = {
-    # Or the CPU's compiler undoes rematerialisation, which the accelerators' do not.
+    # Otherwise the CPU's compiler undoes rematerialisation, which the accelerators' do not.
     "xla_disable_hlo_passes": "cse_barrier_expander",
     "xla_backend_optimization_level": 0,  # The code is never run.
 }
 
 
 class CompiledStep(NamedTuple):
-    recipe: Recipe
+    """A training step that was compiled for other hardware, with what it was made from."""
+
+    builder: StepBuilder
     compute: tasks.Compute
     program: Any  # A `jax.stages.Compiled` that must not be run.
 
 
+class Simulator:
+    """A compiler of training steps for an `accelerator` that this machine does not have.
+
+    It uses XLA's GPU backend if it can, and otherwise one CPU device per chip. Make it before
+    anything touches a device.
+
+    Attributes:
+        native: Whether the compiler is the accelerator's own.
+        compiler: The compiler's name and version.
+    """
+
+    def __init__(self, accelerator: Accelerator):
+        self.accelerator, gpu = accelerator, accelerator.chip.gpu
+        self.native = gpu is not None and has_gpu_compiler()
+        self.compiler = f"XLA:{'GPU' if self.native else 'CPU'} of jaxlib {jaxlib.__version__}"
+        jax.config.update("jax_platforms", "cpu")
+        if self.native:
+            # A real run must not find a program that was neither autotuned nor built whole.
+            jax.config.update("jax_enable_compilation_cache", False)
+        else:
+            jax.config.update("jax_num_cpu_devices", accelerator.chips)
+
+    @functools.cached_property
+    def _devices(self) -> list[Any]:
+        kind, count = self.accelerator
+        chip = self.accelerator.chip
+        if not (chip.gpu and self.native):
+            return jax.devices()
+        # XLA counts NVLink domains x hosts in each x cards in each, and a domain is one host.
+        topology = f"{self.accelerator.hosts}x1x{min(count, chip.per_host)}"
+        described = topologies.get_topology_desc(
+            platform="cuda", target_config=_target_config(kind, chip, chip.gpu), topology=topology
+        )
+        return described.devices[:count]
+
+    def compile(self, settings: TrainSettings, total_steps: int) -> CompiledStep:
+        """Compiles the step that `train` would run with `settings`, for `total_steps` steps."""
+        gpu = self.accelerator.chip.gpu
+        target = Target("gpu", gpu.capability) if gpu else Target("tpu")
+        compute = devices.configure_training(settings, target)
+        if not self.native:
+            compute = compute._replace(allow_cudnn=False)
+        _log.info(f"Compiling the step for {self.accelerator.name} with {self.compiler}")
+        mesh = sharding.make_mesh(settings.fsdp, self._devices)
+        builder = StepBuilder(
+            settings, tasks.build(settings.model_dump(), compute), mesh, total_steps
+        )
+        if not (gpu and self.native):
+            return CompiledStep(builder, compute, builder.lower_step().compile(_CPU_OPTIONS))
+        with _cudnn_without_a_card(gpu) as options:
+            return CompiledStep(builder, compute, builder.lower_step().compile(options))
+
+
 def has_gpu_compiler() -> bool:
-    """Whether the `cuda` extra is installed. XLA's GPU compiler needs neither card nor driver."""
+    """Tells whether the `cuda` extra is installed. Its compiler needs neither card nor driver."""
     return any(importlib.util.find_spec(f"jax_cuda{major}_plugin") for major in (12, 13))
 
 
@@ -73,7 +133,7 @@ def _cudnn_without_a_card(gpu: Gpu) -> Iterator[dict[str, Any]]:
     from jax._src.cudnn import fused_attention_stablehlo as cudnn
 
     patches: dict[str, Any] = {
-        "check_compute_capability": lambda least: gpu.capability >= float(least)
+        "check_compute_capability": lambda minimum: gpu.capability >= float(minimum)
     }
     options = {}
     if jax.__version_info__ >= (0, 12):
@@ -86,133 +146,55 @@ def _cudnn_without_a_card(gpu: Gpu) -> Iterator[dict[str, Any]]:
         yield options
 
 
-class Simulator:
-    """Compiles with XLA's GPU backend if it can, and otherwise for a CPU device for each chip.
+def make_plan(
+    settings: TrainSettings,
+    simulator: Simulator,
+    examples: int = HABITAT_PAIRS,
+    utilization: float = UTILIZATION,
+    search: bool = True,
+) -> dict[str, Any]:
+    """Compiles the training step, and returns the result of `croco-jax plan`.
 
-    Make it before anything touches a device.
-
-    Attributes:
-        native: Whether the compiler is the accelerator's own.
+    Args:
+        settings: The config.
+        simulator: Compiles for the planned hardware.
+        examples: The number of examples in an epoch.
+        utilization: The fraction of the chips' peak FLOP/s to assume.
+        search: Whether to add a "suggestion" if the step does not fit. It holds flags with which
+            the step was compiled and did fit, or is None if no setting helps.
     """
+    total_steps = settings.total_steps(examples)
+    step = simulator.compile(settings, total_steps)
+    result = _figures(step, simulator, examples, utilization)
+    if result["fits"] or not search:
+        return result
 
-    def __init__(self, accelerator: Accelerator):
-        self.accelerator, gpu = accelerator, accelerator.chip.gpu
-        self.native = gpu is not None and has_gpu_compiler()
-        self.compiler = f"XLA:{'GPU' if self.native else 'CPU'} of jaxlib {jaxlib.__version__}"
-        jax.config.update("jax_platforms", "cpu")
-        if self.native:
-            # A real run must not find a program that was neither autotuned nor built whole.
-            jax.config.update("jax_enable_compilation_cache", False)
-        else:
-            jax.config.update("jax_num_cpu_devices", accelerator.chips)
-
-    @functools.cached_property
-    def _devices(self) -> list[Any]:
-        kind, count = self.accelerator
-        chip = self.accelerator.chip
-        if not (chip.gpu and self.native):
-            return jax.devices()
-        # XLA counts NVLink domains x hosts in each x cards in each, and a domain is one host.
-        topology = f"{self.accelerator.hosts}x1x{min(count, chip.per_host)}"
-        described = topologies.get_topology_desc(
-            platform="cuda", target_config=_target_config(kind, chip, chip.gpu), topology=topology
-        )
-        return described.devices[:count]
-
-    def compile(self, settings: TrainSettings, total_steps: int) -> CompiledStep:
-        """Compiles what `train` would run with these settings."""
-        gpu = self.accelerator.chip.gpu
-        target = Target("gpu", gpu.capability) if gpu else Target("tpu")
-        compute = devices.configure_training(settings, target)
-        if not self.native:
-            compute = compute._replace(allow_cudnn=False)
-        _log.info(f"Compiling the step for {self.accelerator.name} with {self.compiler}")
-        mesh = sharding.make_mesh(settings.fsdp, self._devices)
-        recipe = Recipe(settings, tasks.build(settings.model_dump(), compute), mesh, total_steps)
-        if not (gpu and self.native):
-            return CompiledStep(recipe, compute, recipe.lower_step().compile(_CPU_OPTIONS))
-        with _cudnn_without_a_card(gpu) as options:
-            return CompiledStep(recipe, compute, recipe.lower_step().compile(options))
-
-
-HABITAT_PAIRS = 1_821_391
-UTILIZATION = 0.3
-_LEAST_MICRO_BATCH = 16  # A chip's. Below it, products are small and remat costs less.
-
-
-def usable_bytes(chip: Chip) -> int:
-    if chip.gpu is None:
-        return int(0.9 * chip.memory)
-    names = "XLA_CLIENT_MEM_FRACTION", "XLA_PYTHON_CLIENT_MEM_FRACTION"
-    share = next(filter(None, map(os.environ.get, names)), 0.75)  # JAX takes no more.
-    return int(float(share) * chip.memory)
-
-
-def _needed(step: CompiledStep) -> int:
-    return sum(costs.memory(step.program).values())
-
-
-def _divisors(number: int) -> list[int]:
-    return [n for n in range(1, number + 1) if number % n == 0]
-
-
-def _accumulation_cannot_help(before: CompiledStep, after: CompiledStep, usable: int) -> bool:
-    """Whether even the smallest micro-batches would not fit, judging by two sizes of them.
-
-    Memory is a part that is fixed and a part that is proportional to the micro-batch.
-    """
-    old, new = (step.recipe.settings.optimizer.accumulate for step in (before, after))
-    if not 1 < old < new:  # The first accumulation also adds a copy of the gradients.
-        return False
-    proportional = (_needed(before) - _needed(after)) * old / (new - old)
-    return _needed(after) - proportional > usable
-
-
-def with_less_memory(
-    step: CompiledStep, usable: int, may_accumulate: bool = True
-) -> TrainSettings | None:
-    """Returns the settings to try after a step that does not fit, or None if there are none.
-
-    The cheapest remedy comes first. FSDP costs little while it stays within a host. Gradient
-    accumulation costs nothing while micro-batches are large, but changes the results of a task
-    whose loss is not a mean over examples. Rematerialisation adds a forward pass.
-    """
-    recipe, memory = step.recipe, costs.memory(step.program)
-    settings, chips, group = recipe.settings, recipe.mesh.size, recipe.mesh.shape["fsdp"]
-    accumulate, local_batch = settings.optimizer.accumulate, settings.data.batch_size // chips
-
-    def with_accumulation(count: int) -> TrainSettings:
-        optimizer = settings.optimizer.model_copy(update={"accumulate": count})
-        return settings.model_copy(update={"optimizer": optimizer})
-
-    state = 16 * recipe.parameters  # Bytes of the parameters, their gradients and two moments.
-    groups = [n for n in _divisors(chips) if n > group]
-    if groups and state / group > usable / 4:
-        enough = next((n for n in groups if state / n <= usable / 4), chips)
-        return settings.model_copy(update={"fsdp": enough})
-
-    counts = [n for n in _divisors(local_batch) if n > accumulate and may_accumulate]
-    spare = usable - memory["inputs"]
-    count = next((n for n in counts if memory["working"] * accumulate / n <= spare), local_batch)
-    if recipe.task.additive and counts and local_batch // count >= _LEAST_MICRO_BATCH:
-        return with_accumulation(count)
-    if not settings.remat:
-        return settings.model_copy(update={"remat": True})
-    if groups and _needed(step) - state / group + state / chips <= usable:
-        return settings.model_copy(update={"fsdp": chips})
-    if counts:
-        return with_accumulation(count)
-    return settings.model_copy(update={"fsdp": chips}) if groups else None
+    usable, original_flags = result["usable_bytes_per_chip"], _memory_flags(settings)
+    may_accumulate = True
+    while (needed := _bytes_needed(step)) > usable:
+        if (smaller := with_less_memory(step, usable, may_accumulate)) is None:
+            return result | {"suggestion": None}
+        flags = [flag for flag in _memory_flags(smaller) if flag not in original_flags]
+        _log.info(f"That needs {needed / 1e9:.1f} GB a chip. Trying {' '.join(flags)}")
+        before, step = step, simulator.compile(smaller, total_steps)
+        may_accumulate &= not _accumulation_cannot_help(before, step, usable)
+    figures = _figures(step, simulator, examples, utilization)
+    accumulates_more = step.builder.settings.optimizer.accumulate != settings.optimizer.accumulate
+    suggestion = {
+        "flags": flags,
+        "bytes_per_chip": figures["bytes_per_chip"],
+        "hours": figures["hours"],
+        "changes_results": accumulates_more and not step.builder.task.additive,
+    }
+    return result | {"suggestion": suggestion}
 
 
 def _figures(
     step: CompiledStep, simulator: Simulator, examples: int, utilization: float
 ) -> dict[str, Any]:
-    accelerator, settings, steps = (
-        simulator.accelerator,
-        step.recipe.settings,
-        step.recipe.total_steps,
-    )
+    """Returns the result keys of `croco-jax plan` for one compiled step."""
+    accelerator = simulator.accelerator
+    settings, steps = step.builder.settings, step.builder.total_steps
     memory, usable = costs.memory(step.program), usable_bytes(accelerator.chip)
     flops = costs.flops_per_example(settings)
     computed = costs.flops_per_example(settings, remat=True) if settings.remat else flops
@@ -226,11 +208,11 @@ def _figures(
         "compiler": simulator.compiler,
         "estimates": True,
         "dtype": str(step.compute.dtype),
-        "parameters": step.recipe.parameters,
-        "bytes_per_chip": _needed(step),
+        "parameters": step.builder.parameters,
+        "bytes_per_chip": _bytes_needed(step),
         "state_bytes_per_chip": memory["inputs"],
         "usable_bytes_per_chip": usable,
-        "fits": _needed(step) <= usable,
+        "fits": _bytes_needed(step) <= usable,
         "collectives": costs.collectives(step.program),
         "flops_per_example": flops,
         "recomputed_flops_per_example": computed - flops,
@@ -248,6 +230,77 @@ def _figures(
     }
 
 
+def usable_bytes(chip: Chip) -> int:
+    """Returns the bytes of a `chip`'s memory that a program can use."""
+    if chip.gpu is None:
+        return int(0.9 * chip.memory)
+    names = "XLA_CLIENT_MEM_FRACTION", "XLA_PYTHON_CLIENT_MEM_FRACTION"
+    fraction = next(filter(None, map(os.environ.get, names)), 0.75)  # JAX takes no more.
+    return int(float(fraction) * chip.memory)
+
+
+def _bytes_needed(step: CompiledStep) -> int:
+    return sum(costs.memory(step.program).values())
+
+
+def with_less_memory(
+    step: CompiledStep, usable: int, may_accumulate: bool = True
+) -> TrainSettings | None:
+    """Returns the settings to try after a step that does not fit, or None if there are none.
+
+    The cheapest remedy comes first. FSDP costs little while it stays within a host. Gradient
+    accumulation costs nothing while micro-batches are large, but changes the results of a task
+    whose loss is not a mean over examples. Rematerialisation adds a forward pass.
+
+    Args:
+        step: The step that does not fit.
+        usable: The bytes that are available per chip.
+        may_accumulate: Whether more gradient accumulation is worth trying.
+    """
+    builder, memory = step.builder, costs.memory(step.program)
+    settings, chips, group = builder.settings, builder.mesh.size, builder.mesh.shape["fsdp"]
+    accumulate, local_batch = settings.optimizer.accumulate, settings.data.batch_size // chips
+
+    def with_accumulation(count: int) -> TrainSettings:
+        optimizer = settings.optimizer.model_copy(update={"accumulate": count})
+        return settings.model_copy(update={"optimizer": optimizer})
+
+    state = 16 * builder.parameters  # Bytes of the parameters, their gradients and two moments.
+    groups = [n for n in _divisors(chips) if n > group]
+    if groups and state / group > usable / 4:
+        enough = next((n for n in groups if state / n <= usable / 4), chips)
+        return settings.model_copy(update={"fsdp": enough})
+
+    counts = [n for n in _divisors(local_batch) if n > accumulate] if may_accumulate else []
+    spare = usable - memory["inputs"]
+    count = next((n for n in counts if memory["working"] * accumulate / n <= spare), local_batch)
+    if builder.task.additive and counts and local_batch // count >= _MIN_MICRO_BATCH:
+        return with_accumulation(count)
+    if not settings.remat:
+        return settings.model_copy(update={"remat": True})
+    if groups and _bytes_needed(step) - state / group + state / chips <= usable:
+        return settings.model_copy(update={"fsdp": chips})
+    if counts:
+        return with_accumulation(count)
+    return settings.model_copy(update={"fsdp": chips}) if groups else None
+
+
+def _accumulation_cannot_help(before: CompiledStep, after: CompiledStep, usable: int) -> bool:
+    """Tells whether even the smallest micro-batches would not fit, judging by two sizes of them.
+
+    Memory has a part that is fixed and a part that is proportional to the micro-batch.
+    """
+    old, new = (step.builder.settings.optimizer.accumulate for step in (before, after))
+    if not 1 < old < new:  # The first accumulation also adds a copy of the gradients.
+        return False
+    proportional = (_bytes_needed(before) - _bytes_needed(after)) * old / (new - old)
+    return _bytes_needed(after) - proportional > usable
+
+
+def _divisors(number: int) -> list[int]:
+    return [n for n in range(1, number + 1) if number % n == 0]
+
+
 def _memory_flags(settings: TrainSettings) -> list[str]:
     return [
         f"--config.remat={settings.remat}",
@@ -256,66 +309,15 @@ def _memory_flags(settings: TrainSettings) -> list[str]:
     ]
 
 
-def make_plan(
-    settings: TrainSettings,
-    simulator: Simulator,
-    examples: int = HABITAT_PAIRS,
-    utilization: float = UTILIZATION,
-    search: bool = True,
-) -> dict[str, Any]:
-    """Compiles the step and returns its costs. An epoch has `examples`.
-
-    With `search`, a result that does not fit has a "suggestion": flags with which the step was
-    compiled and did fit, or None if no setting helps.
-    """
-    total_steps = settings.total_steps(examples)
-    step = simulator.compile(settings, total_steps)
-    result = _figures(step, simulator, examples, utilization)
-    if result["fits"] or not search:
-        return result
-
-    usable, given = result["usable_bytes_per_chip"], _memory_flags(settings)
-    may_accumulate = True
-    while (needed := _needed(step)) > usable:
-        if (smaller := with_less_memory(step, usable, may_accumulate)) is None:
-            return result | {"suggestion": None}
-        flags = [flag for flag in _memory_flags(smaller) if flag not in given]
-        _log.info(f"That needs {needed / 1e9:.1f} GB a chip. Trying {' '.join(flags)}")
-        before, step = step, simulator.compile(smaller, total_steps)
-        may_accumulate &= not _accumulation_cannot_help(before, step, usable)
-    found = _figures(step, simulator, examples, utilization)
-    accumulates_more = step.recipe.settings.optimizer.accumulate != settings.optimizer.accumulate
-    suggestion = {
-        "flags": flags,
-        "bytes_per_chip": found["bytes_per_chip"],
-        "hours": found["hours"],
-        "changes_results": accumulates_more and not step.recipe.task.additive,
-    }
-    return result | {"suggestion": suggestion}
-
-
-def describe_suggestion(suggestion: dict[str, Any] | None) -> str:
-    if suggestion is None:
-        return (
-            "No setting of remat, fsdp and gradient accumulation makes it fit: it needs more "
-            "chips, or a smaller batch, model or image."
-        )
-    text = (
-        f"It fits, in {suggestion['bytes_per_chip'] / 1e9:.2f} GB a chip and "
-        f"{suggestion['hours']} hours, with: {' '.join(suggestion['flags'])}"
-    )
-    if suggestion["changes_results"]:
-        text += "\nThis task then takes its loss and batch statistics over each micro-batch."
-    return text
-
-
 def describe(result: dict[str, Any]) -> str:
+    """Returns a `result` of `make_plan` as text for the user."""
+
     def gigabytes(key: str) -> str:
         return f"{result[key] / 1e9:.2f} GB"
 
     traffic = ", ".join(
-        f"{found['count']} {kind} ({found['bytes'] / 1e6:,.0f} MB)"
-        for kind, found in result["collectives"].items()
+        f"{totals['count']} {kind} ({totals['bytes'] / 1e6:,.0f} MB)"
+        for kind, totals in result["collectives"].items()
     )
     lines = [
         f"{result['accelerator']}: {result['chips']} chips in {result['hosts']} hosts, "
@@ -349,3 +351,19 @@ def describe(result: dict[str, Any]) -> str:
     if "suggestion" in result:
         lines.append(describe_suggestion(result["suggestion"]))
     return "\n".join(lines)
+
+
+def describe_suggestion(suggestion: dict[str, Any] | None) -> str:
+    """Returns the `suggestion` of a plan as text for the user."""
+    if suggestion is None:
+        return (
+            "No setting of remat, fsdp and gradient accumulation makes it fit: it needs more "
+            "chips, or a smaller batch, model or image."
+        )
+    text = (
+        f"It fits, in {suggestion['bytes_per_chip'] / 1e9:.2f} GB a chip and "
+        f"{suggestion['hours']} hours, with: {' '.join(suggestion['flags'])}"
+    )
+    if suggestion["changes_results"]:
+        text += "\nThis task then takes its loss and batch statistics over each micro-batch."
+    return text

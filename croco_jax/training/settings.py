@@ -1,4 +1,4 @@
-"""The keys that every training config has. `docs/config.md` gives their meanings."""
+"""The validated settings that every training config has. `docs/config.md` describes each key."""
 
 import functools
 import re
@@ -19,7 +19,7 @@ Text = Annotated[str, pydantic.BeforeValidator(lambda text: text or "")]  # None
 
 
 def _step_range(text: str) -> range:
-    """Reads "20" or "20-24", which includes its end. Anything else is empty."""
+    """Parses "20" or "20-24", which includes its end. Any other text gives an empty range."""
     match = re.fullmatch(r"([1-9]\d*)(?:-(\d+))?", text)
     return range(int(match[1]), int(match[2] or match[1]) + 1) if match else range(0)
 
@@ -43,6 +43,7 @@ class DataSettings(Settings):
 
     @property
     def named_validation(self) -> str:
+        """The validation datasets that the user has named, or no text for `AUTO`."""
         return "" if self.validation_path == AUTO else self.validation_path
 
     def opener(self, task: tasks.Task, use: str = "train") -> Callable[[str], Any]:
@@ -52,6 +53,8 @@ class DataSettings(Settings):
 
 
 class OptimizerSettings(Settings):
+    """The `optimizer` section. `accumulate` is the number of micro-batches per step."""
+
     learning_rate: PositiveFloat
     reference_batch_size: PositiveInt | None
     final_learning_rate: NonNegativeFloat
@@ -69,11 +72,15 @@ class OptimizerSettings(Settings):
 
 
 class KeepSettings(Settings):
+    """The `keep` section, which says which checkpoints are kept."""
+
     last: PositiveInt
     every: PositiveInt | None
 
 
 class TrainSettings(Settings):
+    """A whole training config. Make one with `of` or `resolve`."""
+
     seed: Annotated[int, pydantic.Field(ge=0, lt=2**32)]
     epochs: PositiveInt | None
     steps: Annotated[int, pydantic.Field(gt=0, lt=2**31)] | None
@@ -92,19 +99,19 @@ class TrainSettings(Settings):
     profile_steps: Text = ""
     data: DataSettings
     optimizer: OptimizerSettings
-    task: dict[str, Any]  # These two are the task's to check.
+    task: dict[str, Any]  # The task validates this section and `model`.
     model: dict[str, Any]
     _explicit: frozenset[str] = frozenset()
 
     @pydantic.model_validator(mode="after")
-    def _has_a_length(self) -> Self:
+    def _require_steps_or_epochs(self) -> Self:
         if self.steps is None and self.epochs is None:
             raise ValueError("either steps or epochs must be set")
         return self
 
     @pydantic.field_validator("profile_steps")
     @classmethod
-    def _is_a_range(cls, text: str) -> str:
+    def _require_step_range(cls, text: str) -> str:
         if text and not _step_range(text):
             raise ValueError("must be a step or a range of steps from 1 on, such as 20-24")
         return text
@@ -117,7 +124,7 @@ class TrainSettings(Settings):
             config: Its values. Sections that only describe how to prepare data are left out.
             explicit: The dotted keys that the user has set.
         """
-        values = {k: v for k, v in config.items() if k not in ("rooms",)}
+        values = {k: v for k, v in config.items() if k not in configs.PREPARATION_SECTIONS}
         settings = cls.checked(values, "")
         settings._explicit = frozenset(explicit)
         # Release 0.4.0 stored the `data` keys of all tasks in every run, so those pass while empty.
@@ -142,15 +149,16 @@ class TrainSettings(Settings):
 
     @classmethod
     def resolve(cls, name: str, overrides: Sequence[str]) -> Self:
+        """Loads and validates the config `name`, after `overrides` such as `--config.seed=1`."""
         return cls.of(configs.resolve(name, overrides), configs.explicit_keys(name, overrides))
 
     @property
     def explicit(self) -> frozenset[str]:
-        """The keys that the user has set, each of which must act or be refused."""
+        """The dotted keys that the user has set. Each must have an effect or be refused."""
         return self._explicit
 
     def unused_settings(self) -> dict[str, str]:
-        """Returns the keys that others leave without effect, each with the reason."""
+        """Returns the keys that other settings leave without effect, each with the reason."""
         unused = {}
         if self.steps and "steps" not in self.explicit:
             unused["epochs"] = f"steps={self.steps} replaces it; add --config.steps=None"
@@ -163,13 +171,16 @@ class TrainSettings(Settings):
 
     @property
     def frozen(self) -> list[str]:
+        """The top-level parts of the model that `freeze` names."""
         return self.freeze.replace(",", " ").split()
 
     @property
     def profiled(self) -> range:
+        """The steps that `profile_steps` names, counted from 1."""
         return _step_range(self.profile_steps)
 
     def check_batch(self, devices: int) -> None:
+        """Refuses a batch size whose micro-batches do not split evenly over `devices` devices."""
         batch_size, accumulate = self.data.batch_size, self.optimizer.accumulate
         if batch_size % (devices * accumulate):
             raise InputError(
@@ -178,5 +189,8 @@ class TrainSettings(Settings):
             )
 
     def total_steps(self, examples: int) -> int:
-        """An epoch is the whole batches that `examples` fill, and at least one."""
+        """Returns the run's length in steps, for a training set of `examples` examples.
+
+        An epoch is the number of whole batches in the training set, and at least one step.
+        """
         return self.steps or (self.epochs or 1) * max(1, examples // self.data.batch_size)

@@ -1,7 +1,8 @@
-"""Laying arrays out on the devices of all hosts.
+"""Sharding of batches and weights over the devices of all hosts: data parallelism and FSDP.
 
 Every device takes its own examples. With FSDP, each group of devices along the mesh's second axis
-also shares one copy of the kernels and their moments, and gathers a kernel when it needs it.
+also holds one sharded copy of the kernels and their optimiser moments, and gathers a kernel when it
+needs it.
 """
 
 import collections
@@ -24,13 +25,16 @@ AXES = ("replica", "fsdp")
 
 
 def mesh_shape(devices: int, fsdp: int) -> tuple[int, int]:
-    """Groups get smaller where they must, so that a config runs on any number of devices."""
+    """Returns the mesh's shape, (replicas, devices per FSDP group), for a number of `devices`.
+
+    The group shrinks to a divisor of `devices`, so that a config runs on any number of them.
+    """
     group = math.gcd(devices, fsdp)
     return devices // group, group
 
 
 def make_mesh(fsdp: int = 1, devices: Sequence[Any] | None = None) -> Mesh:
-    """Arranges `devices`, by default those of all hosts, in groups of `fsdp`."""
+    """Arranges `devices`, by default those of all hosts, in FSDP groups of `fsdp`."""
     if jax.process_count() > 1 and not jax.distributed.is_initialized():
         raise InputError(
             f"this is one of {jax.process_count()} hosts; start the command on each, with "
@@ -42,18 +46,23 @@ def make_mesh(fsdp: int = 1, devices: Sequence[Any] | None = None) -> Mesh:
 
 
 def replicated(mesh: Any) -> NamedSharding:
+    """Returns the sharding that puts a whole array on every device of `mesh`."""
     return NamedSharding(mesh, PartitionSpec())
 
 
 def batch_sharding(mesh: Any) -> NamedSharding:
+    """Returns the sharding that splits an array's first axis over all devices of `mesh`."""
     return NamedSharding(mesh, PartitionSpec(AXES))
 
 
 def with_layout(shapes: Any, mesh: Any) -> Any:
-    """Gives shardings to the shapes of a model's variables, or of a whole training state."""
+    """Adds shardings on `mesh` to the `shapes` of variables or of a whole training state.
+
+    FSDP shards the kernels and their moments. Everything else is replicated.
+    """
     group = mesh.shape["fsdp"]
 
-    def place(path: tuple, array: Any) -> jax.ShapeDtypeStruct:
+    def with_sharding(path: tuple, array: Any) -> jax.ShapeDtypeStruct:
         axes = [axis for axis, size in enumerate(array.shape) if size % group == 0]
         layout = replicated(mesh)
         if group > 1 and axes and getattr(path[-1], "key", None) == "kernel":
@@ -63,30 +72,39 @@ def with_layout(shapes: Any, mesh: Any) -> Any:
             layout = NamedSharding(mesh, PartitionSpec(*[None] * axis, "fsdp"))
         return jax.ShapeDtypeStruct(array.shape, array.dtype, sharding=layout)
 
-    return jax.tree.map_with_path(place, shapes)
+    return jax.tree.map_with_path(with_sharding, shapes)
 
 
 def layout_of(tree: Any) -> Any:
+    """Returns the sharding of each array in `tree`."""
     return jax.tree.map(lambda array: array.sharding, tree)
 
 
 def shard_activations(mesh: Any) -> contextlib.AbstractContextManager:
-    """Trace a model under this, or XLA may send activations to the kernels' shards instead."""
+    """Returns a context in which a traced model keeps its activations sharded by example.
+
+    Without it, under FSDP, XLA may send activations to the kernels' shards instead of gathering the
+    kernels.
+    """
 
     def constrain(call: Callable, arguments: tuple, keywords: dict, context: Any) -> Any:
-        def stay(x: jax.Array) -> jax.Array:
+        def shard_by_example(x: jax.Array) -> jax.Array:
             split = x.ndim > 1 and len(x) % mesh.size == 0
             return jax.lax.with_sharding_constraint(x, batch_sharding(mesh)) if split else x
 
         if isinstance(context.module, nn.Dense | nn.Conv) and context.method_name == "__call__":
-            return stay(call(*map(stay, arguments), **keywords))
+            return shard_by_example(call(*map(shard_by_example, arguments), **keywords))
         return call(*arguments, **keywords)
 
     return nn.intercept_methods(constrain) if mesh.shape["fsdp"] > 1 else contextlib.nullcontext()
 
 
 def place(tree: Any, layout: Any) -> Any:
-    """Lays out arrays that every host has whole. Those that are in place already stay."""
+    """Puts a `tree` of arrays, which every host has whole, on the devices as `layout` says.
+
+    `layout` is one sharding or a tree of them. An array that already has its sharding is not
+    copied.
+    """
 
     def put(array: Any, target: NamedSharding) -> jax.Array:
         if getattr(array, "sharding", None) == target:
@@ -97,30 +115,33 @@ def place(tree: Any, layout: Any) -> Any:
 
 
 def local_rows(mesh: Mesh, batch_size: int) -> np.ndarray:
-    """The examples of a batch that this host's devices take, in order."""
-    ours = [device.process_index == jax.process_index() for device in mesh.devices.flat]
-    return np.arange(batch_size).reshape(mesh.size, -1)[ours].ravel()
+    """Returns the indices, within a global batch, of the examples for this host's devices."""
+    is_local = [device.process_index == jax.process_index() for device in mesh.devices.flat]
+    return np.arange(batch_size).reshape(mesh.size, -1)[is_local].ravel()
 
 
-def to_devices(share: Any, mesh: Mesh) -> Any:
-    """A global batch, from each host's `own_rows` of it."""
-    return jax.make_array_from_process_local_data(batch_sharding(mesh), share)
+def to_devices(local_batch: Any, mesh: Mesh) -> Any:
+    """Assembles a global batch from each host's `local_batch`, which holds its `local_rows`."""
+    return jax.make_array_from_process_local_data(batch_sharding(mesh), local_batch)
 
 
 def prefetch_to_device(
-    shares: Generator[Any, None, None], mesh: Mesh
+    local_batches: Generator[Any, None, None], mesh: Mesh
 ) -> Generator[Batch, None, None]:
-    """Puts batches on the devices before they are asked for. Closing it closes `shares`."""
+    """Yields global batches, which a thread transfers to the devices two steps ahead.
+
+    Closing the generator closes `local_batches`.
+    """
 
     def send() -> Batch | None:
-        if (share := next(shares, None)) is None:
+        if (local_batch := next(local_batches, None)) is None:
             return None
         # The loader reuses its memory, which a CPU's array would keep as its own.
         if jax.default_backend() == "cpu":
-            share = jax.tree.map(np.array, share)
-        return jax.block_until_ready(to_devices(share, mesh))
+            local_batch = jax.tree.map(np.array, local_batch)
+        return jax.block_until_ready(to_devices(local_batch, mesh))
 
-    with contextlib.closing(shares), concurrent.futures.ThreadPoolExecutor(1) as thread:
+    with contextlib.closing(local_batches), concurrent.futures.ThreadPoolExecutor(1) as thread:
         pending = collections.deque(thread.submit(send) for _ in range(2))
         while batch := pending.popleft().result():
             pending.append(thread.submit(send))

@@ -1,8 +1,8 @@
-"""The host's half of Depth Hints: from footage to examples in the network's units.
+"""The host's half of Depth Hints, which turns stereo footage into examples in the network's units.
 
-The network's depth is in `task.unit` metres for a camera whose focal length is `task.focal` times
-its image's width. Through another camera the same picture shows things further or nearer, in
-proportion, so sequences of several rigs train one network.
+The network's depth is in units of `task.unit` metres, for a camera whose focal length is
+`task.focal` times its image's width. Through another camera the same image shows things further or
+nearer, in proportion, so sequences of several rigs can train one network.
 """
 
 import collections
@@ -25,16 +25,20 @@ from croco_jax.tasks import training_camera
 from croco_jax.tasks.depth_hints.settings import DepthHintsSettings
 from croco_jax.tasks.task import Task
 
-_BASELINE = 0.1  # In the network's units, of the rig that sets them.
+_BASELINE = 0.1  # The stereo baseline in the network's units, for the rig that defines them.
 
 
 class FootageExamples(Task):
-    """An example holds, at the training size:
+    """The datasets and examples of `DepthHints`.
 
-    "first": the network's input, which may have a "first_jitter";
-    "target", "other": that view and its stereo partner, as they are;
-    "camera", "shift", "hint": its intrinsics, its move to the partner, and depths or 0;
-    "neighbours", "neighbour_inputs": for mono + stereo, the frames before and after.
+    An example holds these arrays, at the training size:
+
+    - "first": the network's input, which may come with a "first_jitter";
+    - "target" and "other": that view and its stereo partner, without photometric augmentation;
+    - "camera": the target's fx, fy, cx, cy;
+    - "shift": the signed baseline to the partner, in the network's units;
+    - "hint": the depth hint, [h, w, 1], or 0 where there is none;
+    - "neighbours" and "neighbour_inputs": for mono + stereo, the frames before and after.
     """
 
     Settings = DepthHintsSettings
@@ -50,16 +54,20 @@ class FootageExamples(Task):
     def open(
         self, path: str, split: str | None = None, use: str = TRAIN, hints: str = ""
     ) -> StereoDataset:
-        stored = self.settings.hint_loss != "none" and self.settings.hints == "fused"
-        if stored and use == TRAIN and not hints:
+        """Opens stereo footage. `hints` is `data.hints`, the folder from `croco-jax hints`."""
+        uses_stored_hints = self.settings.hint_loss != "none" and self.settings.hints == "fused"
+        if uses_stored_hints and use == TRAIN and not hints:
             raise InputError(
                 f"data.hints is not set. Run `croco-jax hints {path} --out=DIR` and give "
                 "--config.data.hints=DIR, or set --config.task.hints=random or "
                 "--config.task.hint_loss=none"
             )
-        return StereoDataset(path, split, use, self.size, self._temporal, hints if stored else "")
+        return StereoDataset(
+            path, split, use, self.size, self._temporal, hints if uses_stored_hints else ""
+        )
 
     def settings_from_data(self, datasets: Sequence[StereoDataset]) -> dict[str, Any]:
+        """Returns the training cameras, and the median unit and focal length unless set."""
         rigs = [frame.rig for dataset in datasets for frame in dataset.frames]
         unit = self.settings.unit or np.median([rig.baseline for rig in rigs]) / _BASELINE
         focal = self.settings.focal or np.median([rig.camera.fx / rig.size[1] for rig in rigs])
@@ -76,28 +84,34 @@ class FootageExamples(Task):
         return {"unit": float(unit), "focal": float(focal), "cameras": cameras}
 
     def unused_settings(self) -> dict[str, str]:
+        """Returns the keys that Depth Hints ignores, each with the reason."""
         unused = {"model.start_matching": "this model has no cross-attention"}
         if self.settings.hints != "random":
             unused["task.left_right_check"] = "task.hints is not random"
         return unused
 
     def metres(self, focal: float | None = None) -> float:
-        """Of the network's unit, for a focal length in image widths; by default, training's."""
+        """Returns the metres per unit of the network's depth.
+
+        Args:
+            focal: The camera's focal length in image widths. By default it is `task.focal`.
+        """
         settings = self.settings
-        return (settings.unit or 1) * (focal / settings.focal if focal and settings.focal else 1)
+        scale = focal / settings.focal if focal and settings.focal else 1
+        return (settings.unit or 1) * scale
 
     def metres_for(self, rig: Rig) -> float:
+        """Returns the metres per unit of the network's depth, for images from `rig`."""
         return self.metres(None if self.settings.shared_focal_y else rig.camera.fx / rig.size[1])
 
     def _geometry(self, rig: Rig) -> tuple[Camera, float]:
-        """The camera at the training size, and the baseline in the network's units."""
+        """Returns the camera at the training size, and the baseline in the network's units."""
         (height, width), settings = self.size, self.settings
         if settings.shared_focal_y and settings.focal:
             shared = settings.focal * width, settings.shared_focal_y * height, width / 2, height / 2
             return Camera(*shared), _BASELINE
-        return rig.camera.after(
-            sampling.resize_matrix(rig.size, self.size)
-        ), rig.baseline / self.metres_for(rig)
+        camera = rig.camera.after(sampling.resize_matrix(rig.size, self.size))
+        return camera, rig.baseline / self.metres_for(rig)
 
     def _example(
         self, footage: StereoDataset, frame: StereoFrame, rng: np.random.Generator, mirror: bool
@@ -106,9 +120,9 @@ class FootageExamples(Task):
         target, other = footage.image(frame), footage.image(frame._replace(side=1 - frame.side))
         disparity = footage.hint(frame)
         if settings.hints == "random" and settings.hint_loss != "none":
-            counts = hints.rig_disparity_ranges(frame.rig, self.size[1])
+            disparity_ranges = hints.rig_disparity_ranges(frame.rig, self.size[1])
             disparity = sgm.random_hint(
-                target, other, frame.side, counts, rng, settings.left_right_check
+                target, other, frame.side, disparity_ranges, rng, settings.left_right_check
             )
         hint = np.divide(
             camera.fx * baseline, disparity, out=np.zeros_like(disparity), where=disparity > 0
@@ -116,48 +130,44 @@ class FootageExamples(Task):
         maps = {"target": target, "other": other, "hint": hint[..., None]}
         if self._temporal:
             last = len(frame.scene.views) - 1
-            moments = (min(max(frame.position + n, 0), last) for n in (-1, 1))
+            positions = (min(max(frame.position + n, 0), last) for n in (-1, 1))
             maps["neighbours"] = np.stack(
-                [footage.image(frame._replace(position=n)) for n in moments]
+                [footage.image(frame._replace(position=n)) for n in positions]
             )
         if mirror:
             maps = {name: array[..., ::-1, :] for name, array in maps.items()}
-            camera = (
-                camera
-                if settings.shared_focal_y
-                else camera._replace(cx=self.size[1] - 1 - camera.cx)
-            )
+            if not settings.shared_focal_y:
+                camera = camera._replace(cx=self.size[1] - 1 - camera.cx)
         shift = baseline if frame.side != mirror else -baseline
         return maps | {"camera": np.array(camera, np.float32), "shift": np.array(shift, np.float32)}
 
     def _with_inputs(self, example: Example, rng: np.random.Generator | None) -> Example:
-        """All frames get the same change of colour."""
+        """Adds the network's inputs. With `rng`, all frames get the same colour augmentation."""
         frames = np.concatenate([example["target"], *example.get("neighbours", ())])
-        inputs = (
-            {"first": frames} if rng is None else self.settings.color.apply({"first": frames}, rng)
-        )
+        inputs = {"first": frames}
+        if rng is not None:
+            inputs = self.settings.color.apply(inputs, rng)
         frames = inputs["first"].reshape(-1, *self.size, 3)
-        return (
-            example
-            | inputs
-            | {"first": frames[0]}
-            | ({"neighbour_inputs": frames[1:]} if self._temporal else {})
-        )
+        example = example | inputs | {"first": frames[0]}
+        if self._temporal:
+            example["neighbour_inputs"] = frames[1:]
+        return example
 
     def training_example(
         self, record: tuple[StereoDataset, StereoFrame], rng: np.random.Generator
     ) -> Example:
-        return self._with_inputs(
-            self._example(*record, rng, rng.random() < self.settings.mirror), rng
-        )
+        """Returns a frame's example, with random mirroring and colour augmentation."""
+        mirror = rng.random() < self.settings.mirror
+        return self._with_inputs(self._example(*record, rng, mirror), rng)
 
     def evaluation_example(self, dataset: Any, index: int) -> Example:
+        """Returns a frame's example without augmentation. `index` seeds a random hint."""
         footage, frame = dataset[index]
-        return self._with_inputs(
-            self._example(footage, frame, np.random.default_rng(index), False), None
-        )
+        example = self._example(footage, frame, np.random.default_rng(index), mirror=False)
+        return self._with_inputs(example, None)
 
     def blank_example(self) -> Example:
+        """Returns black frames with a plausible camera and a constant hint."""
         image, (height, width) = np.zeros((*self.size, 3), np.uint8), self.size
         example: Any = {
             "target": image,
@@ -165,5 +175,7 @@ class FootageExamples(Task):
             "hint": np.ones((*self.size, 1), np.float32),
             "camera": np.array([width, width, width / 2, height / 2], np.float32),
             "shift": np.array(_BASELINE, np.float32),
-        } | ({"neighbours": np.stack([image, image])} if self._temporal else {})
+        }
+        if self._temporal:
+            example["neighbours"] = np.stack([image, image])
         return self._with_inputs(example, np.random.default_rng(0))

@@ -1,4 +1,4 @@
-"""The config of Depth Hints, and the networks that it describes."""
+"""The config of Depth Hints, the networks that it describes, and their warm start."""
 
 from collections.abc import Collection, Mapping
 from typing import Annotated, Any, Literal
@@ -22,7 +22,7 @@ from croco_jax.weights.checkpoints import SavedModel
 
 
 class DepthHintsSettings(Settings):
-    """`docs/config.md` gives the meanings."""
+    """The `task` section of Depth Hints. `docs/config.md` describes each key."""
 
     image_size: tuple[Side, Side]
     frames: Literal["stereo", "mono_stereo"] = "stereo"
@@ -51,19 +51,27 @@ class _ResNetSettings(Settings):
     width: Annotated[int, pydantic.Field(gt=0, multiple_of=4)]
 
 
-class _WithResNet(Settings):
+class _ResNetModelSettings(Settings):
     resnet: _ResNetSettings
 
 
 def make_module(
     settings: DepthHintsSettings, model: Mapping[str, Any], compute: Compute
 ) -> Monodepth:
-    """`model` has `resnet` alone, or describes a ViT with a dense head."""
+    """Returns the depth network, with a pose network for `task.frames=mono_stereo`.
+
+    Args:
+        settings: The config's `task` section.
+        model: Its `model` section, which has `resnet` alone or describes a ViT with a dense head.
+        compute: The type of the activations, and whether to use rematerialisation.
+    """
     channels = 3 if settings.hint_loss == "uncertain" else 1
-    depth, width, size = 18, 64, settings.image_size
+    size = settings.image_size
+    depth, width = 18, 64  # Beside a ViT, the pose encoder is a ResNet-18.
     parts: list[Any]
     if "resnet" in model:
-        depth, width = _WithResNet.checked(model, "model.").resnet.model_dump().values()
+        resnet = _ResNetModelSettings.checked(model, "model.").resnet
+        depth, width = resnet.depth, resnet.width
         if any(side % 32 or side < 64 for side in size):
             raise InputError(f"task.image_size={size}: must be multiples of 32, from 64")
         parts = [
