@@ -47,12 +47,8 @@ def test_every_tensor_comes_back_bit_for_bit(tmp_path, cli, name):
         tmp_path / "a.safetensors",
         tmp_path / "b.pth",
     )
-    cli(
-        "export",
-        source,
-        f"--out={middle}",
-        *["--enc_num_heads=3", "--dec_num_heads=4"] * ("v1" in name),
-    )
+    heads = ["--enc_num_heads=3", "--dec_num_heads=4"] if "v1" in name else []
+    cli("export", source, f"--out={middle}", *heads)
     assert cli("export", middle, f"--out={out}") == {"file": str(out)}
     before, after = tensor_files.read(source).tensors, torch.load(out, weights_only=True)
     assert after["croco_kwargs"].items() >= oracles.kwargs(name[:13]).items()
@@ -76,7 +72,7 @@ def test_every_tensor_comes_back_bit_for_bit(tmp_path, cli, name):
     ],
 )
 @pytest.mark.parametrize("suffix", [".pth", ".safetensors"])
-def test_models_without_an_official_twin_lose_nothing(tmp_path, cli, changes, name, suffix):
+def test_models_without_an_official_class_lose_nothing(tmp_path, cli, changes, name, suffix):
     run, out = save_run(tmp_path / "run", changes), tmp_path / f"model{suffix}"
     cli("export", run, f"--out={out}")
     assert "cannot express" in cli.stderr

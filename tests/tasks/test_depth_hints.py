@@ -157,16 +157,19 @@ def test_kittis_constants_are_refused_for_another_rig(footage, cli, tmp_path):
     assert "not KITTI's" in cli.refuses(*train(tmp_path, footage | {"init_from": ""}, "r18"))
 
 
-def test_imagenet_weights_give_timms_features_and_start_the_pose_network(photo):
+def test_a_warm_start_from_imagenet_gives_timms_features_also_in_the_pose_network(photo):
     import timm
     import torch
 
     name = config.resolve("depth_hints/mono_stereo_hr", [])["init_from"]
     fetched(name)
     values = make_config("depth_hints/mono_stereo_hr", {"task.image_size": (64, 64)})
-    task, origin = tasks.build(values, tasks.Compute()), warm_start.read_pretrained(values, None)
+    task, pretrained = (
+        tasks.build(values, tasks.Compute()),
+        warm_start.read_pretrained(values, None),
+    )
     variables = warm_start.warm_start(
-        origin, jax.eval_shape(task.init, jax.random.key(0)), values, ()
+        pretrained, jax.eval_shape(task.init, jax.random.key(0)), values, ()
     )
     variables = {
         kind: {k: v for k, v in parts.items() if "encoder" in k}
@@ -187,7 +190,7 @@ def test_imagenet_weights_give_timms_features_and_start_the_pose_network(photo):
         np.testing.assert_allclose(ours, theirs.movedim(1, -1), atol=1e-3)
 
 
-def test_the_rate_falls_every_five_epochs():
+def test_the_learning_rate_falls_every_five_epochs():
     settings = TrainSettings.of(config.resolve("depth_hints/r18", []))
     schedule = make_schedule(settings.optimizer, 12, 20 * 3766)
     steps = [0, 5 * 3766 - 1, 5 * 3766, 10 * 3766, 20 * 3766 - 1]
@@ -202,3 +205,11 @@ def test_every_recipe_builds_and_only_kittis_have_its_constants(name):
         TrainSettings.of(config.resolve(name, [])).model_dump(), tasks.Compute()
     ).settings
     assert settings.unit == (None if name.endswith(("own_rig", "tiny", "things")) else 5.4)
+
+
+def test_a_run_resumes_after_its_hints_have_moved(footage, cli, tmp_path):
+    changes = SMALL | footage | {"steps": 1}
+    cli(*train(tmp_path / "run", changes))
+    moved = shutil.copytree(footage["data.hints"], tmp_path / "moved")
+    assert cli(*train(tmp_path / "run", changes | {"data.hints": moved}))["step"] == 1
+    assert "has finished its 1 steps" in cli.stderr

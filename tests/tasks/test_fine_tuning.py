@@ -1,6 +1,7 @@
 """Every task by the command line: train, evaluate, predict and export."""
 
 import json
+import re
 import shutil
 
 import jax
@@ -12,7 +13,7 @@ import croco_jax
 from croco_jax import config, tasks
 from croco_jax.formats import flow
 from croco_jax.training import sharding
-from croco_jax.training.loop import Recipe
+from croco_jax.training.loop import StepBuilder
 from croco_jax.training.settings import TrainSettings
 from croco_jax.weights import checkpoints
 from tests import hosts
@@ -82,7 +83,7 @@ def numbers(result):
 
 
 @pytest.mark.parametrize(
-    "name", [pytest.param(n, marks=[pytest.mark.release] * (n == "depth")) for n in TASKS]
+    "name", [pytest.param(n, marks=pytest.mark.release) if n == "depth" else n for n in TASKS]
 )
 def test_a_task_from_end_to_end(name, fine_tune, data, unseen, cli, tmp_path, finished_run):
     (score, field, shape), run = TASKS[name], tmp_path / "run"
@@ -91,32 +92,38 @@ def test_a_task_from_end_to_end(name, fine_tune, data, unseen, cli, tmp_path, fi
     assert np.isfinite(result[f"validation/{score}"])
     assert PIL.Image.open(result["picture"]).width > 150
 
-    own = [f"--config.task.retrieval={finished_run}"] * (name == "pose")
-    some, others = (
-        cli("evaluate", run, f"--data={data[name]}", f"--batch_size={n}", *own) for n in (4, 7)
+    retrieval = [f"--config.task.retrieval={finished_run}"] if name == "pose" else []
+    by_four, by_seven = (
+        cli("evaluate", run, f"--data={data[name]}", f"--batch_size={n}", *retrieval)
+        for n in (4, 7)
     )
-    assert numbers(some) == pytest.approx(numbers(others), rel=1e-4, abs=1e-6)
-    assert score in some and {"size", "crop", "scaling"} <= some["protocol"].keys()
+    assert numbers(by_four) == pytest.approx(numbers(by_seven), rel=1e-4, abs=1e-6)
+    assert score in by_four and {"size", "crop", "scaling"} <= by_four["protocol"].keys()
     held_out = name in ("pose", "depth")
-    assert (some["split"], some["trained_on"]) == ("test" if held_out else "all", not held_out)
+    assert (by_four["split"], by_four["trained_on"]) == (
+        "test" if held_out else "all",
+        not held_out,
+    )
     assert ("best_step" in result) != held_out  # A test split chooses nothing.
 
-    photos = [tmp_path / "a.png", tmp_path / "b.png"][: 1 + (name in ("flow", "stereo", "pose"))]
+    photos = [tmp_path / "a.png"]
+    if name in ("flow", "stereo", "pose"):
+        photos.append(tmp_path / "b.png")
     for seed, photo in enumerate(photos):
         save(photo, texture(seed, (45, 70)))
     written = cli("predict", run, *photos, f"--out={tmp_path / 'out'}")["files"]
     assert str(tmp_path / "out/picture.png") in written
-    found = np.load(tmp_path / "out" / f"{field}.npy")
-    assert found.shape == shape
+    predicted = np.load(tmp_path / "out" / f"{field}.npy")
+    assert predicted.shape == shape
     if name == "flow":
-        np.testing.assert_array_equal(flow.read_flow(tmp_path / "out/flow.flo"), found)
+        np.testing.assert_array_equal(flow.read_flow(tmp_path / "out/flow.flo"), predicted)
     wrong = [photos[0]] * (3 - len(photos))
     assert "this model takes" in cli.refuses("predict", run, *wrong, f"--out={tmp_path / 'out'}")
 
     exported = cli("export", run, f"--out={tmp_path / 'model.safetensors'}")["file"]
     model = croco_jax.load(exported)
     assert_trees_equal(model.variables, checkpoints.read_run(run).variables)
-    np.testing.assert_array_equal(model.predict(*photos)[field], found)
+    np.testing.assert_array_equal(model.predict(*photos)[field], predicted)
 
 
 @pytest.mark.long
@@ -134,7 +141,7 @@ def test_devices_loader_processes_and_a_resume_change_nothing(fine_tune, data, c
     cli(*fine_tune("depth", one, changes))
     shutil.copytree(one, four)
     shutil.rmtree(four / "checkpoints/4")
-    assert "accumulate" in cli.refuses(
+    assert "optimizer.accumulate: was '1', now '2'" in cli.refuses(
         *fine_tune("depth", four, changes | {"optimizer.accumulate": 2})
     )
     assert "Resuming at step 2" in hosts.finish(
@@ -161,9 +168,9 @@ def test_two_hosts_score_tiles_as_one_does(cli, data, tmp_path, real_data):
     assert numbers(json.loads(theirs)) == pytest.approx(numbers(ours), rel=1e-4)
 
     model, scene = croco_jax.load(evaluate[1]), tmp_path / "ArtL"
-    found = model.predict(scene / "im0.png", scene / "im1.png", overlap=0)["disparity"]
-    truth = flow.read_disparity(scene / "disp0GT.pfm")[..., 0]
-    assert ours["epe"] == pytest.approx(np.nanmean(np.abs(found - truth)), rel=1e-4)
+    predicted = model.predict(scene / "im0.png", scene / "im1.png", overlap=0)["disparity"]
+    ground_truth = flow.read_disparity(scene / "disp0GT.pfm")[..., 0]
+    assert ours["epe"] == pytest.approx(np.nanmean(np.abs(predicted - ground_truth)), rel=1e-4)
 
 
 def test_pose_takes_intrinsics_and_needs_frames_to_localise_against(fine_tune, data, cli, tmp_path):
@@ -187,36 +194,6 @@ def test_pose_takes_intrinsics_and_needs_frames_to_localise_against(fine_tune, d
     assert "unknown key" in cli.refuses(
         "evaluate", tmp_path, f"--data={data['pose']}", "--config.task.gap=3"
     )
-
-
-def test_a_head_is_taken_only_where_it_means_the_same():
-    from croco_jax.training import warm_start
-    from tests.oracles import FOLDER
-
-    def started(changes):
-        narrow = {
-            "model.head.widths": (8, 12, 16, 24),
-            "model.head.features": 16,
-            "model.head.last": 8,
-        }
-        values = make_config(
-            "stereo/croco_stereo",
-            narrow | {"init_from": FOLDER / "croco_stereo_narrow.pth"} | changes,
-        )
-        origin = warm_start.read_pretrained(values, None)
-        assert (
-            warm_start.with_inherited_sizes(TrainSettings.of(values)).model["decoder"]["width"]
-            == 16
-        )
-        shapes = jax.eval_shape(tasks.build(values, tasks.Compute()).init, jax.random.key(0))
-        params = warm_start.warm_start(origin, shapes, values, ())["params"]
-        return [
-            isinstance(x["kernel"], np.ndarray)
-            for x in (params["decoder"]["embed"], params["head"]["out"])
-        ]
-
-    assert started({}) == [True, True]
-    assert started({"task.unit": 16}) == [True, False]
 
 
 @pytest.mark.long
@@ -284,13 +261,18 @@ PAPER = [n for n in config.names() if n.split("/")[0] in TASKS and not n.endswit
 
 
 @pytest.mark.parametrize("name", PAPER)
-def test_the_papers_recipes_lower_for_tpus(name):
+def test_the_papers_recipes_lower_for_tpus_in_bfloat16(name):
     """With one block a stack; `benchmarks/recipes.py` steps them whole."""
     values = make_config(name, {"data.batch_size": 8})
     for stack in filter(None, (values["model"]["encoder"], values["model"]["decoder"])):
         stack["depth"] = 1
     task = tasks.build(values, tasks.Compute("bfloat16"))
-    recipe = Recipe(TrainSettings.of(values), task, sharding.make_mesh(), 100)
-    traced = recipe.make_step().trace(recipe.state_shapes, recipe.batch_shapes)
-    assert "bf16" in traced.lower(lowering_platforms=("tpu",)).as_text()
-    assert jax.tree.structure(traced.out_info[0]) == jax.tree.structure(recipe.state_shapes)
+    builder = StepBuilder(TrainSettings.of(values), task, sharding.make_mesh(), 100)
+    traced = builder.make_step().trace(builder.state_shapes, builder.batch_shapes)
+    program = traced.lower(lowering_platforms=("tpu",)).as_text()
+    # The products of the encoder's MLP are those with its hidden width.
+    hidden = f"{int(values['model']['encoder']['width'] * values['model']['mlp_ratio'])}"
+    products = re.findall(r"dot_general.*: \(tensor<(\S+)>, tensor<(\S+)>\)", program)
+    operands = [shape.split("x") for pair in products for shape in pair]
+    assert {shape[-1] for shape in operands if hidden in shape} == {"bf16"}
+    assert jax.tree.structure(traced.out_info[0]) == jax.tree.structure(builder.state_shapes)

@@ -12,36 +12,44 @@ from croco_jax.tasks.task import PIXELS_AT_ONCE
 from tests.helpers import make_config
 
 SIZE, TILE = (160, 256), (32, 32)
-THING = slice(40, 104), slice(130, 200)
+OBJECT = slice(40, 104), slice(130, 200)
 
 
-def scene(ground, thing):
-    """Red and green are a point's place in the first view, and blue marks the thing."""
+def scene(background, foreground):
+    """Red and green are a point's place in the first view, and blue marks the foreground."""
     pixels = sampling.pixel_grid(SIZE)
-    first, truth = np.dstack([pixels, np.zeros(SIZE)]), np.full((*SIZE, 2), ground, np.float32)
-    first[THING][..., 2], truth[THING] = 255, thing
-    second = np.dstack([pixels - ground, np.zeros(SIZE)])
+    first, ground_truth = (
+        np.dstack([pixels, np.zeros(SIZE)]),
+        np.full((*SIZE, 2), background, np.float32),
+    )
+    first[OBJECT][..., 2], ground_truth[OBJECT] = 255, foreground
+    second = np.dstack([pixels - background, np.zeros(SIZE)])
     second[((second < 0) | (second > 255)).any(axis=-1)] = 0, 255, 128
-    moved = tuple(slice(s.start + d, s.stop + d) for s, d in zip(THING, thing[::-1], strict=True))
-    second[moved] = first[THING]
-    at = (pixels + truth).astype(int)
+    moved = tuple(
+        slice(s.start + d, s.stop + d) for s, d in zip(OBJECT, foreground[::-1], strict=True)
+    )
+    second[moved] = first[OBJECT]
+    at = (pixels + ground_truth).astype(int)
     inside = ((at >= 0) & (at < SIZE[::-1])).all(axis=-1)
     seen = (second[at[..., 1] * inside, at[..., 0] * inside] == first).all(axis=-1) & inside
-    return first.astype(np.uint8), second.astype(np.uint8), truth, seen
+    return first.astype(np.uint8), second.astype(np.uint8), ground_truth, seen
 
 
 def matcher(field, batches):
     def predict(batch):
         batches.append(len(batch["first"]))
-        pixels, flows, doubts = sampling.pixel_grid(TILE).reshape(-1, 2), [], []
+        pixels, flows, uncertainties = sampling.pixel_grid(TILE).reshape(-1, 2), [], []
         for first, second in zip(batch["first"], batch["second"], strict=True):
             distances, found = scipy.spatial.KDTree(second.reshape(-1, 3)).query(
                 first.reshape(-1, 3)
             )
             flows.append((pixels[found] - pixels).reshape(*TILE, 2))
-            doubts.append(distances.reshape(TILE))
+            uncertainties.append(distances.reshape(TILE))
         flow = np.stack(flows)
-        return {field: flow if field == "flow" else -flow[..., :1], "uncertainty": np.stack(doubts)}
+        return {
+            field: flow if field == "flow" else -flow[..., :1],
+            "uncertainty": np.stack(uncertainties),
+        }
 
     return predict
 
@@ -58,24 +66,24 @@ def infer(name, first, second, batches, reach=0.3):
 
 
 @pytest.mark.parametrize(
-    ("name", "ground", "thing"),
+    ("name", "background", "foreground"),
     [("flow", (50, -20), (50, -20)), ("flow", (2, 1), (-70, 40)), ("stereo", (-40, 0), (-100, 0))],
 )
-def test_motion_beyond_a_tile_is_found(name, ground, thing):
-    first, second, truth, seen = scene(ground, thing)
+def test_motion_beyond_a_tile_is_found(name, background, foreground):
+    first, second, ground_truth, seen = scene(background, foreground)
 
     def right(reach):
         found = infer(name, first, second, [], reach)
         errors = (
-            np.linalg.norm(found - truth, axis=-1)
+            np.linalg.norm(found - ground_truth, axis=-1)
             if name == "flow"
-            else np.abs(found + truth[..., 0])
+            else np.abs(found + ground_truth[..., 0])
         )
         return errors < 1
 
     assert right(0.3)[seen].mean() > 0.93
-    assert right(0.3)[THING].mean() > 0.85
-    assert right(None)[THING].mean() < 0.01  # The official way.
+    assert right(0.3)[OBJECT].mean() > 0.85
+    assert right(None)[OBJECT].mean() < 0.01  # The official way.
 
 
 def test_a_large_image_runs_in_bounded_batches_of_few_sizes():

@@ -122,7 +122,7 @@ def test_fsdp_moves_only_kernels_and_gradients(plan, cards, remat):
     assert shares_of_arithmetic(program)["bf16"] > 0.9
 
     moved = collections.Counter()
-    for kind, arrays, times in costs._find_collectives(program):
+    for kind, arrays, times in costs.find_collectives(program):
         moved[kind] += times * sum(array.size for array in arrays)
         assert kind != "all-gather" or {array.dtype for array in arrays} == {"bf16"}
     # The amounts are those of the parameters, so no activation is among them.
@@ -148,7 +148,7 @@ def test_data_parallelism_all_reduces_only_gradients(plan, name, accumulate, cal
     assert attentions(program) == (calls, calls)
     assert list(result["collectives"]) == ["all-reduce"]
     reduced = sum(
-        n * array.size for _, arrays, n in costs._find_collectives(program) for array in arrays
+        n * array.size for _, arrays, n in costs.find_collectives(program) for array in arrays
     )
     assert result["parameters"] <= reduced < 1.1 * accumulate * result["parameters"]
 

@@ -1,3 +1,5 @@
+"""`croco-jax plan`: the estimates, and the search for settings that fit."""
+
 import json
 import re
 from types import SimpleNamespace
@@ -9,8 +11,7 @@ import pytest
 
 from croco_jax import tasks
 from croco_jax.training import costs, sharding
-from croco_jax.training.accelerators import Accelerator, chip_of
-from croco_jax.training.loop import Recipe
+from croco_jax.training.loop import StepBuilder
 from croco_jax.training.plan import CompiledStep, with_less_memory
 from croco_jax.training.settings import TrainSettings
 from tests import hosts
@@ -23,9 +24,9 @@ def test_the_pod_recipes_lower_for_256_tpus_with_every_product_in_bfloat16(name,
     settings = TrainSettings.of(make_config(f"pretrain/{name}", {}))
     task = tasks.build(settings.model_dump(), tasks.Compute(jnp.bfloat16, remat=settings.remat))
     mesh = jax.sharding.AbstractMesh(sharding.mesh_shape(256, settings.fsdp), sharding.AXES)
-    recipe = Recipe(settings, task, mesh, 1000)
-    lower = jax.export.export(recipe.make_step(), platforms=["tpu"])
-    exported = lower(recipe.state_shapes, recipe.batch_shapes)
+    builder = StepBuilder(settings, task, mesh, 1000)
+    lower = jax.export.export(builder.make_step(), platforms=["tpu"])
+    exported = lower(builder.state_shapes, builder.batch_shapes)
     assert (exported.platforms, exported.nr_devices) == (("tpu",), 256)
     operands = re.findall(
         r"dot_general.*: \(tensor<(\S+)>, tensor<(\S+)>\)", exported.mlir_module()
@@ -36,10 +37,10 @@ def test_the_pod_recipes_lower_for_256_tpus_with_every_product_in_bfloat16(name,
     assert all(shape.endswith("bf16") for shape in matrices)
 
     held = sum(
-        np.prod(a.sharding.shard_shape(a.shape)) for a in jax.tree.leaves(recipe.state_shapes)
+        np.prod(a.sharding.shard_shape(a.shape)) for a in jax.tree.leaves(builder.state_shapes)
     )
-    assert held / (3 * recipe.parameters) == pytest.approx(share, rel=0.03)
-    assert recipe.schedule(100) == pytest.approx(1.5e-4 * 4096 / 256, rel=1e-3)
+    assert held / (3 * builder.parameters) == pytest.approx(share, rel=0.03)
+    assert builder.schedule(100) == pytest.approx(1.5e-4 * 4096 / 256, rel=1e-3)
 
 
 @pytest.mark.long
@@ -95,9 +96,9 @@ def test_a_plan_finds_flags_with_which_the_step_fits(monkeypatch):
     suggestion = result["suggestion"]
     assert " ".join(suggestion["flags"]) in output and not suggestion["changes_results"]
 
-    found = dict(flag.removeprefix("--config.").split("=") for flag in suggestion["flags"])
-    again, _ = plan("a100-2", changes | found)
-    assert list(found) == ["optimizer.accumulate"]
+    suggested = dict(flag.removeprefix("--config.").split("=") for flag in suggestion["flags"])
+    again, _ = plan("a100-2", changes | suggested)
+    assert list(suggested) == ["optimizer.accumulate"]
     assert again["fits"] and again["bytes_per_chip"] == suggestion["bytes_per_chip"]
 
 
@@ -111,7 +112,9 @@ def test_a_plan_finds_flags_with_which_the_step_fits(monkeypatch):
         (False, 100, 16, [(False, 8, 1), (True, 8, 1), (True, 8, 2), None]),
     ],
 )
-def test_the_cheapest_remedy_comes_first(monkeypatch, additive, parameters, batch, expected):
+def test_the_cheapest_of_fsdp_gradient_accumulation_and_remat_comes_first(
+    monkeypatch, additive, parameters, batch, expected
+):
     """On 8 chips of 100 bytes. Activations take 250, and with remat 50."""
     settings, tried = TrainSettings.of(make_config(overrides={"data.batch_size": batch})), []
     monkeypatch.setattr(costs, "memory", lambda memory: memory)
@@ -122,76 +125,11 @@ def test_the_cheapest_remedy_comes_first(monkeypatch, additive, parameters, batc
             break
         mesh = jax.sharding.AbstractMesh(sharding.mesh_shape(8, settings.fsdp), sharding.AXES)
         task = SimpleNamespace(additive=additive)
-        recipe = SimpleNamespace(settings=settings, mesh=mesh, parameters=parameters, task=task)
-        step = CompiledStep(recipe, None, {"inputs": state, "working": working})
+        builder = SimpleNamespace(settings=settings, mesh=mesh, parameters=parameters, task=task)
+        step = CompiledStep(builder, None, {"inputs": state, "working": working})
         settings = with_less_memory(step, 100)
         tried.append(settings and (settings.remat, settings.fsdp, settings.optimizer.accumulate))
     assert tried == expected
-
-
-@pytest.mark.parametrize(
-    ("kind", "dtype", "precision", "teraflops"),
-    [
-        # From the makers' data sheets.
-        ("NVIDIA A100-SXM4-80GB", "bfloat16", None, 312),
-        ("NVIDIA A100 80GB PCIe", "float32", "tensorfloat32", 156),
-        ("NVIDIA A100-SXM4-40GB", "float32", "highest", 19.5),
-        ("NVIDIA H100 80GB HBM3", "float32", "highest", 67),
-        ("NVIDIA H200", "float32", "tensorfloat32", 495),
-        ("TPU v5 lite", "bfloat16", None, 197),
-        ("TPU v5", "bfloat16", None, 459),
-    ],
-)
-def test_a_chips_peak_depends_on_the_type(kind, dtype, precision, teraflops):
-    assert chip_of(kind).peak_flops(dtype, precision) / 1e12 == pytest.approx(teraflops, rel=0.01)
-
-
-@pytest.mark.parametrize("kind", ["NVIDIA H100 PCIe", "NVIDIA A100-SXM4-40GB MIG 1g.5gb", "cpu"])
-def test_a_chip_with_another_peak_is_not_known(kind):
-    assert chip_of(kind) is None
-
-
-def test_arithmetic_is_counted_as_pytorch_counts_it():
-    import torch
-    from torch.utils.flop_counter import FlopCounterMode
-
-    def ours(images, kernel, matrix):
-        rows = jax.lax.conv(images, kernel, (1, 1), "VALID").reshape(2, -1, 6)
-        return jax.lax.scan(lambda x, _: (x @ matrix, None), rows, length=3)[0]
-
-    shapes = (2, 3, 8, 8), (5, 3, 3, 3), (6, 6)
-    images, kernel, matrix = map(torch.ones, shapes)
-    with FlopCounterMode(display=False) as counter:
-        torch.conv2d(images, kernel).reshape(2, -1, 6) @ matrix @ matrix @ matrix
-    traced = jax.make_jaxpr(jax.jit(ours))(*map(jnp.ones, shapes))
-    assert costs.product_flops(traced.jaxpr) == counter.get_total_flops()
-
-
-def test_the_gradient_of_a_strided_convolution_is_counted_as_pytorch_counts_it():
-    import torch
-    from torch.utils.flop_counter import FlopCounterMode
-
-    shapes = (2, 3, 16, 16), (5, 3, 2, 2)
-    with FlopCounterMode(display=False) as counter:
-        arrays = [torch.ones(shape, requires_grad=True) for shape in shapes]
-        torch.conv2d(*arrays, stride=2).sum().backward()
-    ours = jax.value_and_grad(lambda *both: jax.lax.conv(*both, (2, 2), "VALID").sum(), (0, 1))
-    traced = jax.make_jaxpr(ours)(*map(jnp.ones, shapes))
-    assert costs.product_flops(traced.jaxpr) == counter.get_total_flops()
-
-
-@pytest.mark.parametrize(
-    ("name", "chips", "count"),
-    [
-        ("v4-8", 4, 1),
-        ("v5p-128", 64, 16),
-        ("V5e-8", 8, 1),
-        ("v6e-256", 256, 64),
-        ("h100-16", 16, 2),
-    ],
-)
-def test_a_name_gives_chips_and_hosts(name, chips, count):
-    assert (Accelerator.named(name).chips, Accelerator.named(name).hosts) == (chips, count)
 
 
 @pytest.mark.parametrize(

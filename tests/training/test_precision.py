@@ -90,7 +90,7 @@ def test_evaluate_uses_full_float32_also_on_an_accelerator(
 # From jax-ml/jax#39103. jaxlib 0.10.2 gives 1071645696 for the last row.
 REDUCTION = """
 import sys, croco_jax, jax, jax.numpy as jnp
-from croco_jax.tasks.compute import safe_compiler_options
+from croco_jax.models.compute import safe_compiler_options
 from croco_jax.training import devices
 {setup}
 rows = jnp.zeros((32769, 3)).at[:, 0].set(jnp.arange(32769.0))

@@ -1,16 +1,14 @@
-"""A setting acts, or it is refused."""
+"""Every setting has an effect, or is refused."""
 
-import jax
-import numpy as np
 import pytest
 
 from croco_jax import config, tasks
+from croco_jax.errors import InputError
 from croco_jax.inference.model import open_model
-from croco_jax.metrics import dense, pooling
 from croco_jax.training import warm_start
 from croco_jax.training.settings import TrainSettings
 from tests import oracles
-from tests.helpers import SMALL, flags, make_config, random_batch
+from tests.helpers import flags, make_config
 
 
 def own_config(tmp_path, recipe, *lines):
@@ -20,11 +18,11 @@ def own_config(tmp_path, recipe, *lines):
     return str(tmp_path / "own.py")
 
 
-def test_inherit_sizes_leaves_what_the_user_has_set(finished_run, tmp_path):
+def test_a_warm_start_inherits_sizes_but_leaves_what_the_user_has_set(finished_run, tmp_path):
     def decoder(name, **changes):
         settings = TrainSettings.resolve(name, flags({"init_from": finished_run} | changes))
-        found = warm_start.with_inherited_sizes(settings).model["decoder"]
-        return found["width"], found["depth"]
+        sizes = warm_start.with_inherited_sizes(settings).model["decoder"]
+        return sizes["width"], sizes["depth"]
 
     assert decoder("flow/tiny") == (16, 1)
     assert decoder("flow/tiny", **{"model.decoder.depth": 2}) == (16, 2)  # The recipe's own value.
@@ -35,30 +33,6 @@ def test_the_keys_that_a_file_sets_are_told_from_its_recipe_s(tmp_path):
     name = own_config(tmp_path, "flow/tiny", "config.seed = 3", "config.data.batch_size = 256")
     assert config.explicit_keys(name, ["--config.steps=1"]) == {"seed", "data.batch_size", "steps"}
     assert config.explicit_keys("flow/tiny", []) == set()
-
-
-@pytest.mark.parametrize("name", ["completion", "relative_improvement"])
-def test_drop_path_acts_in_pre_training_and_not_in_its_scores(name):
-    values = make_config(overrides=SMALL | {"task.name": name, "model.encoder.depth": 2})
-    plain = tasks.build(values, tasks.Compute())
-    values["model"]["drop_path"] = 0.5
-    task, batch, key = tasks.build(values, tasks.Compute()), random_batch(), jax.random.key(0)
-    variables = jax.jit(task.init)(key)
-
-    def both(own):
-        return own.loss(variables, batch, key)[0], own.forward(variables, batch)["loss"]
-
-    (trained, scored), (plainly, expected) = jax.jit(lambda: (both(task), both(plain)))()
-    assert abs(trained - plainly) > 1e-4 and not task.additive
-    np.testing.assert_allclose(scored, expected, rtol=1e-6)
-
-
-def test_start_matching_acts_in_pre_training():
-    values = make_config()
-    values["model"]["start_matching"] = True
-    params = jax.jit(tasks.build(values, tasks.Compute()).init)(jax.random.key(0))["params"]
-    cross = params["decoder"]["block_0"]["cross"]
-    np.testing.assert_array_equal(cross["query"]["kernel"], cross["key"]["kernel"])
 
 
 @pytest.mark.parametrize(
@@ -88,14 +62,6 @@ def test_classes_that_the_data_would_replace_are_refused(cli, tmp_path):
     assert "task.classes=3: the training data has 12" in message
 
 
-def test_only_a_root_of_a_mean_is_rooted_whatever_its_name():
-    squares = pooling.once(np.array([4.0, 4.0]))
-    assert pooling.pooled({"rms_of_mine": squares}) == {"rms_of_mine": 4}
-    rows = jax.jit(dense.depth)(np.full((2, 1, 1), 4.0), np.ones((2, 1, 1)))
-    scores = pooling.pooled(pooling.joined([jax.device_get(rows)] * 2))
-    assert (scores["rmse"], scores["rmse_log"]) == pytest.approx((3, np.log(4)))
-
-
 def test_evaluate_takes_the_published_tiles_unless_told_otherwise():
     def reach(*overrides, scoring):
         model = oracles.FOLDER / "croco_stereo_narrow.pth"
@@ -103,3 +69,25 @@ def test_evaluate_takes_the_published_tiles_unless_told_otherwise():
 
     assert (reach(scoring=True), reach(scoring=False)) == (None, 0.5)
     assert reach("--config.task.reach=0.25", scoring=True) == 0.25
+
+
+def test_a_data_key_of_one_task_is_unknown_to_the_others_unless_it_is_empty():
+    values = make_config()
+    values["data"]["hints"] = ""  # As in every config.json of release 0.4.0.
+    assert TrainSettings.of(values).data.batch_size == 8
+    for key, value in (("hints", "folder"), ("validaton_path", "")):
+        with pytest.raises(InputError, match=rf"data\.{key}: unknown key"):
+            TrainSettings.of(values | {"data": values["data"] | {key: value}})
+
+
+def test_a_new_task_s_data_key_is_listed_and_reaches_its_open(monkeypatch):
+    class WithMasks(tasks.TASKS["completion"]):
+        extra_data_keys = ("masks",)
+
+        def open(self, path, split=None, use="train", masks=""):
+            return path, use, masks
+
+    monkeypatch.setitem(tasks.TASKS, "with_masks", WithMasks)
+    values = make_config(overrides={"task.name": "with_masks", "data.masks": "folder"})
+    opener = TrainSettings.of(values).data.opener(tasks.build(values, tasks.Compute()), "test")
+    assert opener("pairs") == ("pairs", "test", "folder")

@@ -33,8 +33,8 @@ def twenty(pairs, unseen_pairs):
 
 
 @pytest.fixture(scope="module")
-def alone(twenty, tmp_path_factory):
-    run = tmp_path_factory.mktemp("alone")
+def one_device(twenty, tmp_path_factory):
+    run = tmp_path_factory.mktemp("one_device")
     hosts.finish(twenty(run))
     return run
 
@@ -53,20 +53,20 @@ def assert_same_run(ours, theirs):
         (1, 8, SPLIT, "8 x cpu, weights split 4 ways"),
         (2, 4, {}, "8 x cpu in 2 hosts"),
     ],
-    ids=["8 devices", "FSDP", "2 hosts"],
+    ids=["gradient_accumulation on 8 devices", "FSDP", "2 hosts"],
 )
 def test_other_layouts_give_the_losses_of_one_device(
-    twenty, alone, tmp_path, count, devices, changes, shown
+    twenty, one_device, tmp_path, count, devices, changes, shown
 ):
     assert shown in hosts.finish(twenty(tmp_path, changes), hosts=count, devices=devices)
-    assert_same_run(tmp_path, alone)
+    assert_same_run(tmp_path, one_device)
     assert len(list((tmp_path / "tensorboard").iterdir())) == 1
     assert list((host.cache_folder() / "xla").glob("*train_step*"))
 
 
 def at_step(number, action):
     """Runs in a host: makes the last host call `action` before the step `number`."""
-    compile_step = loop.Recipe.compile_step
+    compile_step = loop.StepBuilder.compile_step
 
     def patched(*arguments, **options):
         train_step = compile_step(*arguments, **options)
@@ -78,7 +78,7 @@ def at_step(number, action):
 
         return step
 
-    loop.Recipe.compile_step, distributed._HEARTBEAT_SECONDS = patched, 10
+    loop.StepBuilder.compile_step, distributed._HEARTBEAT_SECONDS = patched, 10
 
 
 def terminate_with_loaders():
@@ -88,7 +88,7 @@ def terminate_with_loaders():
 
 @pytest.mark.long
 def test_sigterm_to_one_host_saves_a_step_that_other_hosts_resume(
-    twenty, alone, gs, gs_pairs, gs_unseen
+    twenty, one_device, gs, gs_pairs, gs_unseen
 ):
     run, data = files.any_path(gs), {"data.path": gs_pairs, "data.validation_path": gs_unseen}
     arguments = twenty(run, data | {"fsdp": 2, "data.workers": 1, "hang_timeout": 45})
@@ -101,7 +101,7 @@ def test_sigterm_to_one_host_saves_a_step_that_other_hosts_resume(
     assert list(losses(run)) == [1, 2, 3, 4, 5, 6]
 
     assert "Resuming at step 6" in hosts.finish(twenty(run, data))
-    assert_same_run(run, alone)
+    assert_same_run(run, one_device)
 
 
 def test_sigterm_to_a_lone_host_saves_at_once(twenty, tmp_path):
@@ -136,7 +136,7 @@ def test_the_death_of_a_peer_ends_the_job(twenty, tmp_path, fault, code, shown):
         assert first.wait() not in (None, 0, 143)
 
 
-def test_a_hung_step_ends_the_run_with_its_stack(twenty, alone, tmp_path):
+def test_a_hung_step_ends_the_run_with_its_stack(twenty, one_device, tmp_path):
     before = functools.partial(at_step, 3, hang)
     output = hosts.finish(twenty(tmp_path, {"hang_timeout": 15}), code=1, before=before)
     assert "no step has finished for 15 s" in output
@@ -144,20 +144,23 @@ def test_a_hung_step_ends_the_run_with_its_stack(twenty, alone, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("own", "shown"), [("folder", "not one folder for all hosts"), ("seed", "the hosts differ")]
+    ("differing", "shown"),
+    [("folder", "not one folder for all hosts"), ("seed", "the hosts differ")],
 )
 @pytest.mark.long
-def test_hosts_that_do_not_belong_together_are_refused(twenty, tmp_path, own, shown):
+def test_hosts_that_do_not_belong_together_are_refused(twenty, tmp_path, differing, shown):
     def arguments(n):
-        return twenty(tmp_path / str(n)) if own == "folder" else twenty(tmp_path, {"seed": n})
+        return twenty(tmp_path / str(n)) if differing == "folder" else twenty(tmp_path, {"seed": n})
 
     with hosts.started(arguments, hosts=2, devices=4) as job:
         assert 2 in [member.wait() for member in job]
         assert any(shown in member.output for member in job)
 
 
-def test_two_hosts_evaluate_each_example_once(alone, unseen_pairs):
-    output = hosts.finish(["evaluate", alone, f"--data={unseen_pairs}", "--batch_size=5"], hosts=2)
-    result, logged = json.loads(output.splitlines()[-1]), read_metrics(alone)[-1]
+def test_two_hosts_evaluate_each_example_once(one_device, unseen_pairs):
+    output = hosts.finish(
+        ["evaluate", one_device, f"--data={unseen_pairs}", "--batch_size=5"], hosts=2
+    )
+    result, logged = json.loads(output.splitlines()[-1]), read_metrics(one_device)[-1]
     assert result["examples"] == 21
     np.testing.assert_allclose(result["loss"], logged["validation/loss"], rtol=1e-5)

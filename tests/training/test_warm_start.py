@@ -1,11 +1,15 @@
+"""The warm start from `init_from`, and `freeze`."""
+
 import cv2
 import jax
 import numpy as np
 import pytest
 import torch
 
+from croco_jax import tasks
 from croco_jax.errors import InputError
 from croco_jax.training import warm_start
+from croco_jax.training.settings import TrainSettings
 from croco_jax.weights import checkpoints, model_files
 from tests import oracles
 from tests.helpers import SMALL, assert_trees_equal, make_config, make_task
@@ -21,9 +25,9 @@ V2 |= {"model.encoder.heads": 2, "model.decoder.heads": 2}
 
 def start(tmp_path, changes):
     config = make_config(overrides=SMALL | changes)
-    origin = warm_start.read_pretrained(config, tmp_path)
+    pretrained = warm_start.read_pretrained(config, tmp_path)
     fresh = jax.eval_shape(make_task(changes).init, jax.random.key(0))
-    return warm_start.warm_start(origin, fresh, config, config["freeze"].split())
+    return warm_start.warm_start(pretrained, fresh, config, config["freeze"].split())
 
 
 def test_what_fits_is_taken_and_what_is_frozen_stays(finished_run, tmp_path, train, cli):
@@ -73,3 +77,45 @@ def test_a_bare_file_without_tables_is_not_taken_for_sine_cosine(tmp_path):
     assert_trees_equal(start(tmp_path, changes), start(tmp_path, V2))
     with pytest.raises(InputError, match="positions=rope"):
         start(tmp_path, changes | {"model.positions": "cosine"})
+
+
+def test_a_head_is_taken_only_if_its_signature_is_the_same():
+    def started(changes):
+        narrow = {
+            "model.head.widths": (8, 12, 16, 24),
+            "model.head.features": 16,
+            "model.head.last": 8,
+        }
+        values = make_config(
+            "stereo/croco_stereo",
+            narrow | {"init_from": oracles.FOLDER / "croco_stereo_narrow.pth"} | changes,
+        )
+        pretrained = warm_start.read_pretrained(values, None)
+        assert (
+            warm_start.with_inherited_sizes(TrainSettings.of(values)).model["decoder"]["width"]
+            == 16
+        )
+        shapes = jax.eval_shape(tasks.build(values, tasks.Compute()).init, jax.random.key(0))
+        params = warm_start.warm_start(pretrained, shapes, values, ())["params"]
+        return [
+            isinstance(x["kernel"], np.ndarray)
+            for x in (params["decoder"]["embed"], params["head"]["out"])
+        ]
+
+    assert started({}) == [True, True]
+    assert started({"task.unit": 16}) == [True, False]
+
+
+def test_a_resnet_and_a_vit_refuse_each_other_s_weights(tmp_path, monkeypatch):
+    resnet = make_config("depth_hints/tiny", {"init_from": V2["init_from"]})
+    with pytest.raises(InputError, match="needs a ViT"):
+        warm_start.read_pretrained(resnet, None)
+
+    wider = {"model": {"resnet": {"depth": 50, "width": 64}}, "task": {}}
+    monkeypatch.setattr(
+        model_files, "read_model", lambda *_, **__: checkpoints.SavedModel(wider, {})
+    )
+    with pytest.raises(InputError, match=r"needs --config\.model\.resnet\.depth=50"):
+        warm_start.read_pretrained(resnet, None)
+    with pytest.raises(InputError, match="is a ResNet, and this model a ViT"):
+        start(tmp_path, V2)

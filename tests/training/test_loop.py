@@ -1,3 +1,5 @@
+"""`croco-jax train`: its outputs, resuming, and what it refuses."""
+
 import json
 import shutil
 
@@ -23,7 +25,7 @@ def snapshot(folder):
     }
 
 
-def test_a_run_leaves_its_config_metrics_events_and_sheets(finished_run):
+def test_a_run_leaves_its_config_metrics_events_and_sample_images(finished_run):
     from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
     assert json.loads((finished_run / "config.json").read_text())["data"]["batch_size"] == 8
@@ -55,7 +57,7 @@ def test_a_path_under_which_orbax_loses_checkpoints_is_refused(tmp_path, train, 
     assert "'['" in cli.refuses(*train(tmp_path / "[2026] runs" / "a"))
 
 
-def test_a_run_can_be_lengthened_with_moved_data_after_a_torn_line(
+def test_a_run_resumes_for_longer_with_moved_data_after_a_torn_log_line(
     run, pairs, train, cli, tmp_path
 ):
     moved = shutil.copytree(pairs, tmp_path / "moved")
@@ -77,7 +79,9 @@ def test_a_run_can_be_lengthened_with_moved_data_after_a_torn_line(
         ({"steps": 4}, "steps: was 6, now 4"),
     ],
 )
-def test_a_changed_run_is_refused_with_the_difference(run, train, cli, change, shown):
+def test_resuming_with_changed_settings_is_refused_with_the_difference(
+    run, train, cli, change, shown
+):
     before = snapshot(run)
     assert shown in cli.refuses(*train(run, change))
     assert snapshot(run) == before
@@ -90,7 +94,7 @@ def test_other_pairs_under_the_same_path_are_refused(run, pairs, train, cli, tmp
 
 
 def test_a_loss_that_is_not_finite_between_logged_steps_stops_the_run(run, train, cli, monkeypatch):
-    compile_step = loop.Recipe.compile_step
+    compile_step = loop.StepBuilder.compile_step
 
     def spoiled(*arguments, **options):
         train_step = compile_step(*arguments, **options)
@@ -101,13 +105,13 @@ def test_a_loss_that_is_not_finite_between_logged_steps_stops_the_run(run, train
 
         return step
 
-    monkeypatch.setattr(loop.Recipe, "compile_step", spoiled)
+    monkeypatch.setattr(loop.StepBuilder, "compile_step", spoiled)
     before = snapshot(run / "checkpoints")
     assert "non-finite loss at step 7" in cli.refuses(*train(run, {"steps": 12}), code=1)
     assert snapshot(run / "checkpoints") == before
 
 
-def test_ruined_weights_never_replace_the_only_checkpoint(tmp_path, train, cli):
+def test_diverged_weights_never_replace_the_only_checkpoint(tmp_path, train, cli):
     # The first step has rate 0. The second has a finite loss and gradient, and ruins the weights.
     changes = {"optimizer.learning_rate": 1e30, "checkpoint_every": 1, "keep.last": 1}
     assert "at step 2" in cli.refuses(*train(tmp_path, changes), code=1)
@@ -125,7 +129,7 @@ def test_the_last_the_best_and_periodic_checkpoints_are_kept(tmp_path):
 
 
 def test_nothing_is_read_from_the_device_between_logged_steps(tmp_path, train, cli, monkeypatch):
-    compile_step, device_get, events = loop.Recipe.compile_step, jax.device_get, []
+    compile_step, device_get, events = loop.StepBuilder.compile_step, jax.device_get, []
 
     def recorded(*arguments, **options):
         train_step = compile_step(*arguments, **options)
@@ -137,30 +141,10 @@ def test_nothing_is_read_from_the_device_between_logged_steps(tmp_path, train, c
 
         return step
 
-    monkeypatch.setattr(loop.Recipe, "compile_step", recorded)
+    monkeypatch.setattr(loop.StepBuilder, "compile_step", recorded)
     monkeypatch.setattr(jax, "device_get", lambda x: events.append("read") or device_get(x))
     cli(*train(tmp_path, {"log_every": 3, "eval_every": 6, "checkpoint_every": 6}))
     assert events[events.index("uint8") :][:8] == (["uint8"] * 3 + ["read"]) * 2
-
-
-def test_evaluate_counts_each_example_once_at_any_batch_size(finished_run, unseen_pairs, cli):
-    logged = read_metrics(finished_run)[-1]
-    for model, size in ((finished_run, 21), (finished_run / "checkpoints" / "6", 5)):
-        result = cli("evaluate", model, f"--data={unseen_pairs}", f"--batch_size={size}")
-        assert (result["examples"], result["step"]) == (21, 6)
-        for name in ("loss", "loss_unrelated_reference"):
-            assert result[name] == pytest.approx(logged[f"validation/{name}"], rel=1e-5)
-    assert result["loss"] != result["loss_unrelated_reference"]
-
-
-def test_evaluate_names_what_is_wrong(run, pairs, cli, tmp_path):
-    assert "no such file" in cli.refuses("evaluate", tmp_path / "none", f"--data={pairs}")
-    assert "neither a run" in cli.refuses("evaluate", pairs, f"--data={pairs}")
-    assert "not a pair dataset" in cli.refuses("evaluate", run, f"--data={run}")
-    assert "no split 'test'" in cli.refuses("evaluate", run, f"--data={pairs}", "--split=test")
-    for path in (run / "checkpoints" / "6" / "variables").rglob("d/*"):
-        path.write_bytes(b"damaged")
-    assert "cannot be read" in cli.refuses("evaluate", run, f"--data={pairs}")
 
 
 @pytest.mark.parametrize(

@@ -34,16 +34,16 @@ def measure(monkeypatch, step_seconds, batch_seconds, lines=3):
             clock.now = max(clock.now, 60 + number * batch_seconds)  # It takes 60 s to start.
             yield {}
 
-    meter, end, found = logs.SpeedMeter(settings(), "bfloat16", False), 0, []
+    meter, end, figures = logs.SpeedMeter(settings(), "bfloat16", False), 0, []
     monkeypatch.setattr(meter._watcher, "submit", submit)
     for step, _ in enumerate(meter.timed(loader()), 1):
         end = max(end, clock.now) + step_seconds
         meter.count_step(end)
         if step % 10 == 0:
             clock.now = end
-            found.append(meter.read())
+            figures.append(meter.read())
             meter.restart()
-    return found
+    return figures
 
 
 @pytest.mark.parametrize(("batch_seconds", "share"), [(0.9, 0), (1.25, 0.2), (4, 0.75)])
@@ -74,9 +74,9 @@ def test_utilisation_is_the_models_arithmetic_over_the_chips_peak(monkeypatch):
         ({"data.workers": 14, "data.block_size": 32}, True, "more cores"),
     ],
 )
-def test_the_remedy_fits_the_cause(monkeypatch, changes, in_bucket, shown):
+def test_the_advice_on_slow_input_fits_the_cause(monkeypatch, changes, in_bucket, shown):
     monkeypatch.setattr(host, "cores", lambda: 16)
-    assert shown in logs.input_remedy(settings(changes), in_bucket)
+    assert shown in logs.input_advice(settings(changes), in_bucket)
 
 
 def test_a_resumed_run_can_be_profiled_and_keeps_its_history(finished_run, tmp_path, train, cli):
