@@ -130,9 +130,7 @@ class _DepthPair(NamedTuple):
             motion: `second_from_first`.
             focal_factor: Multiplies both focal lengths.
         """
-        first, second = (
-            c._replace(fx=c.fx * focal_factor, fy=c.fy * focal_factor) for c in self.cameras
-        )
+        first, second = (camera.zoomed(focal_factor) for camera in self.cameras)
         stride = max(1, max(self.depths[0].shape) // _POINTS_PER_SIDE)
         source = self.depths[0][::stride, ::stride]
         points = rigid.transform(motion, first.strided(stride).unproject(source)[source > 0])

@@ -1,6 +1,6 @@
 """The reader of COLMAP's sparse models, and of the images that they were made from."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -106,16 +106,19 @@ def recognizes(folder: Path, entries: list[Path]) -> bool:
     return folder.is_dir() and find(folder) is not None
 
 
-def read_scene(folder: Path, root: Path, options: ReadOptions) -> Scene:
+def read_scene(
+    folder: Path, root: Path, options: ReadOptions, read_model: Callable[[Path], Any] = read
+) -> Scene:
     """Reads the project in `folder`, with names relative to its image folder.
 
-    Each model is a sequence, since it has a world frame and a scale of its own.
+    Each model is a sequence, since it has a world frame and a scale of its own. `read_model` reads
+    one model: a caller that needs the models too can pass a cached `read`.
     """
     project = find(folder)
     assert project
     attributes: dict[str, dict[str, Any]] = {}
     for model in project.models:
-        for image in read(model).images.values():
+        for image in read_model(model).images.values():
             pose = None
             if image.has_pose:
                 pose = np.vstack([image.cam_from_world().matrix(), [0, 0, 0, 1]])
