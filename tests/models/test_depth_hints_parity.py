@@ -40,16 +40,16 @@ def views_of(poses):
     return losses.Views(COLOR["0"], CAMERA, sources, LOSS["depth_hint"][..., 0])
 
 
-def test_the_parts_of_the_loss():
+def test_warping_ssim_and_the_photometric_error():
     @jax.jit
     def parts():
         views, depth = views_of(POSES), depth_of(DISPARITIES[0])
-        found = {
+        arrays = {
             "depth": depth_of(DISPARITIES[2])[..., None],
             "ssim": photometric.dissimilarity(COLOR["s"], COLOR["0"]),
         }
         for name, (image, motion) in zip(("s", "-1"), views.sources, strict=False):
-            found[f"warped/{name}"] = reprojection.sample(
+            arrays[f"warped/{name}"] = reprojection.sample(
                 image, *reprojection.project(depth, CAMERA, motion)
             )
         errors = {
@@ -57,10 +57,10 @@ def test_the_parts_of_the_loss():
             "warped": views.error(depth, slice(1)),
             "hint": views.error(views.hint, slice(1)),
         }
-        return found | {f"error_{name}": x[..., None] for name, x in errors.items()}, views.sources
+        return arrays | {f"error_{name}": x[..., None] for name, x in errors.items()}, views.sources
 
-    found, sources = parts()
-    for name, array in found.items():
+    arrays, sources = parts()
+    for name, array in arrays.items():
         LOSS.check(f"parts/{name}", array)
     for name, (_, motion) in zip(("-1", "1"), sources[1:], strict=True):
         np.testing.assert_allclose(motion, LOSS[f"parts/T/{name}"][:, :3], atol=1e-6)
@@ -75,34 +75,35 @@ def test_the_parts_of_the_loss():
         "mono_stereo_hints",
     ],
 )
-def test_the_loss_its_masks_and_its_gradients(case):
+def test_the_hint_and_smoothness_losses_their_masks_and_their_gradients(case):
     pyramid = [COLOR["0"], *(LOSS[f"pyramid/{scale}"] / 255 for scale in (1, 2, 3))]
 
     def loss(disparities, poses):
         rule = "selective" if "hints" in case else "none"
         terms = losses.terms(views_of(poses), list(map(depth_of, disparities)), rule)
-        rough = [
+        smoothness = [
             photometric.smoothness_loss(d[..., 0], image).mean()
             for d, image in zip(disparities, pyramid, strict=True)
         ]
         totals = [
             a.mean() + b.mean() + 1e-3 * r / 2**n
-            for n, ((a, b), r) in enumerate(zip(terms, rough, strict=True))
+            for n, ((a, b), r) in enumerate(zip(terms, smoothness, strict=True))
         ]
-        return sum(totals) / 4, (totals, terms, rough)
+        return sum(totals) / 4, (totals, terms, smoothness)
 
-    (total, (totals, terms, rough)), (of_maps, of_poses) = jax.jit(
+    (total, (totals, terms, smoothness)), (disparity_grads, pose_grads) = jax.jit(
         jax.value_and_grad(loss, (0, 1), has_aux=True)
     )(DISPARITIES, POSES if "mono" in case else {})
     LOSS.check(f"{case}/loss", total)
     LOSS.check(f"{case}/scale_loss", totals)
-    LOSS.check("parts/smoothness", rough)
-    for n, name in enumerate(["reprojection", "hint"][: 1 + ("hints" in case)]):
+    LOSS.check("parts/smoothness", smoothness)
+    names = ["reprojection", "hint"] if "hints" in case else ["reprojection"]
+    for n, name in enumerate(names):
         np.testing.assert_array_equal([both[n].mask for both in terms], LOSS[f"{case}/{name}_mask"])
         LOSS.check(f"{case}/{name}_loss", [both[n].mean() for both in terms])
-    for scale, gradient in enumerate(of_maps):
+    for scale, gradient in enumerate(disparity_grads):
         LOSS.check(f"{case}/grad_disp/{scale}", gradient)
-    for name, gradient in of_poses.items():
+    for name, gradient in pose_grads.items():
         LOSS.check(f"{case}/grad_axisangle/{name}", gradient[:, :3])
         LOSS.check(f"{case}/grad_translation/{name}", gradient[:, 3:])
 
@@ -149,30 +150,34 @@ def task_loss(changes, progress=0.0, extra=()):
     return float(loss), state["logged"]
 
 
-def test_the_task_puts_those_parts_together():
-    """Its smoothness sees an image halved by means, where the official one's is by Lanczos."""
+def test_the_task_gives_the_official_total_loss():
+    """The task's smoothness loss halves images by averaging, and the official one by Lanczos."""
     loss, logged = task_loss({"task.frames": "mono_stereo", "task.smoothness": 1e-3})
     assert loss == pytest.approx(LOSS["mono_stereo_hints/loss"], rel=1e-4)
     assert logged["hinted_share"] == pytest.approx(LOSS["mono_stereo_hints/hint_mask"][0].mean())
 
 
 def test_the_baselines_by_their_formulas():
-    hint, own = LOSS["depth_hint"][..., 0], LOSS["stereo/reprojection_loss"].mean()
+    hint, photometric_loss = LOSS["depth_hint"][..., 0], LOSS["stereo/reprojection_loss"].mean()
     errors = np.abs([(np.asarray(depth_of(d)) - hint)[hint > 0] for d in DISPARITIES])
     proxy, knees = np.log1p(errors).mean(), 0.2 * errors.max(axis=1, keepdims=True)
     berhu = np.maximum(errors, (errors > knees) * (errors**2 + knees**2) / (2 * knees)).mean()
-    wanted = [
+    cases = [
         ({"task.hint_loss": "proxy"}, {}, proxy),
         ({"task.hint_loss": "proxy", "task.distance": "l1"}, {}, errors.mean()),
         ({"task.hint_loss": "proxy", "task.distance": "l2"}, {}, np.square(errors).mean()),
         ({"task.hint_loss": "proxy", "task.distance": "berhu"}, {}, berhu),
-        ({"task.hint_loss": "sum"}, {}, own + proxy),
+        ({"task.hint_loss": "sum"}, {}, photometric_loss + proxy),
         ({"task.hint_loss": "proxy_first"}, {"progress": 0.49}, proxy),
-        ({"task.hint_loss": "proxy_first"}, {"progress": 0.5}, own),
+        ({"task.hint_loss": "proxy_first"}, {"progress": 0.5}, photometric_loss),
         # These outputs mean sigmas of e and 1.
-        ({"task.hint_loss": "uncertain"}, {"extra": (3 * np.log(2), 0)}, own / np.e + 1 + proxy),
+        (
+            {"task.hint_loss": "uncertain"},
+            {"extra": (3 * np.log(2), 0)},
+            photometric_loss / np.e + 1 + proxy,
+        ),
     ]
-    for changes, options, value in wanted:
+    for changes, options, value in cases:
         assert task_loss(changes, **options)[0] == pytest.approx(value, rel=1e-4), changes
 
 
@@ -247,8 +252,8 @@ def test_an_official_folder_loads_computes_and_exports(name, tmp_path, cli):
     cli("export", tmp_path / "one.safetensors", f"--out={tmp_path / 'again'}")
     for file, theirs in states.items():
         ours = torch.load(tmp_path / "again" / f"{file}.pth")
-        plain = [ours.pop(key) for key in ("height", "width", "use_stereo") if file == "encoder"]
-        assert plain in ([], [64, 96, True])
+        if file == "encoder":
+            assert [ours.pop(key) for key in ("height", "width", "use_stereo")] == [64, 96, True]
         unused = {k: torch.zeros_like(v) for k, v in theirs.items() if ".fc." in k}
         torch.testing.assert_close(ours, theirs | unused, rtol=0, atol=0)
     if name == "resnet50":
@@ -266,7 +271,7 @@ def test_an_official_folder_loads_computes_and_exports(name, tmp_path, cli):
 
     depth = model.predict(NETWORKS["image"])["depth"]
     np.testing.assert_allclose(depth, 5.4 / monodepth.inverse_depth(outputs[0][..., 0]), rtol=1e-5)
-    predict = jax.jit(lambda batch: model.task.predict(model.variables, batch))
+    predict = jax.jit(lambda batch: model.task.forward(model.variables, batch))
     NETWORKS.check(
         "resnet18/post_processed",
         model.task.inverse_depths(lambda b: jax.device_get(predict(b)), NETWORKS["image"], True),

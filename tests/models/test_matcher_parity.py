@@ -30,7 +30,7 @@ def saved(folder, manifest):
     return str(path)
 
 
-def picture(key, image, **options):
+def match_image(key, image, **options):
     return MatchImage.of(key, lambda: image, Lens.centred(image.shape[:2], None), **options)
 
 
@@ -105,8 +105,8 @@ def test_roma_s_coarse_match(oracle, loaded, stages):
 def test_roma_s_refiners(oracle, stages):
     kept = stages[3]
     for scale in (16, 8, 4):
-        found = kept[f"refiner_{scale}"]["correlation"][0]
-        oracle.check(f"local_correlation/{scale}", found[:, ::3, ::3])
+        actual = kept[f"refiner_{scale}"]["correlation"][0]
+        oracle.check(f"local_correlation/{scale}", actual[:, ::3, ::3])
     for number, name in enumerate(("coarse", "upsample")):
         for scale, (flow, logits) in kept["refined"][number].items():
             every = {1: 4, 2: 2}.get(scale, 1)
@@ -118,8 +118,8 @@ def test_roma_s_refiners(oracle, stages):
 
 
 def side_by_side(places, certainty):
-    own = correlation.cell_centres(places[0].shape[:2])
-    return np.hstack([np.dstack([own, places[0]]), np.dstack([places[1], own])]), np.hstack(
+    grid = correlation.cell_centres(places[0].shape[:2])
+    return np.hstack([np.dstack([grid, places[0]]), np.dstack([places[1], grid])]), np.hstack(
         certainty
     )
 
@@ -180,13 +180,15 @@ def test_the_correlation_beyond_the_edges_is_that_of_grid_sample():
     )
 
 
-@pytest.mark.parametrize(("name", "least"), [("matches_default", 0), ("matches_certain", 0.1)])
-def test_one_direction_of_the_keypoint_rule_is_roma_s(name, least):
+@pytest.mark.parametrize(
+    ("name", "min_certainty"), [("matches_default", 0), ("matches_certain", 0.1)]
+)
+def test_one_direction_of_the_keypoint_rule_is_roma_s(name, min_certainty):
     oracle = oracles.Oracle("roma_keypoints")
     warp = dense.Warp(oracle["warp"][..., 2:], oracle["certainty"])
     places, certainty = warp.at(oracle["keypoints_a"])
-    found = dense.mutual_nearest(places, oracle["keypoints_b"], 0.005)
-    oracle.check(name, found[certainty[found[:, 0]] > least])
+    actual = dense.mutual_nearest(places, oracle["keypoints_b"], 0.005)
+    oracle.check(name, actual[certainty[actual[:, 0]] > min_certainty])
 
 
 def test_the_sampler_s_density():
@@ -214,10 +216,10 @@ def test_dedode(tmp_path):
     oracle.check("confidence", np.take_along_axis(scores, order, axis=1))
 
     detect = networks.DedodeDetector(model, variables, (96, 128), 255)
-    wholes = [picture("", image) for image in oracle["image"]]
-    places = np.stack([dense.to_normalized(whole, detect(whole)) for whole in wholes])
+    match_images = [match_image("", image) for image in oracle["image"]]
+    places = np.stack([dense.to_normalized(whole, detect(whole)) for whole in match_images])
     oracle.check("keypoints", np.take_along_axis(places, order[..., None], axis=1))
-    masked = detect(picture("", oracle["image"][0], mask=np.indices((96, 128))[1] < 50))
+    masked = detect(match_image("", oracle["image"][0], mask=np.indices((96, 128))[1] < 50))
     assert len(masked) == 255
     assert masked[:, 0].max() < 50
 

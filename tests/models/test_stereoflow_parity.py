@@ -36,7 +36,7 @@ def manifest(name):
     return json.loads((oracles.FOLDER / f"{name}.json").read_text())
 
 
-def truth_of(name):
+def ground_truth_of(name):
     truth = ORACLE["gt_flow" if name == "flow" else "gt_stereo"]
     return np.where(np.isfinite(truth), truth, np.nan)
 
@@ -70,19 +70,21 @@ def test_an_official_file_gives_the_official_tiles_and_their_blend(official_file
 
     tiles = list(tiling.tiles(FIRST.shape[1:3], (64, 96), 0.7))
     first, second, truth = (
-        np.stack([x[0][t.window()] for t in tiles]) for x in (FIRST, SECOND, truth_of(name))
+        np.stack([x[0][t.window()] for t in tiles]) for x in (FIRST, SECOND, ground_truth_of(name))
     )
     apply = jax.jit(
         lambda *inputs: model.module.apply(
             *inputs, capture_intermediates=name == "stereo", mutable=["intermediates"]
         )
     )
-    raw, seen = apply(model.variables, patches.normalize(first), patches.normalize(second))
+    raw, captured = apply(model.variables, patches.normalize(first), patches.normalize(second))
     ORACLE.check(f"{name}/output", raw[:1])
     totals, counts = model.task.losses(raw, {field: truth})
     ORACLE.check(f"{name}/tiled_loss", np.mean(totals / counts))
-    for level in (1, 2, 3, 4) if name == "stereo" else ():
-        head = seen["intermediates"]["head"]
+    if name != "stereo":  # Only its oracle has the head's intermediate maps.
+        return
+    head = captured["intermediates"]["head"]
+    for level in (1, 2, 3, 4):
         ORACLE.check(
             f"stereo/layer_rn/{level}", head[f"level_{level}"]["__call__"][0][:1, ..., ::16]
         )
@@ -98,12 +100,13 @@ def test_the_weighting_of_the_eth3d_model(cli, tmp_path):
 
     content["args"].criterion = "__import__('os').system('false')"
     torch.save(content, tmp_path / "odd.pth")
-    assert "criterion" in cli.refuses("export", tmp_path / "odd.pth", f"--out={tmp_path / 'x.pth'}")
+    message = cli.refuses("export", tmp_path / "odd.pth", f"--out={tmp_path / 'x.pth'}")
+    assert "its criterion '__import__'" in message
 
 
 @pytest.mark.parametrize("name", ["stereo", "flow"])
 def test_losses_and_metrics(name):
-    raw, truth = ORACLE[f"{name}/output"], truth_of(name)[:, :64, :96]
+    raw, truth = ORACLE[f"{name}/output"], ground_truth_of(name)[:, :64, :96]
     for suffix, scale in SCALES.items():
         values = losses.laplacian(losses.error(raw[..., :-1], truth), raw[..., -1], scale)
         ORACLE.check(
@@ -139,11 +142,11 @@ def test_the_recipes_have_the_released_tensors(name):
     shapes = jax.eval_shape(task.init, jax.random.key(0))
     variables = jax.tree.map(lambda x: np.zeros(x.shape, bool), shapes)
     tensors, extras = croco.to_tensor_file(SavedModel(values, variables))
-    wanted = {
+    expected = {
         k: v.get("shape") or released["tensors"][v["of"]]["shape"]
         for k, v in released["tensors"].items()
     }
-    assert {key: list(tensor.shape) for key, tensor in tensors.items()} == wanted
+    assert {key: list(tensor.shape) for key, tensor in tensors.items()} == expected
     assert ARGS[name].items() <= extras["args"].items()
 
 

@@ -1,22 +1,23 @@
-"""PyTorch files in."""
+"""Importing official CroCo files, and refusing damaged or unsafe ones."""
 
 import argparse
-import functools
-import http.server
+import contextlib
 import os
 import pickle
-import shutil
-import threading
+from pathlib import Path
 
 import numpy as np
 import pytest
 import safetensors.torch
 import torch
+from hypothesis import given
+from hypothesis import strategies as st
 
 import croco_jax
 from croco_jax.errors import InputError
-from croco_jax.weights import tensor_files
+from croco_jax.weights import croco, tensor_files
 from tests import oracles
+from tests.formats.strategies import JUNK, LITERALS
 
 V1, V2 = (oracles.FOLDER / f"croco_tiny_v{n}.pth" for n in (1, 2))
 TRAINING = oracles.FOLDER / "croco_tiny_v2_checkpoint-last.pth"
@@ -103,6 +104,14 @@ def test_settings_cannot_contradict_the_file(settings, shown):
         croco_jax.load(V2, **settings)
 
 
+@given(st.dictionaries(st.sampled_from(list(croco.DEFAULTS)), LITERALS), JUNK)
+def test_a_stored_constructor_call_gives_its_keywords_or_a_message(keywords, junk):
+    call = f"CroCoNet({', '.join(f'{key}={value!r}' for key, value in keywords.items())})"
+    assert croco._parse_call(Path(), call) == keywords
+    with contextlib.suppress(InputError):
+        assert isinstance(croco._parse_call(Path(), f"CroCoNet(a={junk})"), dict)
+
+
 @pytest.mark.parametrize(
     ("change", "shown"),
     [
@@ -134,24 +143,24 @@ def test_a_truncated_file_is_refused(tmp_path, suffix, keep):
     path = tmp_path / f"model{suffix}"
     tensor_files.write(path, tensor_files.read(V2))
     path.write_bytes(path.read_bytes()[:keep])
-    with pytest.raises(InputError, match="truncated"):
+    with pytest.raises(InputError, match=rf"model\{suffix}: is .*truncated"):
         croco_jax.load(path)
 
 
 def test_nothing_in_a_file_is_run(tmp_path, monkeypatch):
     monkeypatch.setenv("TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD", "1")
-    sign = tmp_path / "ran"
+    marker = tmp_path / "ran"
 
     class Code:
         def __reduce__(self):
-            return os.mkdir, (str(sign),)
+            return os.mkdir, (str(marker),)
 
     with pytest.raises(InputError, match="holds code"):
         croco_jax.load(changed(tmp_path, lambda content: content.update(extra=Code())))
     (tmp_path / "plain.pth").write_bytes(pickle.dumps(Code()))
     with pytest.raises(InputError, match=r"holds code|not a PyTorch file"):
         croco_jax.load(tmp_path / "plain.pth")
-    run = f"__import__('os').mkdir({str(sign)!r})"
+    run = f"__import__('os').mkdir({str(marker)!r})"
     for text in (f"CroCoNet(enc_depth={run})", f"CroCoNet(**{run})", run):
         args = argparse.Namespace(model=text)
         torch.save(
@@ -160,49 +169,4 @@ def test_nothing_in_a_file_is_run(tmp_path, monkeypatch):
         )
         with pytest.raises(InputError, match=r"args\.model"):
             croco_jax.load(tmp_path / "text.pth")
-    assert not sign.exists()
-
-
-@pytest.fixture
-def server(tmp_path, monkeypatch):
-    """Serves a folder on loopback in place of the official address, and lists the requests."""
-    folder, requests = tmp_path / "served", []
-    folder.mkdir()
-
-    class Handler(http.server.SimpleHTTPRequestHandler):
-        def log_request(self, *_):
-            requests.append(self.path)
-
-        def copyfile(self, source, output):
-            output.write(source.read(1000 if (folder / "cut").exists() else -1))
-
-    handler = functools.partial(Handler, directory=folder)
-    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), handler) as httpd:
-        threading.Thread(target=httpd.serve_forever).start()
-        monkeypatch.setenv("CROCO_JAX_WEIGHTS_URL", f"http://127.0.0.1:{httpd.server_port}/")
-        monkeypatch.setenv("no_proxy", "127.0.0.1")
-        monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
-        yield folder, requests
-        httpd.shutdown()
-
-
-def test_a_released_name_is_downloaded_once_and_only_whole(server, tmp_path, cli):
-    (folder, requests), name = server, "CroCo_V2_ViTLarge_BaseDecoder"
-    arguments = ("export", name, f"--out={tmp_path / 'out.safetensors'}")
-    assert "404" in cli.refuses(*arguments)
-    (folder / f"{name}.pth").write_text("<html>Sign in to this network</html>")
-    assert "not a PyTorch file" in cli.refuses(*arguments)
-    shutil.copy(V2, folder / f"{name}.pth")
-    (folder / "cut").touch()
-    assert "download failed" in cli.refuses(*arguments)
-    assert not list((tmp_path / "cache" / "croco_jax" / "weights").iterdir())
-
-    (folder / "cut").unlink()
-    requests.clear()
-    cli(*arguments)
-    assert "CC BY-NC-SA 4.0" in cli.stderr
-    assert "100%" in cli.stderr
-    assert croco_jax.load(name).config["model"]["positions"] == "rope"
-    for typo in (f"{name}.pth", "runs/typo"):
-        assert "no such file" in cli.refuses("export", typo, arguments[-1])
-    assert requests == [f"/{name}.pth"]
+    assert not marker.exists()

@@ -1,4 +1,4 @@
-"""Text as people save it gives the clean file's result, or a message. It never gives a crash."""
+"""Text tables and timestamps as people save them are read like the clean file, or refused."""
 
 import re
 
@@ -60,10 +60,12 @@ def test_tables_from_spreadsheets_and_editors(read, text, separator, quote, titl
             cells = list(map(_decimal_comma, cells))
         if "minus" in switches:
             cells = [re.sub("^-", "\N{MINUS SIGN}", cell) for cell in cells]
-        cells = [quote + cell + quote for cell in cells] + [""] * ("spare column" in switches)
-        lines += [separator.join(cells)] + [separator * (len(cells) - 1)] * (
-            "empty rows" in switches
-        )
+        cells = [quote + cell + quote for cell in cells]
+        if "spare column" in switches:
+            cells.append("")
+        lines.append(separator.join(cells))
+        if "empty rows" in switches:
+            lines.append(separator * (len(cells) - 1))
     assert read(text, end.join(lines) + end) == plain(text.meaning)
 
 
@@ -80,21 +82,21 @@ def test_rows_for_frames_that_may_count_from_one_are_refused():
         frames.rows_of(np.arange(6), "times.txt")
 
 
-PIECES = [*' \t\n,;:"#-.e0[]{}\\\x00²é', "nan", "inf", "1e999", "9" * 30, "9" * 5000, "null", ""]
+TYPOS = [*' \t\n,;:"#-.e0[]{}\\\x00²é', "nan", "inf", "1e999", "9" * 30, "9" * 5000, "null", ""]
 
 
 @each_text
 @hypothesis.settings(max_examples=50)
 @hypothesis.given(
     edits=st.lists(
-        st.tuples(st.integers(0, 999), st.integers(0, 12), st.sampled_from(PIECES)), max_size=3
+        st.tuples(st.integers(0, 999), st.integers(0, 12), st.sampled_from(TYPOS)), max_size=3
     )
 )
-def test_a_slip_of_the_hand_is_read_or_named(read, text, edits):
+def test_a_file_with_typos_is_read_or_refused_by_name(read, text, edits):
     content = text.clean
-    for at, dropped, piece in edits:
+    for at, dropped, typo in edits:
         at %= len(content) + 1
-        content = content[:at] + piece + content[at + dropped :]
+        content = content[:at] + typo + content[at + dropped :]
     try:
         read(text, content)
     except InputError as error:
@@ -113,7 +115,7 @@ def test_a_slip_of_the_hand_is_read_or_named(read, text, edits):
         ("train_labels.csv", r",\d+\.0\n", ",\n", "Yaw is empty"),
     ],
 )
-def test_what_would_be_misread_is_named(read, name, old, new, cause):
+def test_what_would_be_misread_is_refused(read, name, old, new, cause):
     with pytest.raises(InputError, match=cause):
         read(BY_NAME[name], re.sub(old, new, BY_NAME[name].clean))
 
@@ -132,5 +134,5 @@ def test_what_would_be_misread_is_named(read, name, old, new, cause):
         ("objectInfo150.txt", 'Name;Idx;Checked\n"wall, partition";1;yes\nsky;2;no', None),
     ],
 )
-def test_other_forms(read, name, content, meaning):
+def test_other_headings_and_separators_are_read(read, name, content, meaning):
     assert read(BY_NAME[name], content) == plain(meaning or BY_NAME[name].meaning)

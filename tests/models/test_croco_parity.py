@@ -1,4 +1,4 @@
-"""Against outputs of the official code."""
+"""CroCo's forward pass, completion loss, gradients and training against the official code's."""
 
 import types
 
@@ -84,7 +84,7 @@ def test_forward_pass(tiny):
 @pytest.mark.parametrize(
     ("target", "key"), [("standardized", "loss"), ("pixels", "loss_raw_pixels")]
 )
-def test_loss(tiny, target, key):
+def test_completion_loss(tiny, target, key):
     config = tiny.config | {"task": tiny.config["task"] | {"target": target}}
     loss = jax.jit(tasks.build(config, tasks.Compute()).loss)
     tiny.oracle.check(key, loss(tiny.variables, tiny.batch, jax.random.key(0))[0])
@@ -102,7 +102,7 @@ def test_gradients(tiny):
 
 
 @pytest.mark.parametrize("accumulate", [1, pytest.param(2, marks=pytest.mark.release)])
-def test_twenty_steps_of_the_trainer(tiny, accumulate):
+def test_twenty_training_steps_with_and_without_gradient_accumulation(tiny, accumulate):
     settings = TrainSettings.checked(tiny.config, "")
     schedule = make_schedule(settings.optimizer, 2, 20)
     optimizer = make_optimizer(settings.optimizer, schedule)
@@ -119,7 +119,7 @@ def test_twenty_steps_of_the_trainer(tiny, accumulate):
     final = name_tables.to_torch(state.variables, name_tables.croco((6, 6)))
     for name in ("mask_token", "enc_norm.weight", "decoder_embed.weight"):
         tiny.oracle.check(f"train/final/{name}", final[name])
-    predicted = jax.jit(tiny.task.predict)(state.variables, tiny.batch)["patches"]
+    predicted = jax.jit(tiny.task.forward)(state.variables, tiny.batch)["patches"]
     tiny.oracle.check("train/final_prediction", predicted[:, :, ::8])
 
 

@@ -1,10 +1,10 @@
+"""Camera poses stored as matrices in text."""
+
 import numpy as np
-import PIL.Image
 import pytest
 
 from croco_jax.errors import InputError
-from croco_jax.formats import calibration, images, trajectories
-from tests.helpers import save, wall_image
+from croco_jax.formats import calibration
 
 POSE = "0 0 1 1.5\n1 0 0 -2.25\n0 1 0 3\n0 0 0 1\n"
 FORMS = {
@@ -49,32 +49,3 @@ def test_a_broken_pose_is_named(tmp_path, content, shown):
     (tmp_path / "pose.txt").write_bytes(content)
     with pytest.raises(InputError, match=f"pose.txt.*{shown}"):
         calibration.read_cam_from_world(tmp_path / "pose.txt")
-
-
-def test_a_trajectory_is_interpolated_but_not_across_a_gap(tmp_path):
-    half = np.sqrt(0.5)
-    rows = ["timestamp tx ty tz qx qy qz qw", f"1.08 2 0 0 0 0 {half} {half}", "1 0 0 0 0 0 0 1"]
-    (tmp_path / "t.txt").write_text("\n".join([*rows, "5 9 9 9 0 0 0 1"]))
-    poses = trajectories.read_tum_poses(tmp_path / "t.txt", np.array([0.5, 1.04, 3, 5.01, 6]))
-    assert [pose is not None for pose in poses] == [False, True, False, True, False]
-    expected = [[half, -half, 0, 1], [half, half, 0, 0], [0, 0, 1, 0], [0, 0, 0, 1]]
-    np.testing.assert_allclose(np.linalg.inv(poses[1]), expected, atol=1e-9)
-
-
-def test_both_marks_of_missing_depth_are_holes(tmp_path):
-    save(tmp_path / "d.png", np.array([[0, 1500, 65535]], np.uint16))
-    assert images.read_depth(tmp_path / "d.png", 1000).tolist() == [[0, 1.5, 0]]
-
-
-def test_grey_alpha_and_sixteen_bit_images_become_rgb(tmp_path):
-    grey = wall_image(0)[..., 0]
-    for stored in (grey, grey.astype(np.uint16) * 257, np.dstack([grey] * 3 + [grey * 0 + 255])):
-        save(tmp_path / "a.png", stored)
-        np.testing.assert_array_equal(images.read_image(tmp_path / "a.png"), np.dstack([grey] * 3))
-
-
-def test_a_truncated_jpeg_is_an_error(tmp_path):
-    PIL.Image.fromarray(wall_image(0)).save(tmp_path / "a.jpg")
-    (tmp_path / "a.jpg").write_bytes((tmp_path / "a.jpg").read_bytes()[:-400])
-    with pytest.raises(images.UnreadableImageError, match=r"a\.jpg.*truncated"):
-        images.read_image(tmp_path / "a.jpg")

@@ -24,7 +24,7 @@ def assert_close(ours, theirs):
 
 @torch.no_grad()
 @pytest.mark.release
-def test_mae(photo):
+def test_mae_features_are_those_of_transformers(photo):
     theirs = transformers.ViTMAEModel.from_pretrained(fetched(MAE), mask_ratio=0.0)
     in_order = torch.arange(196.0)[None]
     expected = theirs(to_torch(photo[None]), noise=in_order).last_hidden_state
@@ -48,9 +48,7 @@ def test_dinov2_on_another_grid_than_its_own(photo):
 
 
 @pytest.mark.release
-def test_a_frozen_dinov2_encoder_is_trained_on_and_resumed_without_its_source(
-    tmp_path, train, cli, photo
-):
+def test_a_warm_start_from_a_frozen_dinov2_resumes_without_its_source(tmp_path, train, cli, photo):
     source = shutil.copytree(fetched(DINOV2), tmp_path / "dinov2")
     changes = {"init_from": source, "freeze": "encoder", "steps": 2, "data.validation_path": ""}
     assert "--config.model.encoder.width=384" in cli.refuses(*train(tmp_path / "run", changes))
@@ -72,8 +70,8 @@ def test_a_frozen_dinov2_encoder_is_trained_on_and_resumed_without_its_source(
 @pytest.mark.parametrize(
     ("config", "shown"),
     [
-        ({"model_type": "bert"}, "'bert'"),
-        ({"model_type": "dinov2", "use_swiglu_ffn": True}, "swiglu"),
+        ({"model_type": "bert"}, "model_type is 'bert'"),
+        ({"model_type": "dinov2", "use_swiglu_ffn": True}, "use_swiglu_ffn=True is not supported"),
     ],
 )
 def test_other_models_are_refused(tmp_path, config, shown):
