@@ -16,22 +16,22 @@ from tests.rigs import write_opencv, write_rig
 
 
 def stored_depth(hints, frame):
-    shares, rig = (
-        cv2.imread(str((hints / frame.name).with_suffix(".png")), -1) / 65535,
-        frame.rig,
-    )
-    assert shares.shape == rig.size
-    return rig.camera.fx * rig.baseline / np.where(shares > 0, shares * rig.size[1], np.nan)
+    rig, path = frame.rig, (hints / frame.name).with_suffix(".png")
+    disparity = cv2.imread(str(path), cv2.IMREAD_UNCHANGED) / 65535  # As a fraction of the width.
+    assert disparity.shape == rig.size
+    return rig.camera.fx * rig.baseline / np.where(disparity > 0, disparity * rig.size[1], np.nan)
 
 
 @pytest.mark.parametrize(
     ("form", "raw"), [("opencv.yml", True), ("CALIB.XML", True), ("ros", True), ("ros", False)]
 )
-def test_a_63_mm_rig_finds_the_wall_2_m_away(cli, tmp_path, form, raw):
+def test_depth_hints_of_a_63_mm_rig_find_the_wall_2_m_away(cli, tmp_path, form, raw):
     footage = write_rig(tmp_path / "my rig", form, raw=raw, count=1)
     result = cli("hints", footage, f"--out={tmp_path / 'hints'}")
     assert result["images"] == 2 and PIL.Image.open(result["preview"]).width > 700
-    for frame in stereo_frames.select(str(footage), None, "train")[2]:
+    frames = stereo_frames.select(str(footage), None, "train")[2]
+    assert len(frames) == 2
+    for frame in frames:
         depth = stored_depth(tmp_path / "hints", frame)
         assert np.isfinite(depth).mean() > 0.8
         assert np.nanmedian(depth) == pytest.approx(2, rel=0.02)
@@ -76,7 +76,7 @@ def calibrated(focal=250.0, baseline=0.063, centre=128.0):
         ),
     ],
 )
-def test_a_spoilt_rig_is_refused_before_any_work(cli, tmp_path, spoil, shown):
+def test_a_wrong_rig_or_calibration_is_refused_before_any_work(cli, tmp_path, spoil, shown):
     spoil(footage := write_rig(tmp_path / "rig", "ros", raw=False, count=1))
     assert shown in cli.refuses("hints", footage, f"--out={tmp_path / 'out'}")
     train = "train", "--config=depth_hints/tiny", "--config.task.hints=random"
@@ -120,7 +120,7 @@ def test_only_missing_and_stale_hints_are_made_and_none_is_used_stale(cli, tmp_p
     )
 
 
-def test_a_left_right_check_drops_what_one_view_cannot_see():
+def test_the_left_right_consistency_check_drops_occlusions():
     left, right = (rigs.view(0, rigs.MATRICES[0], x=x) for x in (0, 0.063))
     near = [rigs.view(1, rigs.MATRICES[0], x=x) for x in (0, 0.24)]  # 30 pixels.
     left[:, 120:180], right[:, 90:150] = near[0][:, 120:180], near[1][:, 90:150]
@@ -146,14 +146,16 @@ def test_hints_on_a_real_drive_agree_with_its_lidar(kitti, cli, tmp_path):
     assert "1 of 4 listed frames are missing" in cli.stderr
     ratios = []
     for frame in stereo_frames.select(source, None, "test")[2]:
-        true = eigen.crop_ground_truth(stereo_frames.ground_truth_reader(frame, "")(), 80)
-        ratios += (stored_depth(tmp_path / "out", frame) / true)[np.isfinite(true)].tolist()
+        lidar_depth = eigen.crop_ground_truth(stereo_frames.ground_truth_reader(frame, "")(), 80)
+        ratios += (stored_depth(tmp_path / "out", frame) / lidar_depth)[
+            np.isfinite(lidar_depth)
+        ].tolist()
     covered = np.array(ratios)[np.isfinite(ratios)]
     assert len(covered) > 0.93 * len(ratios)
     assert (np.abs(np.log(covered)) < np.log(1.25)).mean() > 0.88
 
 
-def test_lidar_agrees_with_the_improved_truth(kitti, real_data):
+def test_lidar_agrees_with_the_improved_ground_truth(kitti, real_data):
     frame = stereo_frames.select(f"{kitti}@2011_09_26_drive_0001_sync", None, "test")[2][1]
     lidar, improved = (
         stereo_frames.ground_truth_reader(frame, folder)()
@@ -165,7 +167,7 @@ def test_lidar_agrees_with_the_improved_truth(kitti, real_data):
     assert frame.rig.baseline * frame.rig.camera.fx == pytest.approx(384.38, abs=0.01)
 
 
-def test_flying_things_has_its_own_camera_and_truth(real_data, cli, tmp_path):
+def test_flying_things_has_its_own_camera_and_ground_truth(real_data, cli, tmp_path):
     cli("hints", real_data / "FlyingThings3D", f"--out={tmp_path}", "--width=512")
     [frame] = stereo_frames.select(str(real_data / "FlyingThings3D"), None, "test")[2]
     assert np.nanmedian(
@@ -173,7 +175,7 @@ def test_flying_things_has_its_own_camera_and_truth(real_data, cli, tmp_path):
     ) == pytest.approx(1, abs=0.02)
 
 
-def test_where_rows_cannot_tell_whether_images_are_rectified_the_user_says(cli, tmp_path):
+def test_ambiguous_rectification_must_be_declared_by_the_user(cli, tmp_path):
     """The cameras differ only in their centres, which moves no row."""
     matrix = np.array([[250, 0, 128], [0, 250, 96], [0, 0, 1.0]])
     for side, name in enumerate(("left", "right")):
@@ -219,4 +221,5 @@ def test_shards_make_the_hints_that_one_command_makes(cli, tmp_path):
     shards = [cli(*flags, f"--shard_index={n}") for n in (1, 0)]
     assert [(one["made"], one["complete"]) for one in shards] == [(2, False), (4, True)]
     one, other = ({p.relative_to(out): p.read_bytes() for p in out.rglob("*.png")} for out in outs)
+    assert len(one) == 7  # Six hints and the preview.
     assert one == other

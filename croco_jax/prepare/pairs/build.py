@@ -104,14 +104,14 @@ def build(
 
 def _refuse_nested_captures(out: Path, sources: Collection[PairSource]) -> None:
     """Refuses a scene together with one of its sequences, which would give the same pairs twice."""
-    locators = {source.locator for source in sources}
+    places = {source.place for source in sources}
     for capture in (source for source in sources if isinstance(source, RgbdSource)):
         parent_and_children = [capture.folder.resolve().parent, *files.list_folder(capture.folder)]
         for folder in parent_and_children:
-            if not folder.is_dir() or (locator := str(folder.resolve())) == capture.locator:
+            if not folder.is_dir() or (place := str(folder.resolve())) == capture.place:
                 continue
-            its_parts = parts.part_folders(out, locator)
-            if locator in locators or any(part.exists() for part in its_parts):
+            its_parts = parts.part_folders(out, place)
+            if place in places or any(part.exists() for part in its_parts):
                 raise InputError(
                     f"{capture.folder}: shares frames with {folder}, which is also a source of "
                     f"{out}; use one of the two, and delete any {its_parts[0]}*"
@@ -122,8 +122,8 @@ def _refuse_split_projects(out: Path, sources: Collection[PairSource]) -> None:
     """Refuses a nerfstudio project whose folders release 0.4.0 has stored as separate scenes."""
     for source in sources:
         if isinstance(source, VideoSource) and source.location.layout == NERFSTUDIO:
-            locators = (f"{f.resolve()}#footage" for f in files.list_folder(source.location.path))
-            folders = (f for locator in locators for f in parts.part_folders(out, locator))
+            places = (f"{f.resolve()}#footage" for f in files.list_folder(source.location.path))
+            folders = (f for place in places for f in parts.part_folders(out, place))
             if stale := [str(folder) for folder in folders if folder.exists()]:
                 raise InputError(
                     f"{source.location.path}: is one scene, and {out} has its folders as several. "
@@ -155,7 +155,7 @@ def _remove_replaced_parts(out: Path, specs: Sequence[PartSpec]) -> list[Part]:
     A scene must not stay in a split that it has left, nor be stored twice because it was moved.
     """
     current = {spec.folder(out) for spec in specs}
-    in_any_split = {f for spec in specs for f in parts.part_folders(out, spec.source.locator)}
+    in_any_split = {f for spec in specs for f in parts.part_folders(out, spec.source.place)}
     with_strong_content = {
         spec.folder(out) for spec in specs if isinstance(spec.source, parts.RECOGNISED_BY_CONTENT)
     }

@@ -153,7 +153,7 @@ class ColmapSource:
         return self.location.name
 
     @property
-    def locator(self) -> str:
+    def place(self) -> str:
         """The resolved path of the project's folder."""
         return f"{self.project.folder.resolve()}#colmap"
 
@@ -165,8 +165,11 @@ class ColmapSource:
         """Plans one shard. The models are read only if that shard has to be made."""
         paths = [path for folder in self.project.models for path in files.list_folder(folder)]
         names = [os.path.relpath(path, self.project.folder) for path in paths]
-        read_model = colmap_models.read
-        scene = functools.cache(lambda: sources.open_scenes([self.location])[0])
+        # Opening the scene and mining its pairs both need every model, which is slow to parse.
+        read_model = functools.cache(colmap_models.read)
+        read_scene = functools.partial(colmap_models.read_scene, read_model=read_model)
+        location = self.location._replace(layout=self.location.layout._replace(read=read_scene))
+        scene = functools.cache(lambda: sources.open_scenes([location])[0])
         return Plan(
             *plan.source_hashes(paths, "colmap", names),
             shards=[lambda context: self._records(scene(), read_model, settings, context)],

@@ -41,20 +41,20 @@ class RoomSource:
         return f"room-{self.number:05d}"
 
     @property
-    def locator(self) -> str:
+    def place(self) -> str:
         """The room's number, as `rooms:7`."""
         return f"rooms:{self.number}"
 
     def identity(self) -> str:
-        """Returns the locator, since a number always generates the same room."""
-        return self.locator
+        """Returns `place`, since a number always generates the same room."""
+        return self.place
 
     def plan(self, settings: PairSettings) -> Plan:
         """Plans one shard of rendered pairs."""
         empty_reason = (
             f"no two views overlap by {settings.min_overlap}; lower --min_overlap or --spread"
         )
-        return Plan(self.locator, "", [functools.partial(self._records, settings)], empty_reason)
+        return Plan(self.place, "", [functools.partial(self._records, settings)], empty_reason)
 
     def _records(self, settings: PairSettings, context: BuildContext) -> Iterator[PairRecord]:
         from croco_jax.data.rooms.viewpoints import room_pairs
@@ -73,7 +73,7 @@ class MeshSource:
     path: Path
 
     @property
-    def locator(self) -> str:
+    def place(self) -> str:
         """The resolved path of the mesh file."""
         return f"{self.path.resolve()}#mesh"
 

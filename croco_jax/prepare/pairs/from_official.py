@@ -42,7 +42,7 @@ class OfficialPairsSource:
     pairs: list[ListedPair]
 
     @property
-    def locator(self) -> str:
+    def place(self) -> str:
         """The resolved path of the folder, and which of the two layouts it has."""
         return f"{self.folder.resolve()}#{'habitat' if self.pairs[0].is_habitat else 'crops'}"
 

@@ -51,7 +51,7 @@ class RgbdSource:
         return self.location.path
 
     @property
-    def locator(self) -> str:
+    def place(self) -> str:
         """The resolved path of the capture's folder."""
         return str(self.folder.resolve())
 

@@ -157,7 +157,7 @@ class VideoSource:
         return self.location.path.name if self.named else self.location.name
 
     @property
-    def locator(self) -> str:
+    def place(self) -> str:
         """The resolved path of the video or folder."""
         return f"{self.location.path.resolve()}#footage"
 

@@ -141,13 +141,13 @@ def find_sources(arguments: Sequence[str]) -> dict[str, PairSource]:
     Args:
         arguments: Folders, videos, meshes, or built-in rooms such as `rooms:20`.
     """
-    by_locator: dict[str, PairSource] = {}
+    by_place: dict[str, PairSource] = {}
     for argument in arguments:
         for source in _sources_of(argument):
-            by_locator.setdefault(source.locator, source)
+            by_place.setdefault(source.place, source)
     by_identity: dict[str, PairSource] = {}
-    identities = host.map_in_threads(lambda source: source.identity(), by_locator.values())
-    for source, identity in zip(by_locator.values(), identities, strict=True):
+    identities = host.map_in_threads(lambda source: source.identity(), by_place.values())
+    for source, identity in zip(by_place.values(), identities, strict=True):
         if (first := by_identity.setdefault(identity, source)) is not source:
             _log.info(f"Left out {source.name}, which has the same content as {first.name}")
     return by_identity

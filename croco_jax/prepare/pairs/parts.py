@@ -52,18 +52,18 @@ class PartSpec(NamedTuple):
 
     def folder(self, out: Path) -> Path:
         """Returns this part's folder in the dataset `out`."""
-        return part_folder(out, self.source.locator, self.settings.split)
+        return part_folder(out, self.source.place, self.settings.split)
 
 
-def part_folder(out: Path, locator: str, split: str = TRAIN) -> Path:
-    """Returns the folder in the dataset `out` for one `split` of the source with this `locator`."""
+def part_folder(out: Path, place: str, split: str = TRAIN) -> Path:
+    """Returns the folder in the dataset `out` for one `split` of the source with this `place`."""
     suffix = _VALIDATION_SUFFIX if split == VALIDATION else ""
-    return out / pair_dataset.PARTS / (pair_dataset.part_name(locator) + suffix)
+    return out / pair_dataset.PARTS / (pair_dataset.part_name(place) + suffix)
 
 
-def part_folders(out: Path, locator: str) -> list[Path]:
+def part_folders(out: Path, place: str) -> list[Path]:
     """Returns a source's `part_folder` for training and for validation, which need not exist."""
-    return [part_folder(out, locator, split) for split in (TRAIN, VALIDATION)]
+    return [part_folder(out, place, split) for split in (TRAIN, VALIDATION)]
 
 
 def is_part_folder(path: Path) -> bool:
@@ -103,7 +103,7 @@ def _scene_split(source: PairSource, fraction: float, earlier: Sequence[Part]) -
     If one of its `earlier` parts was split by the same fraction, the scene keeps that split, even
     if it has been renamed since.
     """
-    path = source.locator.rpartition("#")[0] or source.locator
+    path = source.place.rpartition("#")[0] or source.place
     for part in earlier:
         # Release 0.4.0 stored neither identity nor fraction, and split scenes by another rule.
         split_by_0_4 = not part.identity and part.split == splits.split_scene(path, fraction, True)
@@ -159,14 +159,14 @@ def part_specs(
     for part in existing:
         by_name[base_name(part)].append(part)
         by_identity[part.identity].append(part)
-    names = {pair_dataset.part_name(source.locator) for source in sources.values()}
+    names = {pair_dataset.part_name(source.place) for source in sources.values()}
     orphans = [part for part in existing if not part.identity and base_name(part) not in names]
     if not settings.hold_out_scenes and all(part.split == TRAIN for part in orphans):
         orphans = []  # Finding their sources could not change any split.
     specs = []
     for identity, source in sources.items():
         earlier = (
-            by_name[pair_dataset.part_name(source.locator)]
+            by_name[pair_dataset.part_name(source.place)]
             or by_identity[identity]
             or _parts_by_content(source, settings, orphans)
         )

@@ -145,7 +145,7 @@ class PairSource(Protocol):
         """The scene's name in records and messages."""
 
     @property
-    def locator(self) -> str:
+    def place(self) -> str:
         """A string that is unique on this machine, usually a resolved path. It names the part."""
 
     def identity(self) -> str:

@@ -27,10 +27,10 @@ def mined(folder):
     }
 
 
-def expected(xs, least=0.5):
+def expected(xs, min_overlap=0.5):
     pairs = itertools.combinations(range(len(xs)), 2)
     overlaps = {(a, b): wall_overlap(xs[a] - xs[b]) for a, b in pairs}
-    return pytest.approx({pair: o for pair, o in overlaps.items() if o >= least}, abs=0.01)
+    return pytest.approx({pair: o for pair, o in overlaps.items() if o >= min_overlap}, abs=0.01)
 
 
 @pytest.mark.parametrize("write", [write_seven_scenes, write_scannet, helpers.write_tum])
@@ -47,11 +47,11 @@ def test_every_layout_gives_the_overlaps_of_a_wall(tmp_path, cli, write):
         for name, stored in ((row["first"], record.first), (row["second"], record.second)):
             original = np.asarray(PIL.Image.open(source / name).resize((64, 48)), float)
             assert np.abs(images.read_image(stored) - original).mean() < 6
-    for picture in ("contact_sheet.png", "overlap_histogram.png"):
-        assert np.std(PIL.Image.open(out / picture).convert("L")) > 20
+    for visualisation in ("contact_sheet.png", "overlap_histogram.png"):
+        assert np.std(PIL.Image.open(out / visualisation).convert("L")) > 20
 
 
-def test_overlap_is_a_share_of_the_pixels_with_depth(tmp_path, cli):
+def test_overlap_is_a_fraction_of_the_pixels_with_depth(tmp_path, cli):
     source, depth = write_seven_scenes(tmp_path / "wall", XS), wall_depth()
     depth[:30], depth[60:] = 0, 65535
     for path in source.rglob("*.depth.png"):
@@ -87,7 +87,7 @@ def test_lost_damaged_and_incomplete_frames_are_left_out_and_named(tmp_path, cli
         assert shown in cli.stderr
 
 
-def test_a_standstill_gives_no_pair_even_on_a_return(tmp_path, cli):
+def test_a_stationary_camera_gives_no_pair_even_on_a_return(tmp_path, cli):
     xs = [0, 0.001, 0.005, 0.3, 0.002]
     cli("pairs", write_seven_scenes(tmp_path / "a", xs), f"--out={tmp_path / 'out'}")
     assert set(mined(tmp_path / "out")) == {(0, 3), (3, 4)}
@@ -96,7 +96,7 @@ def test_a_standstill_gives_no_pair_even_on_a_return(tmp_path, cli):
     assert len(PairDataset.open(tmp_path / "out")) == 2
 
 
-def test_the_cap_is_for_each_scene_and_frames_can_be_chosen(tmp_path, cli):
+def test_max_pairs_is_per_scene_and_frames_can_be_chosen(tmp_path, cli):
     for name in "ab":
         write_seven_scenes(tmp_path / "all" / name / "wall", [0.05 * n for n in range(8)])
     save(tmp_path / "all/b/wall/seq-01/frame-000002.pose.txt", np.full((4, 4), np.inf))
@@ -122,7 +122,7 @@ def test_work_grows_with_the_length_of_a_capture_not_its_square():
     assert 30_000 < counts[0] < counts[1] <= 2_000_000
 
 
-def test_a_capture_that_was_stopped_does_not_read_its_depth_again(tmp_path, cli, monkeypatch):
+def test_resuming_a_capture_does_not_read_its_depth_again(tmp_path, cli, monkeypatch):
     source, out = write_seven_scenes(tmp_path / "wall", XS), tmp_path / "out"
 
     def stop(*_):
@@ -177,36 +177,7 @@ def test_a_broken_capture_is_named(tmp_path, cli, spoil, shown):
     assert shown in cli.refuses("pairs", tmp_path / "scan", f"--out={tmp_path / 'out'}")
 
 
-@pytest.mark.parametrize(
-    ("arguments", "shown"),
-    [
-        (["nowhere"], "no such folder"),
-        (["rooms:0"], "rooms:COUNT"),
-        (["rooms:99999999999999999999"], "rooms:COUNT"),
-        (["rooms:1", "--min_overlap=50"], "--min_overlap=50"),
-        (["rooms:1", "--max_pairs=0"], "--max_pairs=0"),
-        (["rooms:1", "--frames=0-9"], "applies to a capture"),
-        (["rooms:1", "--max-pairs=3"], "unrecognised"),
-    ],
-)
-def test_bad_flags_are_named(tmp_path, cli, arguments, shown):
-    assert shown in cli.refuses("pairs", *arguments, f"--out={tmp_path / 'out'}")
-    assert not (tmp_path / "out").exists()
-
-
-def test_a_users_own_files_are_not_overwritten(tmp_path, cli):
-    (tmp_path / "pairs.csv").write_text("mine")
-    assert "did not write" in cli.refuses("pairs", "rooms:1", f"--out={tmp_path}")
-    assert (tmp_path / "pairs.csv").read_text() == "mine"
-    (bad := tmp_path / "bad.mp4").write_text("no video")
-    cli.refuses("pairs", bad, out := f"--out={tmp_path / 'out'}")
-    (tmp_path / "out" / "pairs.csv").write_text("mine")
-    assert "did not write" in cli.refuses("pairs", "rooms:1", out, "--max_pairs=1", "--size=16")
-    (tmp_path / "dataset.json").write_text("[1]")
-    assert "not written by croco-jax" in cli.refuses("pairs", "rooms:1", f"--out={tmp_path}")
-
-
-def test_real_overlaps_equal_a_search_over_every_pixel(real_data, tmp_path, cli):
+def test_real_covisibility_equals_a_search_over_every_pixel(real_data, tmp_path, cli):
     source = real_data / "7scenes"
     assert cli("pairs", source, f"--out={tmp_path}", "--max_pairs=400")["pairs"] == 400
 
@@ -218,7 +189,7 @@ def test_real_overlaps_equal_a_search_over_every_pixel(real_data, tmp_path, cli)
         points = np.stack([(u - 320) / 585 * z, (v - 240) / 585 * z, z, np.ones_like(z)])
         return (np.loadtxt(f"{stem}pose.txt") @ points)[:3].T
 
-    def share(a, b):
+    def covisible_fraction(a, b):
         distances, _ = scipy.spatial.KDTree(b).query(a[::13], distance_upper_bound=0.05)
         return np.isfinite(distances).mean()
 
@@ -227,10 +198,12 @@ def test_real_overlaps_equal_a_search_over_every_pixel(real_data, tmp_path, cli)
     assert 0.5 <= min(overlaps) < 0.52 < 0.95 < max(overlaps)
     for row in rows[::50]:
         a, b = cloud(row["first"]), cloud(row["second"])
-        assert float(row["overlap"]) == pytest.approx(min(share(a, b), share(b, a)), abs=0.025)
+        assert float(row["overlap"]) == pytest.approx(
+            min(covisible_fraction(a, b), covisible_fraction(b, a)), abs=0.025
+        )
 
 
-def test_real_scannet_frames_agree_and_are_a_standstill(real_data, tmp_path, cli):
+def test_real_scannet_frames_agree_and_are_stationary(real_data, tmp_path, cli):
     folder = real_data / "scannet" / "scans_test" / "scene0707_00"
     views = scannet.read(folder, folder)
     assert [view.name for view in views] == ["color/0.jpg", "color/1.jpg", "color/2.jpg"]

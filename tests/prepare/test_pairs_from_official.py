@@ -1,17 +1,14 @@
-"""The stored format, and the official folders of ready-made pairs."""
+"""`croco-jax pairs` on CroCo's official Habitat and crop pairs, and the format that it stores."""
 
 import json
 import math
-import shutil
-import subprocess
 import sys
 
 import pytest
 
 from croco_jax.data.pair_dataset import PairDataset
-from croco_jax.errors import InputError
-from croco_jax.prepare.pairs import from_rgbd
-from tests.helpers import command, kill_when, save, wall_image
+from croco_jax.prepare.pairs import from_official, plan
+from tests.helpers import save, wall_image
 
 
 def write_pairs(folder, stems, suffix):
@@ -61,8 +58,8 @@ def test_habitat_scenes_with_their_overlaps_and_without_validation(tmp_path, cli
 
 @pytest.mark.parametrize("indexed", [False, True])
 def test_a_set_of_crops_is_not_capped_and_skips_broken_files(tmp_path, cli, monkeypatch, indexed):
-    monkeypatch.setattr(from_rgbd, "PAIRS_A_SCENE", 2)
-    monkeypatch.setattr(from_rgbd, "_PAIRS_A_SHARD", 2)
+    monkeypatch.setattr(plan, "PAIRS_PER_SCENE", 2)
+    monkeypatch.setattr(from_official, "_PAIRS_PER_SHARD", 2)
     stems = ["0/0", "0/1", "0/2", "0/3", "1/0", "1/1", "1/a"]
     crops = write_pairs(tmp_path / "data" / "MegaDepth_crops", stems, "jpg")
     (crops / "0/2_2.jpg").unlink()
@@ -81,32 +78,3 @@ def test_names_stay_text_in_a_spreadsheet(tmp_path, cli):
     cli("pairs", tmp_path / "in", f"--out={tmp_path / 'out'}")
     row = (tmp_path / "out" / "pairs.csv").read_text().splitlines()[1]
     assert row == '"./=SUM(1,2)_1.jpg","./=SUM(1,2)_2.jpg",'
-
-
-@pytest.mark.long
-def test_a_killed_run_is_not_mistaken_for_a_dataset_and_continues(tmp_path, cli):
-    arguments = ("pairs", "rooms:8", "--max_pairs=5", "--size=32")
-    out = tmp_path / "killed"
-    kill_when(command(*arguments, f"--out={out}"), lambda: any(out.glob("parts/*")))
-    with pytest.raises(InputError, match="has not finished"):
-        PairDataset.open(out)
-    done = {path: path.stat().st_mtime_ns for path in out.glob("parts/*/part.json")}
-    subprocess.run(command(*arguments, f"--out={out}"), check=True)
-    assert {path: path.stat().st_mtime_ns for path in done} == done
-    cli(*arguments, f"--out={tmp_path / 'straight'}")
-    assert PairDataset.open(out).fingerprint == PairDataset.open(tmp_path / "straight").fingerprint
-    assert len(PairDataset.open(out)) == 40
-
-
-def test_a_damaged_or_newer_dataset_is_named(pairs, tmp_path):
-    copy = shutil.copytree(pairs, tmp_path / "copy")
-    [shard] = copy.rglob("*array_record*")
-    shard.write_bytes(shard.read_bytes()[:5000])
-    with pytest.raises(InputError, match="damaged"):
-        PairDataset.open(copy)[3]
-    shard.unlink()
-    with pytest.raises(InputError, match="missing"):
-        PairDataset.open(copy)
-    (copy / "dataset.json").write_text('{"format": 2}')
-    with pytest.raises(InputError, match="format version 2"):
-        PairDataset.open(copy)

@@ -1,3 +1,5 @@
+"""`croco-jax pack`: a packed dataset gives the same examples as its source."""
+
 import json
 
 import numpy as np
@@ -10,15 +12,16 @@ from tests.labelled import opened, samples, write_chairs, write_classes, write_m
 
 def described(entry):
     view = entry.view
-    place = view and (view.sequence, view.index, view.camera, view.cam_from_world)
-    return entry.name, entry.splits, entry.group, place
+    view_fields = view and (view.sequence, view.index, view.camera, view.cam_from_world)
+    return entry.name, entry.splits, entry.group, view_fields
 
 
 def assert_same(source, packed, kind):
-    theirs, ours = opened(source, kind), opened(packed, kind)
-    assert ours.fingerprint == theirs.fingerprint
-    assert list(ours.collection.classes) == list(theirs.collection.classes)
-    for a, b in zip(ours.entries, theirs.entries, strict=True):
+    original, unpacked = opened(source, kind), opened(packed, kind)
+    assert len(original.entries) > 0
+    assert unpacked.fingerprint == original.fingerprint
+    assert list(unpacked.collection.classes) == list(original.collection.classes)
+    for a, b in zip(unpacked.entries, original.entries, strict=True):
         assert_trees_equal(described(a), described(b))
     assert_trees_equal(samples(packed, kind), samples(source, kind))
 
@@ -33,7 +36,7 @@ def assert_same(source, packed, kind):
         ("taskonomy", ["normal", "reshading", "edge_occlusion"]),
     ],
 )
-def test_real_datasets_lose_nothing(real_data, cli, tmp_path, folder, kinds):
+def test_packing_real_datasets_loses_nothing(real_data, cli, tmp_path, folder, kinds):
     result = cli("pack", real_data / folder, f"--out={tmp_path}")
     assert len(result["kinds"]) == (8 if folder == "taskonomy" else 1)
     for kind in kinds:
@@ -62,8 +65,8 @@ def test_tfds_reads_what_was_packed(cli, tmp_path):
     np.testing.assert_array_equal(source[1]["flow"], np.full((36, 64, 2), (2, 0)))
 
 
-def test_it_continues_after_a_bad_file_and_replaces_nothing(cli, tmp_path, monkeypatch):
-    monkeypatch.setattr(pack, "_A_SHARD", 4)
+def test_packing_resumes_after_a_bad_file_and_replaces_nothing(cli, tmp_path, monkeypatch):
+    monkeypatch.setattr(pack, "_EXAMPLES_PER_SHARD", 4)
     monkeypatch.setattr(pack.host, "cores", lambda: 1)
     chairs, out = write_chairs(tmp_path / "chairs", 12), tmp_path / "out"
     last = chairs / "data/00012_img2.ppm"
@@ -76,9 +79,8 @@ def test_it_continues_after_a_bad_file_and_replaces_nothing(cli, tmp_path, monke
     done = {shard.name: shard.stat().st_mtime_ns for shard in out.rglob("*-of-00003")}
     last.write_bytes(content)
     assert cli("pack", chairs, f"--out={out}")["examples"] == 12
-    assert len(done) == 2 and all(
-        (out / "flow" / n).stat().st_mtime_ns == t for n, t in done.items()
-    )
+    assert len(done) == 2
+    assert {name: (out / "flow" / name).stat().st_mtime_ns for name in done} == done
     assert_same(chairs, out, "flow")
 
     assert "holds other data" in cli.refuses(
