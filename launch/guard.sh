@@ -1,7 +1,7 @@
 #!/usr/bin/env bash
 # The startup script of a slice that launch/tpu.sh creates. It deletes the slice once nothing trains
-# on it, even if the launching machine is off. The deadline is the modification time of a file, which
-# worker.sh keeps moving into the future while it trains.
+# on it, even if the launching machine is off. The deadline is the modification time of a file,
+# which worker.sh keeps moving into the future while it trains.
 # The launcher puts name, zone, project, token, idle_seconds and poll_seconds below this line.
 # shellcheck disable=SC2154
 

@@ -18,6 +18,11 @@ def test_help_imports_nothing_heavy():
     assert subprocess.check_output([sys.executable, "-c", script], text=True) == "set()\n"
 
 
+def test_the_tpu_launchers_status_and_logs_import_nothing_heavy():
+    script = "import sys, croco_jax.cli.tpu; print({'jax', 'numpy', 'grain'} & set(sys.modules))"
+    assert subprocess.check_output([sys.executable, "-c", script], text=True) == "set()\n"
+
+
 @pytest.mark.parametrize("verb", main._VERBS)
 def test_help_lists_the_verb_and_its_examples_parse(verb, capsys):
     for words, expected in (([], f"    {verb}"), ([verb], f"croco-jax {verb}")):

@@ -54,7 +54,9 @@ def test_a_run_in_a_bucket_equals_one_on_disk(
     assert again["loss"] == scores["loss"]
 
 
-def test_a_copied_run_resumes_in_a_bucket_past_a_torn_checkpoint(finished_run, gs, train, cli):
+def test_a_copied_run_resumes_in_a_bucket_past_an_incomplete_checkpoint(
+    finished_run, gs, train, cli
+):
     run = copy_folder(finished_run, gs)
     copy_folder(finished_run / "checkpoints" / "6" / "about", f"{gs}/checkpoints/8/about")
     (run / "samples" / "step-00000100.png").write_bytes(b"from a lost attempt")
@@ -90,7 +92,7 @@ def test_a_folder_in_use_is_refused_and_an_abandoned_one_is_taken(gs, monkeypatc
         assert "lost" not in (folder / output_folder.LOCK).read_text()
 
 
-def test_old_pictures_are_not_uploaded_again_with_each_new_event(gs, monkeypatch):
+def test_old_visualisations_are_not_uploaded_again_with_each_new_event(gs, monkeypatch):
     monkeypatch.setattr(logs, "_EVENTS_FILE_BYTES", 1000)
     run, noise = files.any_path(gs), np.random.default_rng(0).integers(256, size=(40, 40, 3))
     log = logs.Logs(run, 0)
@@ -98,12 +100,8 @@ def test_old_pictures_are_not_uploaded_again_with_each_new_event(gs, monkeypatch
         log.picture(step, noise.astype(np.uint8))
         log.scalars(step, {"loss": step})
     log.close()
-    assert [file.read_bytes().count(b"PNG") for file in files.list_folder(run / "tensorboard")] == [
-        1,
-        1,
-        1,
-        0,
-    ]
+    events = [file.read_bytes() for file in files.list_folder(run / "tensorboard")]
+    assert [content.count(b"PNG") for content in events] == [1, 1, 1, 0]
 
 
 @pytest.mark.parametrize(

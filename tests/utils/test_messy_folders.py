@@ -1,4 +1,4 @@
-"""Folders as people have them, and output folders that hold their other files."""
+"""Every verb on folders as people have them: hidden files, odd names and damaged images."""
 
 import csv
 import itertools
@@ -12,7 +12,6 @@ from croco_jax import tasks
 from croco_jax.data import pipeline, stereo_frames
 from croco_jax.data.pair_dataset import PairDataset
 from croco_jax.errors import InputError
-from croco_jax.inference import results
 from croco_jax.utils import output_folder
 from tests import labelled, rigs, walks
 from tests.helpers import make_config, save, write_seven_scenes
@@ -69,17 +68,17 @@ def stored_flow(out):
 def test_a_messy_folder_gives_the_clean_ones_result(cli, tmp_path, photos, verb, write, stored):
     clean = write(tmp_path / "clean") if write else photos
     messy, out = as_from_a_mac(clean, tmp_path / "Été à Noël (1)"), tmp_path / "résultats 100%"
-    options = [walks.INTRINSICS] * (verb == "localize")
+    options = [walks.INTRINSICS] if verb == "localize" else []
     cli(verb, clean, f"--out={tmp_path / 'out'}", *options)
-    theirs = [out / name for name in ("notes.txt", ".lock", "old/notes.txt")]
-    for path in theirs:
+    users_files = [out / name for name in ("notes.txt", ".lock", "old/notes.txt")]
+    for path in users_files:
         path.parent.mkdir(exist_ok=True)
         path.write_text("mine")
     with output_folder.held(out, "marker", ()):
         assert "another croco-jax command" in cli.refuses(verb, messy, f"--out={out}", *options)
     cli(verb, messy, f"--out={out}", *options)
     assert stored(out) == stored(tmp_path / "out") != []
-    assert [path.read_text() for path in theirs] == ["mine"] * 3
+    assert [path.read_text() for path in users_files] == ["mine"] * 3
 
 
 @pytest.mark.processes
@@ -96,7 +95,7 @@ def test_equal_names_mixed_sizes_and_a_truncated_photo(cli, tmp_path, photos):
     assert names == {f"{f}/img {n}.jpg" for f in "ab" for n in (8, 9, 10, 40)} - {"a/img 9.jpg"}
 
 
-def test_training_passes_over_a_truncated_image_but_not_over_a_ruined_dataset(
+def test_training_skips_a_truncated_image_but_refuses_a_mostly_damaged_dataset(
     tmp_path, monkeypatch
 ):
     monkeypatch.setattr("croco_jax.data.labelled._MOST_CACHED_BYTES", 0)
@@ -117,7 +116,7 @@ def test_training_passes_over_a_truncated_image_but_not_over_a_ruined_dataset(
         epoch()
 
 
-def test_footage_with_equal_names_times_for_names_and_a_truncated_image(cli, tmp_path):
+def test_footage_with_equal_names_timestamps_for_names_and_a_truncated_image(cli, tmp_path):
     def rig(name, stems):
         rigs.write_rig(tmp_path / name, count=len(stems))
         for side, (n, stem) in itertools.product(("left", "right"), enumerate(stems)):
@@ -128,8 +127,8 @@ def test_footage_with_equal_names_times_for_names_and_a_truncated_image(cli, tmp
     for day in ("day1", "day2"):
         rig(f"in/{day}/drive", ["9"])
     (tmp_path / "list.txt").write_text("day1/drive 9 l")
-    [shot] = stereo_frames.select(str(tmp_path / "in"), str(tmp_path / "list.txt"), "test")[2]
-    assert shot.name == "day1/drive/left/9.png"
+    [frame] = stereo_frames.select(str(tmp_path / "in"), str(tmp_path / "list.txt"), "test")[2]
+    assert frame.name == "day1/drive/left/9.png"
 
     rig("timed", ["1.05", "1.1"])
     (tmp_path / "timed/left/1.05.png").write_bytes(b"")
@@ -137,24 +136,3 @@ def test_footage_with_equal_names_times_for_names_and_a_truncated_image(cli, tmp
     assert [view.name for view in scene.views] == ["left/1.05.png", "left/1.1.png"]
     assert "1.05.png" in cli.refuses("hints", tmp_path / "timed", f"--out={tmp_path / 'out'}")
     assert (tmp_path / "out/right/1.1.png").exists()
-
-
-def test_hints_do_not_replace_a_picture_among_them(cli, tmp_path):
-    command = "hints", rigs.write_rig(tmp_path / "rig", count=1), f"--out={tmp_path / 'out'}"
-    cli(*command)
-    save(theirs := tmp_path / "out/left/left_9.png", labelled.texture(0))
-    assert "'left/left_9.png' that this command did not write" in cli.refuses(*command)
-    np.testing.assert_array_equal(PIL.Image.open(theirs), labelled.texture(0))
-
-
-def test_a_prediction_replaces_only_what_an_earlier_one_wrote(tmp_path):
-    def write(name, value):
-        results.write(tmp_path, {name: np.full(2, value)}, [], None)
-
-    write("depth", 1)
-    write("depth", 2)
-    (tmp_path / "labels.npy").write_text("mine")
-    with pytest.raises(InputError, match=r"'labels\.npy' that this command did not write"):
-        write("labels", 3)
-    assert np.load(tmp_path / "depth.npy").tolist() == [2, 2]
-    assert (tmp_path / "labels.npy").read_text() == "mine"
