@@ -1,7 +1,4 @@
-"""What the user tells `localize` about the footage, and opening it as a scene.
-
-Checking every image, and making of each the picture that is matched.
-"""
+"""The input of `localize`: opening the footage as a scene, and preparing its frames."""
 
 import dataclasses
 import hashlib
@@ -25,25 +22,26 @@ from croco_jax.utils import files, host, messages
 _log = logging.getLogger(__name__)
 
 _LAYOUTS = (sources.CHALLENGE, sources.KITTI, sources.RGBD, sources.NERFSTUDIO, sources.VIDEO)
+_MAX_ERRORS_LISTED = 20
 
 
 def _locate(path: Path) -> sources.SceneLocation:
-    """A folder in no other layout is one of photos."""
+    """Recognises the layout of the source. A folder in no other layout is a folder of photos."""
     if not path.exists():
         raise InputError(f"{path}: no such file or folder")
     entries, root = (files.list_folder(path), path) if path.is_dir() else ([], path.parent)
-    found = sources.recognize(path, entries, root, _LAYOUTS)
-    if not found and not path.is_dir():
+    location = sources.recognize(path, entries, root, _LAYOUTS)
+    if not location and not path.is_dir():
         raise InputError(f"{path}: is no folder, video ({' '.join(video.SUFFIXES)}) or CSV file")
     posed = any(entry.name.lower().endswith(".pose.txt") for entry in entries)
     unposed = captures.layout_of(entries) is seven_scenes and not posed
-    if not found or (unposed and any(map(photos.is_photo, entries))):
+    if not location or (unposed and any(map(photos.is_photo, entries))):
         return sources.SceneLocation(sources.PHOTOS, path, root)
-    return found
+    return location
 
 
 def _with_ground_truth(scene: Scene, path: Path) -> Scene:
-    """KITTI's rows, or TUM's, which are told apart by their length."""
+    """Adds the poses of a KITTI or TUM trajectory, whose rows have 12 or 8 values."""
     lengths = [len(row.fields) for row in tables.read_fields(path)]
     if lengths.count(8) <= lengths.count(12):
         return scene.with_kitti_poses(path)
@@ -54,20 +52,24 @@ def _with_ground_truth(scene: Scene, path: Path) -> Scene:
     return scene.with_each("cam_from_world", poses)
 
 
-def _for_the_frames(scene: Scene, camera: Camera, distortion: Distortion) -> Scene:
-    """Intrinsics may be of the stored image or of the upright one, which their centre tells."""
+def _with_camera(scene: Scene, camera: Camera, distortion: Distortion) -> Scene:
+    """Gives every frame the user's camera, rotated if need be to suit the frames as they are read.
+
+    The intrinsics may describe the stored or the upright image. The principal point tells which.
+    """
     path = scene.views[0].files[0]
     try:
-        size, turns = images.read_size(path), images.read_exif(path)[1]
-    except images.UnreadableImageError:  # All such images are named later.
+        size, quarter_turns = images.read_size(path), images.read_exif(path)[1]
+    except images.UnreadableImageError:  # `prepare_images` names all such images.
         return scene.with_camera(camera, distortion)
-    other = size[::-1]
-    if scene.video and (turns := scene.video.quarter_turns):  # Its frames are read upright.
-        if turns == 2 or not camera.fits_rotated(other):
-            camera = camera.rotated(turns, other if turns % 2 else size)
-            distortion = distortion.rotated(turns)
-    elif turns % 2 and camera.fits_rotated(size):  # Photos are read as stored.
-        camera, distortion = camera.rotated(-turns, other), distortion.rotated(-turns)
+    swapped = size[::-1]
+    if scene.video and (quarter_turns := scene.video.quarter_turns):  # Its frames are read upright.
+        if quarter_turns == 2 or not camera.fits_rotated(swapped):
+            camera = camera.rotated(quarter_turns, swapped if quarter_turns % 2 else size)
+            distortion = distortion.rotated(quarter_turns)
+    elif quarter_turns % 2 and camera.fits_rotated(size):  # Photos are read as stored.
+        camera = camera.rotated(-quarter_turns, swapped)
+        distortion = distortion.rotated(-quarter_turns)
     return scene.with_camera(checked_camera(list(camera), size), distortion)
 
 
@@ -75,8 +77,15 @@ class LocalizeInputs(NamedTuple):
     """The flags of `localize` that describe the footage.
 
     Attributes:
-        fisheye: Whether `distortion`, or the one that is to be found, is a fisheye's.
-        show: Two frames of whose matches a picture is wanted.
+        source: A folder of photos, a video, a capture or the challenge's CSV.
+        selection: The frames to use.
+        intrinsics: fx, fy, cx and cy in pixels, which replace any that the source has.
+        distortion: OpenCV's distortion terms.
+        fisheye: Whether the given or estimated distortion is that of a fisheye.
+        times: A file of timestamps.
+        truth: A file of ground-truth poses, in KITTI's or TUM's format.
+        mask: An image that is black where the frames are to be ignored.
+        show: The names or numbers of the two frames whose matches are visualised.
     """
 
     source: Path
@@ -89,27 +98,27 @@ class LocalizeInputs(NamedTuple):
     mask: Path | None = None
     show: Sequence[str] | None = None
 
-    def _require_motion(self, scene: Scene) -> None:
+    def _require_two_frames(self, scene: Scene) -> None:
         if not scene.consecutive():
             total = len(scene.listed or scene.views)
-            chosen = f"{len(scene.views)} of its " if total > len(scene.views) else ""
-            advice = f". Photos ({' '.join(photos.SUFFIXES)}) must lie in the folder itself"
-            raise InputError(
-                f"{self.source}: gives {chosen}{total} frames, and a motion needs two"
-                + (advice if self.source.is_dir() and not chosen else "")
-            )
+            selected = f"{len(scene.views)} of its " if total > len(scene.views) else ""
+            message = f"{self.source}: gives {selected}{total} frames, and a motion needs two"
+            if self.source.is_dir() and not selected:
+                message += f". Photos ({' '.join(photos.SUFFIXES)}) must lie in the folder itself"
+            raise InputError(message)
 
-    def _amend(self, scene: Scene) -> Scene:
-        self._require_motion(scene)
-        own = scene.views[0]
-        if self.distortion and not (self.intrinsics or own.camera):
+    def _apply_flags(self, scene: Scene) -> Scene:
+        """Adds the user's camera, timestamps and ground truth to a scene, before it is checked."""
+        self._require_two_frames(scene)
+        first = scene.views[0]
+        if self.distortion and not (self.intrinsics or first.camera):
             raise InputError("--distortion: needs --intrinsics, to which it refers")
         if self.fisheye and len(self.distortion or ()) > 4:
             raise InputError("--distortion: a fisheye has the four terms k1,k2,k3,k4")
         distortion = Distortion(self.distortion or (), self.fisheye)
         if self.intrinsics:
-            scene = _for_the_frames(scene, Camera(*self.intrinsics), distortion)
-        elif self.distortion or (self.fisheye and not own.distortion.fisheye):
+            scene = _with_camera(scene, Camera(*self.intrinsics), distortion)
+        elif self.distortion or (self.fisheye and not first.distortion.fisheye):
             scene = scene.with_each("distortion", [distortion] * len(scene.views))
         if not scene.metric:  # Another reconstruction's poses are no ground truth.
             unposed = scene.with_each("cam_from_world", [None] * len(scene.views))
@@ -118,15 +127,13 @@ class LocalizeInputs(NamedTuple):
         return _with_ground_truth(scene, self.truth) if self.truth else scene
 
     def open(self, frames_folder: Path) -> Scene:
-        """A video's frames are first saved in `frames_folder`."""
-        reading = ReadOptions(self.selection, frames_folder, self.mask, self._amend)
-        return sources.open_scenes([_locate(self.source)], reading)[0]
-
-
-_NAMED = 20  # Unreadable images.
+        """Opens and validates the footage. A video's frames are first saved in `frames_folder`."""
+        options = ReadOptions(self.selection, frames_folder, self.mask, self._apply_flags)
+        return sources.open_scenes([_locate(self.source)], options)[0]
 
 
 def _fingerprint(view: View) -> str | InputError:
+    """Returns the hash of a frame's file, or the error that decoding it raised."""
     try:
         view.read_image()
     except images.UnreadableImageError as error:
@@ -135,14 +142,17 @@ def _fingerprint(view: View) -> str | InputError:
 
 
 def _fingerprints(views: list[View]) -> list[str]:
+    """Returns the hash of each frame's file, or raises one error for all unreadable files."""
     with host.thread_pool() as pool:
-        done = pool.map(_fingerprint, views)
+        hashes = pool.map(_fingerprint, views)
         results = list(
-            messages.progress_bar("check", "image", iterable=done, total=len(views), delay=3)
+            messages.progress_bar("check", "image", iterable=hashes, total=len(views), delay=3)
         )
     if errors := [str(result) for result in results if isinstance(result, InputError)]:
-        more = [f"and {len(errors) - _NAMED} more"] * (len(errors) > _NAMED)
-        raise InputError("\n".join([*errors[:_NAMED], *more]))
+        lines = errors[:_MAX_ERRORS_LISTED]
+        if len(errors) > len(lines):
+            lines.append(f"and {len(errors) - len(lines)} more")
+        raise InputError("\n".join(lines))
     return [str(result) for result in results]
 
 
@@ -153,14 +163,23 @@ def _read_mask(path: Path) -> np.ndarray:
     return mask
 
 
-def match_images(scene: Scene, settings: ImageSettings, mask_file: Path | None) -> list[MatchImage]:
+def prepare_images(
+    scene: Scene, settings: ImageSettings, mask_file: Path | None
+) -> list[MatchImage]:
+    """Checks that every frame can be read, and prepares it for matching.
+
+    Args:
+        scene: The frames. One without intrinsics gets an initial lens from EXIF, or a guess.
+        settings: How each is rotated, cropped and shrunk.
+        mask_file: An image of the frames' stored size, which is black where nothing is matched.
+    """
     mask = _read_mask(mask_file) if mask_file else None
-    of_mask = "" if mask is None else hashlib.sha256(mask.tobytes()).hexdigest()
-    fingerprints, made = _fingerprints(scene.views), []
+    mask_hash = "" if mask is None else hashlib.sha256(mask.tobytes()).hexdigest()
+    fingerprints, prepared = _fingerprints(scene.views), []
     first_size = images.read_size(scene.views[0].files[0])
     for view, fingerprint in zip(scene.views, fingerprints, strict=True):
         path = view.files[0]
-        size, (focal, turns) = images.read_size(path), images.read_exif(path)
+        size, (focal, quarter_turns) = images.read_size(path), images.read_exif(path)
         lens = Lens.centred(size, focal, scene.video.pixel_aspect if scene.video else 1)
         lens = lens._replace(distortion=view.distortion)
         if view.camera:
@@ -175,11 +194,18 @@ def match_images(scene: Scene, settings: ImageSettings, mask_file: Path | None) 
                 f"{mask_file}: is {mask.shape[1]}x{mask.shape[0]}, and {view.name} is stored as "
                 f"{size[1]}x{size[0]}"
             )
-        turns = turns if settings.quarter_turns is None else settings.quarter_turns
-        key = files.digest([view.name, fingerprint, of_mask])
-        made.append(
+        if settings.quarter_turns is not None:
+            quarter_turns = settings.quarter_turns
+        key = files.digest([view.name, fingerprint, mask_hash])
+        prepared.append(
             MatchImage.of(
-                key, view.read_image, lens, mask, turns, settings.crop, settings.longest_side
+                key,
+                view.read_image,
+                lens,
+                mask,
+                quarter_turns,
+                settings.crop,
+                settings.longest_side,
             )
         )
-    return made
+    return prepared

@@ -1,8 +1,8 @@
-"""The motion of each consecutive pair: from a model, else from the pair alone, else none.
+"""The motion of each consecutive pair of frames, its scale, and its errors against ground truth.
 
-One unit of length for motions whose relative scale the images do not show.
-
-The challenge's errors of motions against true poses.
+A motion comes from the submaps if they hold both frames, else from the pair's essential matrix,
+and is otherwise the identity. Motions whose relative scale the images do not show are then given
+one unit of length.
 """
 
 import collections
@@ -17,18 +17,30 @@ import scipy.sparse.linalg
 from croco_jax.geometry import rigid
 from croco_jax.localization.settings import LocalizeSettings
 from croco_jax.localization.submaps import Submap
-from croco_jax.localization.view_graph import Edge, Graph, Pair
+from croco_jax.localization.view_graph import Edge, Pair, ViewGraph
 from croco_jax.matching import two_view
 from croco_jax.matching.matcher import MatchImage
 
-_MOST_DISAGREEMENT = 5.0  # Degrees between a model's rotation and that of the pair alone.
-_TRUSTED = 100  # Inliers with which the pair alone is then believed.
+# A pair with this many inliers can overrule a submap whose rotation differs by this many degrees.
+_MIN_INLIERS_TO_OVERRULE, _MAX_ROTATION_DIFFERENCE = 100, 5.0
+# Speed changes this many times less from one step to the next than from one group to the next.
+_SPEED_SMOOTHNESS = 4.0
+# If the durations of two steps differ by this factor, one is a pause, and its speed is unknown.
+_MAX_DURATION_RATIO = 3.0
 
 
 class Motion(NamedTuple):
-    """Attributes:
-    group: Motions of the same one have the same unit of length.
-    still: Whether the camera stood, or only turned.
+    """The estimated relative pose of two consecutive frames.
+
+    Attributes:
+        pair: The positions of the frames in the sequence.
+        second_from_first: The relative pose.
+        source: Whether it comes from the submaps, from the pair's essential matrix, or is the
+            identity because nothing was measured.
+        inliers: The number of the pair's own inlier matches.
+        group: Motions of the same group have the same unit of length. It is that of the submaps,
+            or else the pair itself.
+        stationary: Whether the camera stood still or only rotated, or nothing was measured.
     """
 
     pair: Pair
@@ -36,121 +48,167 @@ class Motion(NamedTuple):
     source: Literal["sfm", "essential", "none"]
     inliers: int
     group: object
-    still: bool
+    stationary: bool
 
     @property
     def length(self) -> float:
+        """The length of the translation."""
         return float(np.linalg.norm(self.second_from_first[:3, 3]))
 
-
-def _from_models(pair: Pair, holders: dict[int, list[Submap]]) -> tuple[rigid.Pose, int] | None:
-    first, second = pair
-    options = [(a, b) for a in holders[first] for b in holders[second] if a.group == b.group]
-    if not options:
-        return None
-    a, b = min(options, key=lambda both: both[0] is not both[1])
-    return b.cam_from_world[second] @ np.linalg.inv(a.cam_from_world[first]), a.group
-
-
-def _contradicts(
-    edge: Edge | None, motion: rigid.Pose, both: list[MatchImage], settings: LocalizeSettings
-) -> bool:
-    """Two views of a plane fit two motions, so it is the matches that must disagree."""
-    return bool(
-        edge
-        and edge.inliers >= _TRUSTED
-        and rigid.distance_and_angle(edge.second_from_first, motion)[1] > _MOST_DISAGREEMENT
-        and not two_view.explains(motion, edge.points(), both[0], both[1], settings.verification)
-    )
+    def scaled(self, factor: float) -> "Motion":
+        """Returns this motion with its translation multiplied by `factor`."""
+        pose = self.second_from_first
+        return self._replace(second_from_first=rigid.pose(pose[:3, :3], pose[:3, 3] * factor))
 
 
 def choose_motions(
     pairs: Sequence[Pair],
-    pieces: Sequence[Submap],
-    graph: Graph,
-    pictures: Sequence[MatchImage],
+    submaps: Sequence[Submap],
+    graph: ViewGraph,
+    images: Sequence[MatchImage],
     times: Sequence[float] | None,
     settings: LocalizeSettings,
 ) -> list[Motion]:
-    """Each in the unit of its group. `pieces` come largest first."""
-    holders = collections.defaultdict(list)
-    for piece in pieces:
-        for frame in piece.cam_from_world:
-            holders[frame].append(piece)
+    """Returns the best available motion of each pair, in the unit of length of its group.
+
+    Args:
+        pairs: The consecutive pairs of frames.
+        submaps: The submaps, the largest first.
+        graph: The view graph, which has each pair's own two-view geometry.
+        images: The frames, with their final lenses.
+        times: The timestamp of each frame in seconds, if known.
+        settings: Gives `sfm.join`, `max_seconds`, `travel` and the inlier threshold.
+    """
+    submaps_of_frame = collections.defaultdict(list)
+    for submap in submaps:
+        for frame in submap.cam_from_world:
+            submaps_of_frame[frame].append(submap)
     motions = []
     for pair in pairs:
-        edge, modelled = graph.get(pair), _from_models(pair, holders)
-        inliers, still = (edge.inliers, edge.still) if edge else (0, False)
+        edge, reconstructed = graph.get(pair), _from_submaps(pair, submaps_of_frame)
+        if reconstructed and edge and settings.sfm.join:
+            first, second = (images[frame] for frame in pair)
+            if _contradicts(edge, reconstructed[0], first, second, settings.verification):
+                reconstructed = None
+        inliers, stationary = (edge.inliers, edge.stationary) if edge else (0, False)
         seconds = abs(times[pair[1]] - times[pair[0]]) if times else 0
-        both = [pictures[n] for n in pair]
-        if modelled and not (settings.sfm.join and _contradicts(edge, modelled[0], both, settings)):
-            motions.append(Motion(pair, modelled[0], "sfm", inliers, modelled[1], still))
+        if reconstructed:
+            pose, group = reconstructed
+            motions.append(Motion(pair, pose, "sfm", inliers, group, stationary))
         elif edge and seconds <= (settings.max_seconds or np.inf):
-            matrix = edge.second_from_first.copy()
-            ahead = np.linalg.inv(matrix)[2, 3]
-            if ahead * {"forwards": 1, "backwards": -1, None: 0}[settings.travel] < 0:
-                matrix[:3, 3] *= -1
-            motions.append(Motion(pair, matrix, "essential", inliers, pair, still))
+            pose = _with_direction(edge.second_from_first, settings.travel)
+            motions.append(Motion(pair, pose, "essential", inliers, pair, stationary))
         else:
             motions.append(Motion(pair, np.eye(4), "none", 0, pair, True))
     return motions
 
 
-_STEADINESS = 4.0  # How much less a speed changes from step to step than from stretch to stretch.
-_ALIKE = 3.0  # Durations that differ by more are a pause, which says nothing of the speed.
+def _from_submaps(
+    pair: Pair, submaps_of_frame: dict[int, list[Submap]]
+) -> tuple[rigid.Pose, int] | None:
+    """Returns a pair's relative pose and group, from one submap or else from two joined ones."""
+    first, second = pair
+    combinations = itertools.product(submaps_of_frame[first], submaps_of_frame[second])
+    joined = [(a, b) for a, b in combinations if a.group == b.group]
+    if not joined:
+        return None
+    a, b = next(((a, b) for a, b in joined if a is b), joined[0])
+    return b.cam_from_world[second] @ np.linalg.inv(a.cam_from_world[first]), a.group
 
 
-def median_step(motions: Sequence[Motion]) -> float:
-    """Of those in which the camera moves or, where it never plainly does, of all."""
-    moving = [motion for motion in motions if not motion.still] or motions
-    return float(np.median([m.length for m in moving if m.length] or [1.0]))
+def _contradicts(
+    edge: Edge,
+    pose: rigid.Pose,
+    first: MatchImage,
+    second: MatchImage,
+    verification: two_view.Verification,
+) -> bool:
+    """Tells whether a pair's own two-view geometry rules out the `pose` from a submap.
+
+    Two views of a plane fit two poses, so the matches must disagree with it too.
+    """
+    return bool(
+        edge.inliers >= _MIN_INLIERS_TO_OVERRULE
+        and rigid.distance_and_angle(edge.second_from_first, pose)[1] > _MAX_ROTATION_DIFFERENCE
+        and not two_view.explains(pose, edge.points(), first, second, verification)
+    )
 
 
-def _times(motion: Motion, factor: float) -> Motion:
-    matrix = motion.second_from_first
-    return motion._replace(second_from_first=rigid.pose(matrix[:3, :3], matrix[:3, 3] * factor))
-
-
-def _steadied(motions: list[Motion], times: Sequence[float]) -> list[Motion]:
-    """Rescales the groups, by least squares, so that the speed holds where two of them meet."""
-    index = {group: n for n, group in enumerate(dict.fromkeys(m.group for m in motions))}
-    system, wanted = scipy.sparse.identity(len(index), format="lil"), np.zeros(len(index))
-    for before, after in itertools.pairwise(motions):
-        first, second = (abs(times[m.pair[1]] - times[m.pair[0]]) for m in (before, after))
-        if (
-            before.group != after.group
-            and "sfm" in (before.source, after.source)
-            and before.pair[1] == after.pair[0]
-            and not (before.still or after.still)
-            and 0 < max(first, second) < _ALIKE * min(first, second)
-        ):
-            jump = np.log(after.length / second) - np.log(before.length / first)
-            for own, other, sign in ((before, after, 1), (after, before, -1)):
-                system[index[own.group], index[own.group]] += _STEADINESS**2
-                system[index[own.group], index[other.group]] -= _STEADINESS**2
-                wanted[index[own.group]] += sign * _STEADINESS**2 * jump
-    factors = np.exp(scipy.sparse.linalg.spsolve(system.tocsr(), wanted))
-    return [_times(motion, factors[index[motion.group]]) for motion in motions]
+def _with_direction(second_from_first: rigid.Pose, travel: str | None) -> rigid.Pose:
+    """Returns a copy of a pose, with its translation reversed if it opposes the known `travel`."""
+    pose = second_from_first.copy()
+    forward = np.linalg.inv(pose)[2, 3]
+    if (travel == "forwards" and forward < 0) or (travel == "backwards" and forward > 0):
+        pose[:3, 3] *= -1
+    return pose
 
 
 def scale_motions(
     motions: Sequence[Motion], step: float, times: Sequence[float] | None
 ) -> list[Motion]:
-    """Gives each group the median step `step`, as far as `times` do not tell better."""
+    """Brings all groups of motions to one unit of length.
+
+    Args:
+        motions: The motions, in order.
+        step: The median length of the result's translations.
+        times: The time of each frame, in any unit. With them, groups are scaled towards a constant
+            speed where they meet. Without them, each group gets the same median step.
+    """
     groups = collections.defaultdict(list)
     for motion in motions:
         groups[motion.group].append(motion)
-    steps = {group: median_step(own) for group, own in groups.items()}
-    result = [_times(motion, 1 / steps[motion.group]) for motion in motions]
-    result = _steadied(result, times) if times else result
-    factor = step / median_step(result)
-    return [_times(motion, factor) for motion in result]
+    steps = {group: median_step(members) for group, members in groups.items()}
+    scaled = [motion.scaled(1 / steps[motion.group]) for motion in motions]
+    if times:
+        scaled = _smooth_speed(scaled, times)
+    factor = step / median_step(scaled)
+    return [motion.scaled(factor) for motion in scaled]
+
+
+def median_step(motions: Sequence[Motion]) -> float:
+    """Returns the median length of the motions that are not stationary or, if all are, of all.
+
+    Lengths of 0 do not count, and without any other the result is 1.
+    """
+    moving = [motion for motion in motions if not motion.stationary] or motions
+    return float(np.median([motion.length for motion in moving if motion.length] or [1.0]))
+
+
+def _smooth_speed(motions: list[Motion], times: Sequence[float]) -> list[Motion]:
+    """Rescales the groups so that the speed changes little where two of them meet.
+
+    The logarithms of the factors minimise their own squares, plus the weighted squares of the jumps
+    in log speed.
+    """
+    index = {group: n for n, group in enumerate(dict.fromkeys(m.group for m in motions))}
+    system, right_side = scipy.sparse.identity(len(index), format="lil"), np.zeros(len(index))
+    weight = _SPEED_SMOOTHNESS**2
+    for before, after in itertools.pairwise(motions):
+        durations = [abs(times[m.pair[1]] - times[m.pair[0]]) for m in (before, after)]
+        if (
+            before.group != after.group
+            and "sfm" in (before.source, after.source)
+            and before.pair[1] == after.pair[0]
+            and not (before.stationary or after.stationary)
+            and 0 < max(durations) < _MAX_DURATION_RATIO * min(durations)
+        ):
+            jump = np.log(after.length / durations[1]) - np.log(before.length / durations[0])
+            a, b = index[before.group], index[after.group]
+            for row, column, sign in ((a, b, 1), (b, a, -1)):
+                system[row, row] += weight
+                system[row, column] -= weight
+                right_side[row] += sign * weight * jump
+    factors = np.exp(scipy.sparse.linalg.spsolve(system.tocsr(), right_side))
+    return [motion.scaled(factors[index[motion.group]]) for motion in motions]
 
 
 class MotionErrors(NamedTuple):
-    """Attributes:
-    rotation, translation: Radians and metres for each motion; NaN where the truth is missing.
-    scale: By which the motions' lengths were multiplied.
+    """The relative pose errors of the AISG-SLA challenge. They are NaN without ground truth.
+
+    Attributes:
+        rotation: The rotation error of each motion, in radians.
+        translation: The translation error of each motion, in metres.
+        scale: The factor by which the translations were multiplied before scoring.
     """
 
     rotation: np.ndarray
@@ -159,22 +217,30 @@ class MotionErrors(NamedTuple):
 
 
 def motion_errors(
-    motions: Sequence[Motion], truth: Sequence[rigid.Pose | None], rescale: bool
+    motions: Sequence[Motion], ground_truth: Sequence[rigid.Pose | None], rescale: bool
 ) -> MotionErrors | None:
-    """Motions without a unit are first given the true median step."""
-    poses = np.array([np.full((4, 4), np.nan) if pose is None else pose for pose in truth])
+    """Scores motions against ground truth, or returns None if no pair has any.
+
+    Args:
+        motions: The estimated motions.
+        ground_truth: The `cam_from_world` of each frame in metres, or None where it is unknown.
+        rescale: Whether the motions have no unit, and are first scaled to the true median step.
+    """
+    poses = np.array([np.full((4, 4), np.nan) if pose is None else pose for pose in ground_truth])
     first, second = np.array([motion.pair for motion in motions]).T
     known = np.isfinite(poses[first] + poses[second]).all(axis=(1, 2))
     if not known.any():
         return None
-    ours = np.array([motion.second_from_first for motion in motions])[known]
+    estimated = np.array([motion.second_from_first for motion in motions])[known]
     true = poses[second[known]] @ np.linalg.inv(poses[first[known]])
-    scored = [motion for motion, ok in zip(motions, known, strict=True) if ok]
-    theirs = [m._replace(second_from_first=t) for m, t in zip(scored, true, strict=True)]
-    scale = median_step(theirs) / median_step(scored) if rescale else 1.0
-    ours[:, :3, 3] *= scale
+    scale = 1.0
+    if rescale:
+        scored = list(itertools.compress(motions, known))
+        true_motions = [m._replace(second_from_first=t) for m, t in zip(scored, true, strict=True)]
+        scale = median_step(true_motions) / median_step(scored)
+    estimated[:, :3, 3] *= scale
     translation, degrees = np.full((2, len(motions)), np.nan)
     translation[known], degrees[known] = rigid.distance_and_angle(
-        np.linalg.inv(ours), np.linalg.inv(true)
+        np.linalg.inv(estimated), np.linalg.inv(true)
     )
     return MotionErrors(np.radians(degrees), translation, scale)

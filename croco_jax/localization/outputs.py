@@ -1,7 +1,4 @@
-"""The files that `localize` writes.
-
-The picture of one pair: the user's choice, or else the weakest that was measured.
-"""
+"""The files that `localize` writes: motions, trajectory, COLMAP models and visualisations."""
 
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -16,67 +13,74 @@ from croco_jax.formats import images, tables, trajectories, visualization
 from croco_jax.geometry import rigid
 from croco_jax.localization import plots
 from croco_jax.localization.motions import Motion, MotionErrors
-from croco_jax.localization.view_graph import Graph
+from croco_jax.localization.view_graph import ViewGraph
 from croco_jax.matching.matcher import MatchImage
 from croco_jax.matching.two_view import PairMatcher
 from croco_jax.utils import files, output_folder
 
 FORMAT = colmap_models.LOCALIZE_FORMAT
-RECEIPT, MOTIONS, TUM, SUBMISSION = (
-    colmap_models.LOCALIZE_RECEIPT,
-    "motions.csv",
-    "trajectory.tum",
-    "submission.csv",
-)
+MANIFEST = colmap_models.LOCALIZE_RECEIPT
+MOTIONS, TUM, SUBMISSION = "motions.csv", "trajectory.tum", "submission.csv"
 PLOT, ERRORS, MATCHES, WARP = "trajectory.png", "errors.png", "matches.png", "warp.png"
 MODELS, FRAMES, STAGES = "colmap", "frames", "stages"
 _COLUMNS = "first,second,qw,qx,qy,qz,tx,ty,tz,source,inliers"
 
 
-def written(out: Path) -> list[str]:
-    """The results of an earlier run. A folder that has had none is marked as ours."""
-    if not (out / RECEIPT).exists():
-        files.write_json(out / RECEIPT, {"format": FORMAT, "files": []})
-    files.check_format(out / RECEIPT, stored := files.read_json(out / RECEIPT), FORMAT)
+def claim_folder(out: Path) -> list[str]:
+    """Marks `out` as a folder of `localize`, and returns the files that an earlier run wrote."""
+    if not (out / MANIFEST).exists():
+        files.write_json(out / MANIFEST, {"format": FORMAT, "files": []})
+    files.check_format(out / MANIFEST, stored := files.read_json(out / MANIFEST), FORMAT)
     return stored["files"]
 
 
-def publish(out: Path, results: Mapping[str, bytes | Path], about: Mapping[str, Any]) -> None:
-    """Replaces an earlier run's results, and nothing that the user has put among them."""
-    output_folder.publish(out, results, listed=written(out), delete_others=True)
-    files.write_json(out / RECEIPT, {"format": FORMAT, **about, "files": sorted(results)})
+def publish(out: Path, results: Mapping[str, bytes | Path], metadata: Mapping[str, Any]) -> None:
+    """Replaces an earlier run's results, and nothing that the user has put among them.
+
+    Args:
+        out: The output folder.
+        results: The content of each file, or the file to copy, by its path from `out`.
+        metadata: Further entries of `localize.json`.
+    """
+    output_folder.publish(out, results, listed=claim_folder(out), delete_others=True)
+    files.write_json(out / MANIFEST, {"format": FORMAT, **metadata, "files": sorted(results)})
 
 
 def model_files(models: Sequence[Path]) -> dict[str, Path]:
-    each = enumerate(models)
+    """Returns the files of COLMAP's `models`, by their paths in the output folder."""
     return {
         f"{MODELS}/{n}/{file.name}": file
-        for n, folder in each
+        for n, folder in enumerate(models)
         for file in files.list_folder(folder)
     }
 
 
 def chain_motions(motions: Sequence[Motion], count: int) -> rigid.Pose:
-    """`world_from_cam`. Each trajectory starts at the origin."""
+    """Chains `motions` into the `world_from_cam` of `count` frames.
+
+    Each sequence starts at the origin.
+    """
     poses = np.tile(np.eye(4), (count, 1, 1))
     for motion in motions:
         poses[motion.pair[1]] = poses[motion.pair[0]] @ np.linalg.inv(motion.second_from_first)
     return poses
 
 
-def _true_positions(scene: Scene, poses: rigid.Pose, scale: float) -> np.ndarray:
-    """In our frame and unit: each trajectory is laid on ours at its first known pose."""
-    positions, ours_from_theirs = np.full((len(poses), 3), np.nan), {}
+def _ground_truth_positions(scene: Scene, poses: rigid.Pose, scale: float) -> np.ndarray:
+    """Returns the ground-truth camera centres in the frame and unit of the estimated `poses`.
+
+    Each sequence is aligned at its first known pose. An unknown centre is NaN.
+    """
+    positions, anchors = np.full((len(poses), 3), np.nan), {}
     for n, view in enumerate(scene.views):
-        if view.cam_from_world is not None:
-            if (name := view.sequence) not in ours_from_theirs:
-                ours_from_theirs[name] = poses[n], view.cam_from_world
-                positions[max(0, n - 1)] = np.nan  # No line from the end of the one before.
-            ours, theirs = ours_from_theirs[name]
-            positions[n] = ours[:3] @ [
-                *(theirs @ np.linalg.inv(view.cam_from_world))[:3, 3] / scale,
-                1,
-            ]
+        if view.cam_from_world is None:
+            continue
+        if view.sequence not in anchors:
+            anchors[view.sequence] = poses[n], view.cam_from_world
+            positions[max(0, n - 1)] = np.nan  # This breaks the line from the previous sequence.
+        estimated_from_anchor, anchor_from_world = anchors[view.sequence]
+        in_anchor = (anchor_from_world @ np.linalg.inv(view.cam_from_world))[:3, 3] / scale
+        positions[n] = estimated_from_anchor[:3] @ [*in_anchor, 1]
     return positions
 
 
@@ -87,58 +91,77 @@ def motion_files(
     metric: bool,
     errors: MotionErrors | None,
 ) -> dict[str, bytes]:
+    """Returns the contents of the motions' table, the trajectory and their plots, by file name.
+
+    Args:
+        scene: The frames. If they came from the challenge's CSV, a submission is included.
+        motions: The scaled motions, in order.
+        first: The first frame as it was matched, which tells which way is down.
+        metric: Whether the translations are in metres.
+        errors: The errors against ground truth, if there is any.
+    """
     views, rows = scene.views, []
     for motion in motions:
         matrix = motion.second_from_first
         quaternion = Rotation.from_matrix(matrix[:3, :3]).as_quat(canonical=True, scalar_first=True)
+        # Adding 0 turns -0.0 into 0.0.
         numbers = (np.concatenate([quaternion, matrix[:3, 3]]).round(9) + 0.0).tolist()
         names = (tables.escape_formula(views[n].name) for n in motion.pair)
         rows.append([*names, *numbers, motion.source, motion.inliers])
     poses = chain_motions(motions, len(views))
     unit = "metres" if metric else "median steps (no scale)"
     times = [view.index if view.time is None else view.time for view in views]
-    truth = _true_positions(scene, poses, errors.scale) if errors else None
+    ground_truth = _ground_truth_positions(scene, poses, errors.scale) if errors else None
     down = np.linalg.inv(first.from_stored)[:, 1]
-    made = {
+    contents = {
         MOTIONS: tables.encode_csv([_COLUMNS.split(","), *rows]),
         TUM: trajectories.encode_tum(times, poses, f"Lengths are in {unit}").encode(),
-        PLOT: plots.trajectory(poses, motions, truth, down, unit),
+        PLOT: plots.plot_trajectory(poses, motions, ground_truth, down, unit),
     }
     if scene.table:
         entries, positions = zip(*scene.table, strict=True)
-        made[SUBMISSION] = trajectories.encode_submission(entries, poses[list(positions)])
-    return made | ({ERRORS: plots.errors(motions, errors)} if errors else {})
+        contents[SUBMISSION] = trajectories.encode_submission(entries, poses[list(positions)])
+    if errors:
+        contents[ERRORS] = plots.plot_errors(motions, errors)
+    return contents
 
 
 def pair_visualizations(
     scene: Scene,
-    pictures: Sequence[MatchImage],
-    graph: Graph,
-    linker: PairMatcher,
+    match_images: Sequence[MatchImage],
+    graph: ViewGraph,
+    pair_matcher: PairMatcher,
     chosen: Sequence[int],
 ) -> dict[str, bytes]:
-    measured = [pair for pair in scene.consecutive() if pair in graph]
-    weakest = min(measured, key=lambda pair: graph[pair].inliers, default=(0, 1))
+    """Returns the visualisations of one pair's matches and warps, by file name.
+
+    Args:
+        scene: The frames.
+        match_images: The frames as they were matched.
+        graph: The view graph.
+        pair_matcher: Matches the pair if the view graph lacks it.
+        chosen: The two frames that the user asked for, whose warps are also drawn if the matcher
+            is dense. Without any, the pair is the consecutive one with the fewest inliers.
+    """
+    verified = [pair for pair in scene.consecutive() if pair in graph]
+    weakest = min(verified, key=lambda pair: graph[pair].inliers, default=(0, 1))
     pair = (min(chosen), max(chosen)) if chosen else weakest
-    (first, second), names = (
-        (pictures[n] for n in pair),
-        [files.printable(scene.views[n].name) for n in pair],
-    )
+    first, second = (match_images[n] for n in pair)
+    names = [files.printable(scene.views[n].name) for n in pair]
     if pair in graph:
         points, remark = graph[pair].points(), ""
     else:
-        link = linker.link(first, second)
-        points, remark = link.points, ", not used"
+        points, remark = pair_matcher.link(first, second).points, ", not used"
     caption = f"{names[0]} and {names[1]}: {len(points)} inliers{remark}"
-    made = {MATCHES: plots.matches(first, second, points, caption)}
-    if chosen and (warper := getattr(linker.matcher, "warper", None)):
-        there, back = warper(first, second)
+    contents = {MATCHES: plots.draw_matches(first, second, points, caption)}
+    if chosen and (warper := getattr(pair_matcher.matcher, "warper", None)):
+        forward, backward = warper(first, second)
         rows = [
-            [first.read(), plots.warped(first, second, there)],
-            [second.read(), plots.warped(second, first, back)],
+            [first.read(), plots.draw_warp(first, second, forward)],
+            [second.read(), plots.draw_warp(second, first, backward)],
         ]
-        sheet = visualization.image_grid(
+        grid = visualization.image_grid(
             rows, [[name, "the other, warped onto it"] for name in names]
         )
-        made[WARP] = images.encode_png(sheet)
-    return made
+        contents[WARP] = images.encode_png(grid)
+    return contents

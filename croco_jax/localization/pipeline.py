@@ -1,4 +1,18 @@
-"""`localize`, stage by stage."""
+"""The `localize` pipeline, from a sequence of frames to the motions between them.
+
+| Stage | Module |
+|---|---|
+| 1. Read and check the frames | `inputs` |
+| 2. Find loop closure candidates, by image retrieval or from the user's list | `view_graph` |
+| 3. Match sequential and loop closure pairs into a view graph | `view_graph`, `matchers` |
+| 4. Self-calibrate the camera, unless its intrinsics are given | `self_calibration` |
+| 5. Reconstruct overlapping windows of frames with COLMAP | `submaps`, `colmap` |
+| 6. Refuse intrinsics that the reconstruction contradicts | `self_calibration` |
+| 7. Join the submaps, then choose and scale each pair's motion | `submaps`, `motions` |
+| 8. Score against any ground truth, and write the results | `motions`, `outputs` |
+
+Stages 2 to 5 cache their results in the output folder, so a second run resumes the first.
+"""
 
 import collections
 import dataclasses
@@ -18,7 +32,6 @@ from croco_jax.errors import InputError
 from croco_jax.geometry.cameras import Lens
 from croco_jax.localization import (
     colmap,
-    inputs,
     matchers,
     motions,
     outputs,
@@ -26,9 +39,9 @@ from croco_jax.localization import (
     submaps,
     view_graph,
 )
-from croco_jax.localization.inputs import LocalizeInputs
+from croco_jax.localization.inputs import LocalizeInputs, prepare_images
 from croco_jax.localization.settings import LocalizeSettings
-from croco_jax.localization.view_graph import Graph, Pair
+from croco_jax.localization.view_graph import ExtraPairs, Pair, ViewGraph
 from croco_jax.matching.matcher import MatchImage
 from croco_jax.matching.two_view import PairMatcher
 from croco_jax.utils import files, host, output_folder
@@ -36,197 +49,265 @@ from croco_jax.utils.stage import Stage
 
 _log = logging.getLogger(__name__)
 
-_FRAMES_COMPARED = 12  # On which doubtful intrinsics are compared with found ones.
+# Suspect intrinsics are compared with a self-calibration on this many frames.
+_FRAMES_TO_RECALIBRATE = 12
 
 
-@dataclasses.dataclass
-class _Run:
-    out: Path
-    scene: Scene
-    pictures: list[MatchImage]
-    settings: LocalizeSettings
-
-    def stage(self, name: str, *inputs: Any) -> Stage:
-        signature = files.digest([croco_jax.__version__, *inputs])
-        return Stage(self.out / outputs.STAGES / name, signature)
-
-    @functools.cached_property
-    def names(self) -> list[str]:
-        """COLMAP's names: paths from the images' folder."""
-        paths = (os.path.relpath(view.files[0], self.scene.root) for view in self.scene.views)
-        return list(map(files.printable, paths))
-
-    @functools.cached_property
-    def how(self) -> colmap.Mapping:
-        settings, first = self.settings, self.pictures[0]
-        return colmap.Mapping(
-            mapper=settings.sfm.mapper or "incremental",
-            seed=settings.seed,
-            noise=settings.verification.threshold / 1.5 * first.shrunk_by,
-            enough=settings.sfm.enough,
-            refine_focal=False,
-            refine_distortion=settings.sfm.refine_distortion
-            and first.lens.origin == "given"
-            and not self.scene.views[0].distortion.terms,
-            images=self.scene.root,
-        )
-
-    def sweep(self, linker: PairMatcher, extra: view_graph.Crops) -> view_graph.SequentialMatcher:
-        settings = self.settings
-        # How many inliers are enough is decided later, so changing that costs no matching.
-        rules = settings.verification.model_dump(include={"threshold", "standstill"})
-        stage = self.stage(
-            "links", matchers.identity(settings), settings.seed, dict(settings.effort), rules
-        )
-        return view_graph.SequentialMatcher(
-            self.pictures,
-            [view.sequence for view in self.scene.views],
-            linker,
-            stage,
-            settings,
-            extra,
-        )
-
-    def _take(self, lenses: Sequence[Lens]) -> None:
-        both = zip(self.pictures, lenses, strict=True)
-        self.pictures = [dataclasses.replace(picture, lens=lens) for picture, lens in both]
-
-    def solve(
-        self, linker: PairMatcher, extra: view_graph.Crops, revisits: Sequence[Pair]
-    ) -> tuple[Graph, list[Path]]:
-        """Matches and reconstructs the frames, and leaves each picture with its final lens."""
-        lenses, how, far = [p.lens for p in self.pictures], self.how, {*revisits, *extra}
-        graph = self.sweep(linker, extra).run(revisits)
-        stage = self.stage("lenses", how.noise, how.enough)
-        if all(lens.calibrated for lens in lenses):
-            models = self.reconstruct(graph, self.sweep(linker, extra), far)
-            if len(set(lenses)) > 1 or not self_calibration.may_be_fisheye(lenses[0], models):
-                return graph, models
-            lens = self_calibration.with_lens_model(lenses[0], graph, self.names, how, stage)
-            if lens == lenses[0]:
-                return graph, models
-            self._take([lens] * len(lenses))
-        else:
-            self._take(self_calibration.self_calibrate(lenses, graph, self.names, how, stage))
-        if any(picture.lens.distortion.fisheye for picture in self.pictures):
-            graph = self.sweep(linker, extra).run(revisits)  # Its rim has passed for outliers.
-        else:
-            graph = view_graph.verify_again(graph, self.pictures, linker)
-        return graph, self.reconstruct(graph, self.sweep(linker, extra), far)
-
-    def reconstruct(
-        self, graph: Graph, sweep: view_graph.SequentialMatcher, far: set[Pair]
-    ) -> list[Path]:
-        if not self.settings.sfm.mapper:
-            return []
-        lenses, how = [picture.lens for picture in self.pictures], self.how
-        if len(set(lenses)) > 1:  # Each was found alone, and their small errors must agree.
-            how = how._replace(refine_focal=True, refine_distortion=True)
-        graph = view_graph.bridge_stops(graph, len(lenses), sweep.edge)
-        stage, size = self.stage("models", how[:-1]), self.settings.sfm.window
-        return submaps.reconstruct_windows(graph, far, self.names, lenses, size, how, stage)
-
-    def check_camera(self, models: Sequence[Path], graph: Graph, linker: PairMatcher) -> None:
-        lenses, names = [p.lens for p in self.pictures], [view.name for view in self.scene.views]
-        check = functools.partial(
-            self_calibration.check_model, lenses=lenses, names=names, how=self.how
-        )
-        with host.thread_pool() as pool:
-            strained = sum(pool.map(check, models))
-        if len(set(lenses)) > 1 or lenses[0].origin != "given" or 2 * strained <= len(models):
-            return
-        frames = self_calibration.most_rotating_frames(
-            graph, list(range(len(lenses))), _FRAMES_COMPARED
-        )
-        guess = Lens.centred(lenses[0].size, None)
-        pictures = [dataclasses.replace(picture, lens=guess) for picture in self.pictures]
-        sweep = dataclasses.replace(self.sweep(linker, {}), pictures=pictures)
-        pairs = [(a, b) for a, b in itertools.combinations(frames, 2) if b - a <= 2]
-        own = {pair: edge for pair in pairs if (edge := sweep.edge(pair))}
-        self_calibration.check_by_self_calibration(lenses[0], own, self.names, self.how)
-
-    def summary(
-        self, found: Sequence[motions.Motion], errors: motions.MotionErrors | None
-    ) -> dict[str, Any]:
-        counts, lens = collections.Counter(motion.source for motion in found), self.pictures[0].lens
-        result: dict[str, Any] = {
-            "pairs": len(found),
-            **{source: counts[source] for source in ("sfm", "essential", "none")},
-            "scale": "metres" if self.settings.step else "unknown",
-            "intrinsics": list(lens.camera),
-            "distortion": list(lens.distortion.terms),
-            "camera_model": lens.to_colmap().model_name,
-        }
-        if errors:
-            result["mean_rotation_rad"] = float(np.nanmean(errors.rotation))
-            result["mean_translation_m"] = float(np.nanmean(errors.translation))
-        if counts["none"]:
-            pair = next(motion.pair for motion in found if motion.source == "none")
-            names = " to ".join(self.scene.views[n].name for n in pair)
-            _log.warning(
-                f"Nothing was measured for {counts['none']} of {len(found)} pairs, such as {names}"
-            )
-        if not self.settings.step:
-            _log.info(
-                "The motions have no scale: their median step is 1. --config.step=METRES gives it"
-                + ". For the errors, they were scaled to the true median step" * bool(errors)
-            )
-        return result
-
-
-def _localize(
-    request: LocalizeInputs, out: Path, settings: LocalizeSettings, explicit: Collection[str]
+def localize(
+    inputs: LocalizeInputs, out: Path, settings: LocalizeSettings, explicit: Collection[str] = ()
 ) -> dict[str, Any]:
-    scene = request.open(out / outputs.FRAMES)
+    """Estimates the motion between each two consecutive frames, and writes the results.
+
+    Args:
+        inputs: The footage, and what the user knows of its camera, times and ground truth.
+        out: The output folder. An earlier run in it is resumed, and its results are replaced.
+        settings: The method.
+        explicit: The config keys that the user has set, which must not be without effect.
+
+    Returns:
+        The result that the command prints.
+    """
+    matchers.require_extras(settings)
+    with output_folder.held(out, outputs.MANIFEST, (outputs.MOTIONS, outputs.STAGES)):
+        return _run_stages(inputs, out, settings, explicit)
+
+
+def _run_stages(
+    inputs: LocalizeInputs, out: Path, settings: LocalizeSettings, explicit: Collection[str]
+) -> dict[str, Any]:
+    # 1. Read and check the frames, and the user's other files.
+    scene = _open_scene(inputs, out, settings, explicit)
+    shown_pair = [scene.names.require(name, "--show") for name in inputs.show or ()]
+    images = prepare_images(scene, settings.picture, inputs.mask)
+    extra_pairs: ExtraPairs = {}
+    if settings.pairs.extra:
+        path = files.local_path(settings.pairs.extra)
+        extra_pairs = view_graph.read_extra_pairs(path, scene.names, images)
+    outputs.claim_folder(out)
+    matcher = matchers.build(settings, _stage(out, "keypoints", matchers.signature(settings)))
+    pair_matcher = PairMatcher(matcher, settings.effort, settings.verification, settings.seed)
+
+    # 2. Find loop closure candidates by image retrieval.
+    retrieved = view_graph.loop_closure_pairs(
+        images, settings.revisits, functools.partial(_stage, out)
+    )
+    sfm = _Sfm(out, scene, settings, images, pair_matcher, retrieved, extra_pairs)
+
+    # 3. Match the sequential pairs and the loop closures into a view graph.
+    graph = sfm.match()
+
+    # 4. Self-calibrate the camera.
+    calibrated = all(lens.calibrated for lens in sfm.lenses)
+    if not calibrated:
+        graph = sfm.self_calibrate(graph)
+
+    # 5. Reconstruct with COLMAP, and once more if given intrinsics prove to be a fisheye's.
+    models = sfm.reconstruct(graph)
+    if calibrated and (fisheye := sfm.detect_fisheye(graph, models)):
+        graph = sfm.update_lenses([fisheye] * len(images), graph)
+        models = sfm.reconstruct(graph)
+
+    # 6. Refuse wrong intrinsics, or a zoom.
+    if settings.check_camera:
+        sfm.check_camera(graph, models)
+
+    # 7. Join the submaps, take each pair's motion from them or from the view graph, and scale.
+    joined = submaps.read_submaps(models, settings.sfm.join)
+    estimated = motions.choose_motions(
+        scene.consecutive(), joined, graph, sfm.images, scene.times, settings
+    )
+    clock = scene.clock if settings.sfm.join else None
+    estimated = motions.scale_motions(estimated, settings.step or 1.0, clock)
+
+    # 8. Score against any ground truth, and write the results.
+    metric = bool(settings.step)
+    ground_truth = [view.cam_from_world for view in scene.views]
+    errors = motions.motion_errors(estimated, ground_truth, rescale=not metric)
+    result = _summarize(scene, estimated, errors, sfm.lenses[0], metric) | {"models": len(models)}
+    contents: dict[str, bytes | Path] = {
+        **outputs.model_files(models),
+        **outputs.pair_visualizations(scene, sfm.images, graph, pair_matcher, shown_pair),
+        **outputs.motion_files(scene, estimated, sfm.images[0], metric, errors),
+    }
+    image_folder = os.path.relpath(scene.root.resolve(), out.resolve())
+    outputs.publish(
+        out, contents, {"images": image_folder, "config": settings.model_dump(), "result": result}
+    )
+    return result | {"file": str(out / outputs.MOTIONS)}
+
+
+def _open_scene(
+    inputs: LocalizeInputs, out: Path, settings: LocalizeSettings, explicit: Collection[str]
+) -> Scene:
+    """Opens the footage, and checks that the output folder and the settings suit it."""
+    scene = inputs.open(out / outputs.FRAMES)
     if out.resolve() == scene.root.resolve():
         raise InputError(f"{out}: holds the frames; choose another folder for the output")
     if settings.max_seconds and scene.times is None:
         if "max_seconds" in explicit:
             raise InputError("max_seconds: would have no effect, since the frames have no --times")
         _log.info("The frames have no times, so no pair is dropped for max_seconds")
-    shown = [scene.names.require(name, "--show") for name in request.show or ()]
-    run = _Run(out, scene, inputs.match_images(scene, settings.picture, request.mask), settings)
-    extra: view_graph.Crops = {}
-    if settings.pairs.extra:
-        extra = view_graph.read_extra_pairs(
-            files.local_path(settings.pairs.extra), scene.names, run.pictures
+    return scene
+
+
+def _stage(out: Path, name: str, *dependencies: Any) -> Stage:
+    """Opens the cache of one stage, which is emptied if its `dependencies` have changed."""
+    signature = files.digest([croco_jax.__version__, *dependencies])
+    return Stage(out / outputs.STAGES / name, signature)
+
+
+@dataclasses.dataclass
+class _Sfm:
+    """Stages 3 to 6, which share the images' lenses and refine them.
+
+    Attributes:
+        images: Each frame as it is matched, with the current estimate of its lens.
+        retrieved: The loop closure candidates from image retrieval.
+        extra_pairs: The loop closures that the user has listed.
+    """
+
+    out: Path
+    scene: Scene
+    settings: LocalizeSettings
+    images: list[MatchImage]
+    pair_matcher: PairMatcher
+    retrieved: Sequence[Pair]
+    extra_pairs: ExtraPairs
+
+    def __post_init__(self) -> None:
+        settings, scene, first = self.settings, self.scene, self.images[0]
+        # COLMAP names an image by its path from the image folder.
+        paths = (os.path.relpath(view.files[0], scene.root) for view in scene.views)
+        self._names = list(map(files.printable, paths))
+        distortion_missing = first.lens.origin == "given" and not scene.views[0].distortion.terms
+        self._options = colmap.MapperOptions(
+            mapper=settings.sfm.mapper or "incremental",
+            seed=settings.seed,
+            noise=settings.verification.threshold / 1.5 * first.shrunk_by,
+            matches_per_pair=settings.sfm.enough,
+            refine_focal=False,
+            refine_distortion=settings.sfm.refine_distortion and distortion_missing,
+            image_folder=scene.root,
         )
-    outputs.written(out)
+        self._lens_stage = _stage(self.out, "lenses", self._options.noise, settings.sfm.enough)
 
-    matcher = matchers.build(settings, run.stage("keypoints", matchers.identity(settings)))
-    linker = PairMatcher(matcher, settings.effort, settings.verification, settings.seed)
-    revisits = view_graph.loop_closure_pairs(run.pictures, settings.revisits, run.stage)
-    graph, models = run.solve(linker, extra, revisits)
-    if settings.check_camera:
-        run.check_camera(models, graph, linker)
-    steps, times = scene.consecutive(), scene.times
-    found = motions.choose_motions(
-        steps, submaps.read_submaps(models, settings.sfm.join), graph, run.pictures, times, settings
-    )
-    found = motions.scale_motions(
-        found, settings.step or 1.0, scene.clock if settings.sfm.join else None
-    )
-    errors = motions.motion_errors(
-        found, [view.cam_from_world for view in scene.views], not settings.step
-    )
+    @property
+    def lenses(self) -> list[Lens]:
+        """The current estimate of each frame's lens."""
+        return [image.lens for image in self.images]
 
-    result = run.summary(found, errors) | {"models": len(models)}
-    made: dict[str, bytes | Path] = {
-        **outputs.model_files(models),
-        **outputs.pair_visualizations(scene, run.pictures, graph, linker, shown),
-        **outputs.motion_files(scene, found, run.pictures[0], bool(settings.step), errors),
-    }
-    images = os.path.relpath(scene.root.resolve(), out.resolve())
-    outputs.publish(
-        out, made, {"images": images, "config": settings.model_dump(), "result": result}
-    )
-    return result | {"file": str(out / outputs.MOTIONS)}
+    def _with_lenses(self, lenses: Sequence[Lens]) -> list[MatchImage]:
+        pairs = zip(self.images, lenses, strict=True)
+        return [dataclasses.replace(image, lens=lens) for image, lens in pairs]
+
+    def _matcher(
+        self, images: Sequence[MatchImage], extra_pairs: ExtraPairs
+    ) -> view_graph.SequentialMatcher:
+        settings = self.settings
+        # The numbers of inliers are checked after the cache, so changing them costs no matching.
+        verification = settings.verification.model_dump(include={"threshold", "standstill"})
+        matcher, rematching = matchers.signature(settings), dict(settings.effort)
+        stage = _stage(self.out, "links", matcher, settings.seed, rematching, verification)
+        sequences = [view.sequence for view in self.scene.views]
+        return view_graph.SequentialMatcher(
+            images, sequences, self.pair_matcher, stage, settings, extra_pairs
+        )
+
+    def match(self) -> ViewGraph:
+        """Returns the view graph of the sequential pairs and the loop closures."""
+        return self._matcher(self.images, self.extra_pairs).match_all(self.retrieved)
+
+    def self_calibrate(self, graph: ViewGraph) -> ViewGraph:
+        """Estimates the lenses that were not given, and returns the view graph for them."""
+        lenses = self_calibration.self_calibrate(
+            self.lenses, graph, self._names, self._options, self._lens_stage
+        )
+        return self.update_lenses(lenses, graph)
+
+    def update_lenses(self, lenses: Sequence[Lens], graph: ViewGraph) -> ViewGraph:
+        """Gives the images new lenses, and returns the view graph as verified with them."""
+        self.images = self._with_lenses(lenses)
+        if any(lens.distortion.fisheye for lens in lenses):
+            return self.match()  # The matches near a fisheye's rim were rejected as outliers.
+        return view_graph.verify_again(graph, self.images, self.pair_matcher)
+
+    def reconstruct(self, graph: ViewGraph) -> list[Path]:
+        """Returns the folders of COLMAP's models, of which there are none without a mapper."""
+        if not self.settings.sfm.mapper:
+            return []
+        lenses, options = self.lenses, self._options
+        if len(set(lenses)) > 1:  # Each was calibrated alone, so they must be refined together.
+            options = options._replace(refine_focal=True, refine_distortion=True)
+        matcher = self._matcher(self.images, self.extra_pairs)
+        graph = view_graph.bridge_stops(graph, len(lenses), matcher.match_pair)
+        loop_closures, window = {*self.retrieved, *self.extra_pairs}, self.settings.sfm.window
+        stage = _stage(self.out, "models", options[:-1])  # The image folder may move.
+        return submaps.reconstruct_windows(
+            graph, loop_closures, self._names, lenses, window, options, stage
+        )
+
+    def detect_fisheye(self, graph: ViewGraph, models: Sequence[Path]) -> Lens | None:
+        """Returns the given lens as a fisheye, if that explains the frames better."""
+        lens = self.lenses[0]
+        if len(set(self.lenses)) > 1 or not self_calibration.may_be_fisheye(lens, models):
+            return None
+        return self_calibration.fit_fisheye(
+            lens, graph, self._names, self._options, self._lens_stage
+        )
+
+    def check_camera(self, graph: ViewGraph, models: Sequence[Path]) -> None:
+        """Raises an `InputError` if the reconstructions show a zoom or contradict the lenses."""
+        lenses, names = self.lenses, [view.name for view in self.scene.views]
+        check = functools.partial(
+            self_calibration.check_model, lenses=lenses, names=names, options=self._options
+        )
+        with host.thread_pool() as pool:
+            suspect = sum(pool.map(check, models))
+        if len(set(lenses)) > 1 or lenses[0].origin != "given" or 2 * suspect <= len(models):
+            return
+        # Wrong intrinsics may have led most models into a local minimum, so a few frames are
+        # matched and reconstructed again without them.
+        frames = self_calibration.most_rotating_frames(
+            graph, list(range(len(lenses))), _FRAMES_TO_RECALIBRATE
+        )
+        guess = Lens.centred(lenses[0].size, None)
+        matcher = self._matcher(self._with_lenses([guess] * len(lenses)), {})
+        pairs = [(a, b) for a, b in itertools.combinations(frames, 2) if b - a <= 2]
+        uncalibrated = {pair: edge for pair in pairs if (edge := matcher.match_pair(pair))}
+        self_calibration.check_by_self_calibration(
+            lenses[0], uncalibrated, self._names, self._options
+        )
 
 
-def localize(
-    request: LocalizeInputs, out: Path, settings: LocalizeSettings, explicit: Collection[str] = ()
+def _summarize(
+    scene: Scene,
+    estimated: Sequence[motions.Motion],
+    errors: motions.MotionErrors | None,
+    lens: Lens,
+    metric: bool,
 ) -> dict[str, Any]:
-    """Writes all results into `out`. `explicit` are the config keys that the user has set."""
-    matchers.require_extras(settings)
-    with output_folder.held(out, outputs.RECEIPT, (outputs.MOTIONS, outputs.STAGES)):
-        return _localize(request, out, settings, explicit)
+    """Returns the command's result, and logs what limits it: unmeasured pairs, or no scale."""
+    counts = collections.Counter(motion.source for motion in estimated)
+    result: dict[str, Any] = {
+        "pairs": len(estimated),
+        **{source: counts[source] for source in ("sfm", "essential", "none")},
+        "scale": "metres" if metric else "unknown",
+        "intrinsics": list(lens.camera),
+        "distortion": list(lens.distortion.terms),
+        "camera_model": lens.to_colmap().model_name,
+    }
+    if errors:
+        result["mean_rotation_rad"] = float(np.nanmean(errors.rotation))
+        result["mean_translation_m"] = float(np.nanmean(errors.translation))
+    if counts["none"]:
+        pair = next(motion.pair for motion in estimated if motion.source == "none")
+        names = " to ".join(scene.views[frame].name for frame in pair)
+        _log.warning(
+            f"Nothing was measured for {counts['none']} of {len(estimated)} pairs, such as {names}"
+        )
+    if not metric:
+        message = "The motions have no scale: their median step is 1. --config.step=METRES gives it"
+        if errors:
+            message += ". For the errors, they were scaled to the true median step"
+        _log.info(message)
+    return result

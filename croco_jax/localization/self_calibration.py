@@ -1,6 +1,8 @@
-"""Refusing footage whose matches contradict its camera: wrong intrinsics, or a zoom.
+"""Self-calibration, and the checks that refuse wrong intrinsics or a zoom.
 
-Finding the focal length and distortion of a lens from the frames that it took.
+Self-calibration reconstructs a few frames from several initial lenses, with the focal length and
+distortion free, and takes the lens of the best reconstruction. The checks repeat the bundle
+adjustment of a finished model with free intrinsics, and see whether those fit clearly better.
 """
 
 import functools
@@ -15,190 +17,185 @@ import scipy.optimize
 from croco_jax.errors import InputError
 from croco_jax.geometry import rigid
 from croco_jax.geometry.cameras import Camera, Distortion, Lens
-from croco_jax.localization import colmap, submaps
-from croco_jax.localization.view_graph import Graph
+from croco_jax.localization import colmap
+from croco_jax.localization.colmap import MapperOptions
+from croco_jax.localization.view_graph import ViewGraph, subgraph
 from croco_jax.matching import two_view
 from croco_jax.utils import files, host
 from croco_jax.utils.stage import Stage
 
 _log = logging.getLogger(__name__)
 
-# How many times smaller another camera's reprojection error must be.
-BETTER, _STRAINED = 1.15, 1.08
-# By how much it must differ, as shares of the focal length and of the image's sides.
-_OTHER_FOCAL, _OTHER_ASPECT, _OTHER_CENTRE, _ZOOM = 0.1, 0.05, 0.06, 0.08
-_HARMLESS_ERROR = 0.5  # Degrees, by which it may turn a reconstruction's cameras.
-_STRETCH = 8  # Frames, over which a zoom is sought.
-_SWITCH = "If you are sure of the camera, add --config.check_camera=False"
+# A lens and the score of its reconstruction, as the numbers that a stage stores: the score, fx, fy,
+# cx, cy, whether it is a fisheye, and four distortion terms.
+_Candidate = list[float]
+_SCORE, _FOCAL, _FISHEYE = 0, 1, 5
+
+_CALIBRATION_FRAMES = 30
+_PAN_MATCHES = 100  # The matches per pair to which a pure rotation is fitted.
+_FISHEYE_MARGIN = 1.03  # A fisheye's score must beat a perspective camera's by this factor.
+# The focal length is ambiguous if those that score equally well differ by more than this fraction.
+_MAX_FOCAL_SPREAD = 0.1
+# That is refused if it may add more than this many degrees to the rotation of a step.
+_MAX_AMBIGUOUS_DEGREES = 0.6
+
+# Other intrinsics fit clearly better, or make the given ones suspect, if their reprojection error
+# is smaller by these factors.
+_CLEARLY_BETTER, _SUSPECT = 1.15, 1.08
+# They must also differ by these fractions of the focal length, aspect ratio or image side,
+_FOCAL_TOLERANCE, _ASPECT_TOLERANCE, _PRINCIPAL_POINT_TOLERANCE = 0.1, 0.05, 0.06
+# and rotate a camera of the reconstruction by more than this many degrees.
+_ROTATION_TOLERANCE = 0.5
+# A zoom changes the focal length by this fraction, within this many frames.
+_ZOOM_TOLERANCE, _ZOOM_FRAMES = 0.08, 8
+_HOW_TO_SKIP = "If you are sure of the camera, add --config.check_camera=False"
 
 
-def _differences(given: Lens, found: Lens) -> list[str]:
-    (fx, fy, *centre), other = given.camera, found.camera
-    differences = []
-    if abs(np.log(other.fy / other.fx * fx / fy)) > _OTHER_ASPECT:
-        differences.append(f"pixels that are not square, with fy / fx = {other.fy / other.fx:.2f}")
-    if abs(np.log(other.fx / fx)) > _OTHER_FOCAL:
-        differences.append(f"a focal length of about {other.fx:.0f} pixels")
-    if np.abs(np.subtract(other[2:], centre) / given.size[::-1]).max() > _OTHER_CENTRE:
-        differences.append(f"a centre near ({other.cx:.0f}, {other.cy:.0f})")
-    return differences
+def self_calibrate(
+    lenses: Sequence[Lens],
+    graph: ViewGraph,
+    names: Sequence[str],
+    options: MapperOptions,
+    stage: Stage,
+) -> list[Lens]:
+    """Returns each frame's lens, with the focal length and distortion of unknown ones estimated.
 
+    Args:
+        lenses: The initial lens of each frame. Frames with equal ones are calibrated together. A
+            lens that is calibrated already, or cannot be refined, keeps its values.
+        graph: The view graph of the whole sequence.
+        names: The path of each frame, from `options.image_folder`.
+        options: The options of COLMAP.
+        stage: Caches the candidates for each lens.
 
-def _contradiction(lens: Lens, differences: Sequence[str], where: str) -> InputError:
-    shown = ",".join(f"{value:.5g}" for value in lens.camera)
-    if lens.origin == "given":
-        advice = "Correct the intrinsics, or leave them out"
-    else:
-        advice = "They were found from other frames. Does it zoom? If not, give --intrinsics"
-    if lens.origin == "given" and lens.camera.fx < 0.25 * lens.size[1]:
-        differences = ["a much longer focal length; it must be in pixels, not in millimetres"]
-    return InputError(
-        f"The intrinsics {shown} contradict {where}, which show {' and '.join(differences)}. "
-        f"{advice}. {_SWITCH}"
-    )
-
-
-def _degrees_apart(one: colmap.Refit, other: colmap.Refit) -> float:
-    """Returns the largest difference between the cameras' rotations, from the first camera on."""
-    a, b = (rigid.pose(r.rotations @ r.rotations[0].T, np.zeros(3)) for r in (one, other))
-    return float(rigid.distance_and_angle(a, b)[1].max())
-
-
-def _zoom(shared: colmap.Refit, each: colmap.Refit, names: Sequence[str]) -> InputError | None:
-    both = zip(each.lenses, shared.lenses, strict=True)
-    factors = np.log([own.camera.fx / common.camera.fx for own, common in both])
-    length = min(_STRETCH, len(factors))
-    for start in range(len(factors) - length + 1):
-        some = slice(start, start + length)
-        better = BETTER * each.errors[some].mean() < shared.errors[some].mean()
-        if better and np.ptp(factors[some]) > _ZOOM:
-            step = start + int(np.abs(np.diff(factors[some])).argmax())
-            focals = [lens.camera.fx for lens in each.lenses]
-            return InputError(
-                f"The camera zooms: its focal length varies from {min(focals):.0f} to "
-                f"{max(focals):.0f} pixels, as between {names[each.frames[step]]} and "
-                f"{names[each.frames[step + 1]]}, which would be taken for motion. Choose a "
-                f"stretch without a zoom, with --frames. {_SWITCH}"
-            )
-    return None
-
-
-def check_model(
-    folder: Path, lenses: Sequence[Lens], names: Sequence[str], how: colmap.Mapping
-) -> bool:
-    """Refuses a reconstruction that another camera explains clearly better.
-
-    Returns whether it is strained: others fit somewhat better, as when wrong intrinsics have led
-    it into a false minimum.
+    Raises:
+        InputError: If a focal length is so ambiguous that rotations would be wrong.
     """
-    model = pycolmap.Reconstruction(folder)
-    kinds: tuple[colmap.Free, ...] = ("nothing", "focal", "all", "each")
-    found = [refit for kind in kinds if (refit := colmap.refit(model, how, kind))]
-    if not found or len(found[0].frames) < 4:
-        return False
-    given, focal, freest, each = found
-    lens = lenses[given.frames[0]]
-    where = f"the frames {names[given.frames[0]]} to {names[given.frames[-1]]}"
-    # A model that is bent by wrong intrinsics lets every frame's focal length wander too.
-    if each.error < 1.05 * freest.error and (zoom := _zoom(focal, each, names)):
-        raise zoom
-    best = freest if 1.05 * freest.error < focal.error else focal
-    strained = given.error > _STRAINED * min(refit.error for refit in found)
-    if len(set(lenses)) > 1 or given.error < BETTER * best.error:
-        return strained
-    differences = _differences(lens, best.lenses[0])
-    if not differences and any(lens.distortion.terms) and 2 * best.error < given.error:
-        differences = ["another distortion (a fisheye's terms need --fisheye)"]
-    if differences and _degrees_apart(given, best) > _HARMLESS_ERROR:
-        raise _contradiction(lens, differences, where)
-    return strained
+    options = options._replace(mapper="incremental", refine_focal=True, refine_distortion=True)
+    frames_of_lens: dict[Lens, list[int]] = {}
+    for frame, lens in enumerate(lenses):
+        frames_of_lens.setdefault(lens, []).append(frame)
+    refined = {}
+    for lens, frames in frames_of_lens.items():
+        if not lens.calibrated:
+            stretch = subgraph(graph, set(most_rotating_frames(graph, frames)))
+            refined[lens] = _calibrate_lens(lens, stretch, names, options, stage)
+    return [refined.get(lens, lens) for lens in lenses]
 
 
-def check_scores(lens: Lens, score: float, other: Lens, other_score: float) -> None:
-    """Refuses given intrinsics if a lens found without them reconstructs clearly better."""
-    other = other._replace(camera=other.camera._replace(cx=lens.camera.cx, cy=lens.camera.cy))
-    if other_score > BETTER * score and (differences := _differences(lens, other)):
-        raise _contradiction(lens, differences, "the frames")
+def most_rotating_frames(
+    graph: ViewGraph, frames: list[int], count: int = _CALIBRATION_FRAMES
+) -> list[int]:
+    """Returns the run of `count` of the `frames` over which the camera rotates most.
 
-
-_FRAMES, _POINTS = 30, 100
-_FISHEYE_MARGIN = 1.03  # By which its score must beat a perspective camera's.
-_AGREEMENT = 0.1
-_HARMLESS = 0.6  # Degrees, that a doubtful focal length may add to a step's rotation.
-
-
-def most_rotating_frames(graph: Graph, frames: list[int], count: int = _FRAMES) -> list[int]:
-    """A straight drive does not show the focal length."""
+    A straight drive does not constrain the focal length.
+    """
     edges = [graph.get((frame - 1, frame)) for frame in frames]
-    turns = [
+    # The constant prefers frames that matched to those that did not.
+    degrees = [
         rigid.distance_and_angle(np.eye(4), edge.second_from_first)[1] + 0.1 if edge else 0
         for edge in edges
     ]
-    start = np.convolve(turns, np.ones(min(count, len(frames))), "valid").argmax()
+    start = np.convolve(degrees, np.ones(min(count, len(frames))), "valid").argmax()
     return frames[start : start + count]
 
 
-def _misfit(a: np.ndarray, b: np.ndarray) -> float:
-    """The median angle that the best rotation leaves between rays, of which a few may be wrong."""
-    apart = np.zeros(len(a))
-    for _ in range(3):
-        near = apart <= np.percentile(apart, 80)
-        apart = np.linalg.norm(a @ two_view.best_rotations(a[near], b[near]).T - b, axis=-1)
-    return float(np.median(apart))
+def _calibrate_lens(
+    lens: Lens, graph: ViewGraph, names: Sequence[str], options: MapperOptions, stage: Stage
+) -> Lens:
+    """Returns the best of the lenses that result from several initial guesses for one camera."""
 
+    def find_candidates() -> np.ndarray:
+        if panning := _calibrate_from_rotation(graph, lens, options.noise):
+            return np.array([_to_candidate(1, panning)])
+        with host.thread_pool() as pool:
+            refine = functools.partial(_reconstruct_with, graph, names, options)
+            return np.array(list(pool.map(refine, _initial_lenses(lens))))
 
-def _zoomed(lens: Lens, factor: float) -> Lens:
-    fx, fy, *centre = lens.camera
-    return lens._replace(camera=Camera(fx * factor, fy * factor, *centre))
+    candidates = stage.array(_cache_key(lens, graph), find_candidates)
+    fisheye = candidates[:, _FISHEYE] > 0.5
+    scores = candidates[:, _SCORE] / np.where(fisheye, _FISHEYE_MARGIN, 1)
+    near_best = scores >= 0.98 * scores.max()
+    focals = candidates[near_best & (fisheye == fisheye[scores.argmax()]), _FOCAL]
+    # Where the images cannot decide, the candidate that started from EXIF's focal length stands.
+    trust_exif = lens.origin == "exif" and near_best[0]
+    best = _to_lens(candidates[0 if trust_exif else scores.argmax()].tolist(), lens.size)
 
-
-def _of_a_pan(graph: Graph, lens: Lens, noise: float) -> Lens | None:
-    """Returns the lens if turning alone explains the matches, where COLMAP invents a baseline."""
-    pairs = [edge.points()[:_POINTS] for edge in graph.values() if not edge.still]
-
-    def lens_of(guess: np.ndarray) -> Lens:
-        distortion = lens.distortion._replace(terms=(float(guess[1]) / 4,))
-        return _zoomed(lens, float(np.exp(guess[0])))._replace(distortion=distortion)
-
-    def errors(guess: np.ndarray) -> list[float]:
-        tried = lens_of(guess)
-        both = (
-            [two_view.rays(np.nan_to_num(tried.undistort(xy))) for xy in np.split(p, 2, axis=1)]
-            for p in pairs
+    subject = f"The focal length of the {lens.size[1]}x{lens.size[0]} images"
+    spread = 0 if trust_exif else np.ptp(focals) / np.mean(focals)
+    steps = [edge.second_from_first for (a, b), edge in graph.items() if b == a + 1]
+    degrees = rigid.distance_and_angle(np.eye(4), np.array(steps))[1].max() if steps else 0
+    if spread > _MAX_FOCAL_SPREAD and spread / 2 * degrees > _MAX_AMBIGUOUS_DEGREES:
+        cause = f"is poorly determined: {focals.min():.0f} fits as well as {focals.max():.0f}"
+        raise InputError(
+            f"{subject} {cause if scores.any() else 'could not be found'}, so rotations of up to "
+            f"{degrees:.0f} degrees would be wrong. Give --intrinsics or, if the lens is zoomed on "
+            "the way, choose a stretch without that"
         )
-        return [tried.camera.fx * _misfit(a, b) for a, b in both]
+    if not scores.any():
+        return lens._replace(origin="kept")
 
-    if not pairs:
-        return None
-    options = {"initial_simplex": [[0, 0], [0.3, 0], [0, 0.2]], "xatol": 1e-3, "maxfev": 150}
-    best = scipy.optimize.minimize(
-        lambda guess: np.mean(errors(guess)),
-        [0, 0],
-        method="Nelder-Mead",
-        bounds=[(-1.5, 2.5), (-2, 2)],
-        options=options,
-    ).x
-    if np.percentile(errors(best), 90) > 0.6 * noise:
-        return None
-    return lens_of(best)
+    model = "a fisheye with" if best.distortion.fisheye else "with"
+    message = f"{subject} is taken as {best.camera.fx:.1f} pixels, {model} k1 = "
+    message += f"{best.distortion.terms[0]:.3f}"
+    if (aspect := best.camera.fy / best.camera.fx) != 1:
+        message += f" and fy / fx = {aspect:.3f}"
+    _log.info(message)
+    if spread > _MAX_FOCAL_SPREAD:
+        _log.info(
+            "Others fit as well, but the camera rotates so little that its motions hardly differ"
+        )
+    return best
 
 
-def _row(score: float, lens: Lens) -> list[float]:
-    """Returns a result as the numbers that a stage keeps."""
+def _cache_key(lens: Lens, graph: ViewGraph) -> str:
+    return files.digest([lens, [edge.key for edge in graph.values()]])
+
+
+def _to_candidate(score: float, lens: Lens) -> _Candidate:
     terms = [*lens.distortion.terms, 0, 0, 0, 0][:4]
     return [score, *lens.camera, lens.distortion.fisheye, *terms]
 
 
-def _lens_of(row: Sequence[float], size: tuple[int, int]) -> Lens:
-    terms = tuple(row[6:] if any(row[7:]) else row[6:7])
-    return Lens(Camera(*row[1:5]), size, Distortion(terms, row[5] > 0.5), "refined")
+def _to_lens(candidate: _Candidate, size: tuple[int, int]) -> Lens:
+    _, fx, fy, cx, cy, fisheye, k1, *other_terms = candidate
+    terms = (k1, *other_terms) if any(other_terms) else (k1,)
+    return Lens(Camera(fx, fy, cx, cy), size, Distortion(terms, fisheye > 0.5), "refined")
 
 
-def _attempt(
-    graph: Graph, names: Sequence[str], how: colmap.Mapping, start: Lens, find_aspect: bool = True
-) -> list[float]:
-    """Reconstructs from one starting lens. The score is 0 if that fails."""
-    models = colmap.reconstruct(graph, names, [start] * len(names), how)
+def _zoomed(lens: Lens, factor: float) -> Lens:
+    return lens._replace(camera=lens.camera.zoomed(factor))
+
+
+def _initial_lenses(lens: Lens) -> list[Lens]:
+    """Returns the lenses from which self-calibration starts. One from EXIF comes first."""
+    side_over_focal = max(lens.size) / lens.camera.fx
+    fisheye = _zoomed(lens, 0.5 * side_over_focal)._replace(distortion=Distortion((), fisheye=True))
+    if lens.distortion.fisheye:
+        return [fisheye, _zoomed(fisheye, 0.6), _zoomed(fisheye, 1.6)]
+    if lens.origin == "guessed":
+        return [*(_zoomed(lens, factor) for factor in (0.6, 1.0, 1.7)), fisheye]
+    initial = [lens]
+    # EXIF's focal length may be left over from before a resize, so a very different guess competes.
+    if abs(np.log(0.8 * side_over_focal)) > 0.4:
+        initial.append(_zoomed(lens, 0.8 * side_over_focal))
+    if side_over_focal > 1.6:
+        initial.append(fisheye)
+    return initial
+
+
+def _reconstruct_with(
+    graph: ViewGraph,
+    names: Sequence[str],
+    options: MapperOptions,
+    initial: Lens,
+    find_aspect: bool = True,
+) -> _Candidate:
+    """Reconstructs from an `initial` lens, and returns the refined one. A failure scores 0.
+
+    With `find_aspect`, it starts again from another pixel aspect ratio if that fits clearly better.
+    """
+    models = colmap.reconstruct(graph, names, [initial] * len(names), options)
     models = [
         model
         for model in models
@@ -206,128 +203,208 @@ def _attempt(
         and not model.camera(1).has_bogus_params(0.15, 10, 1)
     ]
     if not models:
-        return _row(0, start)
-    fits = [colmap.fit(model, how) for model in models]
-    found = [_row(0, Lens.from_colmap(model.camera(1)))[1:] for model in models]
-    row = [sum(fits), *np.average(found, axis=0, weights=fits)]
-    if find_aspect:
-        square, oblong = (colmap.refit(models[0], how, free) for free in ("focal", "aspect"))
-        if square and oblong and BETTER * oblong.error < square.error:
-            lens = oblong.lenses[0]
-            if abs(lens.camera.fy / lens.camera.fx * start.camera.fx / start.camera.fy - 1) > 0.04:
-                again = lens._replace(distortion=start.distortion)
-                return max(row, _attempt(graph, names, how, again, find_aspect=False))
-    return row
+        return _to_candidate(0, initial)
+    scores = [colmap.score(model, options) for model in models]
+    parameters = [_to_candidate(0, Lens.from_colmap(model.camera(1)))[1:] for model in models]
+    candidate = [sum(scores), *np.average(parameters, axis=0, weights=scores)]
+    if not find_aspect:
+        return candidate
+    fixed, free = (colmap.refit(models[0], options, kind) for kind in ("focal", "aspect"))
+    if fixed and free and _CLEARLY_BETTER * free.error < fixed.error:
+        lens = free.lenses[0]
+        if abs(lens.camera.fy / lens.camera.fx * initial.camera.fx / initial.camera.fy - 1) > 0.04:
+            restart = lens._replace(distortion=initial.distortion)
+            other = _reconstruct_with(graph, names, options, restart, find_aspect=False)
+            return max(candidate, other)
+    return candidate
 
 
-def _starts(lens: Lens) -> list[Lens]:
-    """EXIF's focal length may be left over from before a resize, so a guess rivals it."""
-    longest = max(lens.size) / lens.camera.fx
-    fisheye = _zoomed(lens, 0.5 * longest)._replace(distortion=Distortion((), fisheye=True))
-    if lens.distortion.fisheye:
-        return [fisheye, _zoomed(fisheye, 0.6), _zoomed(fisheye, 1.6)]
-    if lens.origin == "guessed":
-        return [*(_zoomed(lens, factor) for factor in (0.6, 1.0, 1.7)), fisheye]
-    guesses = [_zoomed(lens, 0.8 * longest)] if abs(np.log(0.8 * longest)) > 0.4 else []
-    return [lens, *guesses, *([fisheye] if longest > 1.6 else [])]
+def _calibrate_from_rotation(graph: ViewGraph, lens: Lens, noise: float) -> Lens | None:
+    """Returns the lens with which pure rotations explain the matches, or None if there is none.
+
+    For such a panning camera, COLMAP would invent a baseline.
+    """
+    pairs = [edge.points()[:_PAN_MATCHES] for edge in graph.values() if not edge.stationary]
+    if not pairs:
+        return None
+
+    def lens_of(parameters: np.ndarray) -> Lens:
+        """Takes the logarithm of a factor on the focal length, and four times k1."""
+        distortion = lens.distortion._replace(terms=(float(parameters[1]) / 4,))
+        return _zoomed(lens, float(np.exp(parameters[0])))._replace(distortion=distortion)
+
+    def pixel_errors(parameters: np.ndarray) -> list[float]:
+        trial, errors = lens_of(parameters), []
+        for points in pairs:
+            a, b = (np.nan_to_num(trial.undistort(xy)) for xy in np.split(points, 2, axis=1))
+            errors.append(trial.camera.fx * _rotation_residual(two_view.rays(a), two_view.rays(b)))
+        return errors
+
+    best = scipy.optimize.minimize(
+        lambda parameters: np.mean(pixel_errors(parameters)),
+        [0, 0],
+        method="Nelder-Mead",
+        bounds=[(-1.5, 2.5), (-2, 2)],
+        options={"initial_simplex": [[0, 0], [0.3, 0], [0, 0.2]], "xatol": 1e-3, "maxfev": 150},
+    ).x
+    if np.percentile(pixel_errors(best), 90) > 0.6 * noise:
+        return None
+    return lens_of(best)
 
 
-def _refined(
-    lens: Lens, graph: Graph, names: Sequence[str], how: colmap.Mapping, stage: Stage
-) -> Lens:
-    def attempts() -> np.ndarray:
-        if pan := _of_a_pan(graph, lens, how.noise):
-            return np.array([_row(1, pan)])
-        with host.thread_pool() as pool:
-            attempt = functools.partial(_attempt, graph, names, how)
-            return np.array(list(pool.map(attempt, _starts(lens))))
-
-    results = stage.array(files.digest([lens, [edge.key for edge in graph.values()]]), attempts)
-    fisheye = results[:, 5] > 0.5
-    scores = results[:, 0] / np.where(fisheye, _FISHEYE_MARGIN, 1)
-    rivals = results[(scores >= 0.98 * scores.max()) & (fisheye == fisheye[scores.argmax()]), 1]
-    # Where the images cannot tell, EXIF's focal length stands.
-    trusted = lens.origin == "exif" and scores[0] >= 0.98 * scores.max()
-    best = _lens_of(results[0 if trusted else scores.argmax()].tolist(), lens.size)
-    about = f"The focal length of the {lens.size[1]}x{lens.size[0]} images"
-    doubt = 0 if trusted else np.ptp(rivals) / np.mean(rivals) / 2
-    steps = [edge.second_from_first for (a, b), edge in graph.items() if b == a + 1]
-    turn = rigid.distance_and_angle(np.eye(4), np.array(steps))[1].max() if steps else 0
-    if 2 * doubt > _AGREEMENT and doubt * turn > _HARMLESS:
-        cause = f"is poorly determined: {rivals.min():.0f} fits as well as {rivals.max():.0f}"
-        raise InputError(
-            f"{about} {cause if scores.any() else 'could not be found'}, so rotations of up to "
-            f"{turn:.0f} degrees would be wrong. Give --intrinsics or, if the lens is zoomed on "
-            "the way, choose a stretch without that"
-        )
-    if not scores.any():
-        return lens._replace(origin="kept")
-    model = "a fisheye with" if best.distortion.fisheye else "with"
-    aspect = best.camera.fy / best.camera.fx
-    _log.info(
-        f"{about} is taken as {best.camera.fx:.1f} pixels, {model} k1 = "
-        f"{best.distortion.terms[0]:.3f}" + (f" and fy / fx = {aspect:.3f}" if aspect != 1 else "")
-    )
-    if 2 * doubt > _AGREEMENT:
-        _log.info(
-            "Others fit as well, but the camera turns so little that its motions hardly differ"
-        )
-    return best
+def _rotation_residual(a: two_view.Rays, b: two_view.Rays) -> float:
+    """Returns the median angle that a robustly fitted rotation leaves between matched rays."""
+    angles = np.zeros(len(a))
+    for _ in range(3):
+        inliers = angles <= np.percentile(angles, 80)
+        angles = np.linalg.norm(a @ two_view.best_rotations(a[inliers], b[inliers]).T - b, axis=-1)
+    return float(np.median(angles))
 
 
 def may_be_fisheye(lens: Lens, models: Sequence[Path]) -> bool:
-    """Tells whether a wide lens of unknown distortion gave no model, or a barrel-shaped one."""
-    corner = np.square(np.divide(lens.size[::-1], lens.camera[:2]) / 2).sum()
-    if lens.distortion != Distortion() or corner < 0.5:
+    """Tells whether a wide `lens` of unknown distortion gave no `models`, or barrel distortion."""
+    corner_radius_squared = np.square(np.divide(lens.size[::-1], lens.camera[:2]) / 2).sum()
+    if lens.distortion != Distortion() or corner_radius_squared < 0.5:
         return False
-    found = (Lens.from_colmap(pycolmap.Reconstruction(folder).camera(1)) for folder in models[:3])
-    return not models or any(one.distortion.terms[0] * corner < -0.04 for one in found)
+    if not models:
+        return True
+    refined = (Lens.from_colmap(pycolmap.Reconstruction(folder).camera(1)) for folder in models[:3])
+    return any(other.distortion.terms[0] * corner_radius_squared < -0.04 for other in refined)
 
 
-def with_lens_model(
-    lens: Lens, graph: Graph, names: Sequence[str], how: colmap.Mapping, stage: Stage
-) -> Lens:
-    """Returns given intrinsics as a fisheye's, if that explains the frames better."""
-    graph = submaps.subgraph(graph, set(most_rotating_frames(graph, list(range(len(names))))))
-    how = how._replace(mapper="incremental", refine_distortion=True)
+def fit_fisheye(
+    lens: Lens, graph: ViewGraph, names: Sequence[str], options: MapperOptions, stage: Stage
+) -> Lens | None:
+    """Returns the given `lens` as a fisheye if that reconstructs better, and otherwise None.
 
-    def attempts() -> np.ndarray:
-        starts = lens, lens._replace(distortion=Distortion((), fisheye=True))
-        return np.array([_attempt(graph, names, how, one, find_aspect=False) for one in starts])
+    The other arguments are those of `self_calibrate`.
+    """
+    graph = subgraph(graph, set(most_rotating_frames(graph, list(range(len(names))))))
+    options = options._replace(mapper="incremental", refine_distortion=True)
 
-    results = stage.array(files.digest([lens, [edge.key for edge in graph.values()]]), attempts)
-    if results[-1, 0] <= _FISHEYE_MARGIN * results[0, 0]:
-        return lens
+    def find_candidates() -> np.ndarray:
+        refine = functools.partial(_reconstruct_with, graph, names, options, find_aspect=False)
+        as_fisheye = lens._replace(distortion=Distortion((), fisheye=True))
+        return np.array([refine(lens), refine(as_fisheye)])
+
+    perspective, fisheye = stage.array(_cache_key(lens, graph), find_candidates)
+    if fisheye[_SCORE] <= _FISHEYE_MARGIN * perspective[_SCORE]:
+        return None
     _log.info("The matches show a fisheye lens, so that model is used")
-    return lens._replace(distortion=_lens_of(results[-1].tolist(), lens.size).distortion)
+    return lens._replace(distortion=_to_lens(fisheye.tolist(), lens.size).distortion)
+
+
+def check_model(
+    folder: Path, lenses: Sequence[Lens], names: Sequence[str], options: MapperOptions
+) -> bool:
+    """Refuses a reconstruction that a zoom or other intrinsics explain clearly better.
+
+    Args:
+        folder: The folder of a COLMAP model. One of fewer than four frames is not checked.
+        lenses: The lens of every frame of the sequence.
+        names: The name of every frame, for the message.
+        options: The options with which the model was made.
+
+    Returns:
+        Whether the model is suspect: other intrinsics fit somewhat better, as they do when wrong
+        ones have led it into a local minimum.
+    """
+    model = pycolmap.Reconstruction(folder)
+    kinds: tuple[colmap.FreeIntrinsics, ...] = ("nothing", "focal", "all", "focal_per_frame")
+    refits = [refit for kind in kinds if (refit := colmap.refit(model, options, kind))]
+    if not refits or len(refits[0].frames) < 4:
+        return False
+    fixed, free_focal, free_all, per_frame = refits
+    # A model that wrong intrinsics have bent also lets the focal length wander from frame to frame.
+    if per_frame.error < 1.05 * free_all.error:
+        _check_zoom(free_focal, per_frame, names)
+    best = free_all if 1.05 * free_all.error < free_focal.error else free_focal
+    suspect = fixed.error > _SUSPECT * min(refit.error for refit in refits)
+    if len(set(lenses)) > 1 or fixed.error < _CLEARLY_BETTER * best.error:
+        return suspect
+    lens = lenses[fixed.frames[0]]
+    differences = _describe_differences(lens, best.lenses[0])
+    if not differences and any(lens.distortion.terms) and 2 * best.error < fixed.error:
+        differences = ["another distortion (a fisheye's terms need --fisheye)"]
+    if differences and _largest_rotation_difference(fixed, best) > _ROTATION_TOLERANCE:
+        where = f"the frames {names[fixed.frames[0]]} to {names[fixed.frames[-1]]}"
+        raise _contradiction(lens, differences, where)
+    return suspect
 
 
 def check_by_self_calibration(
-    lens: Lens, graph: Graph, names: Sequence[str], how: colmap.Mapping
+    lens: Lens, graph: ViewGraph, names: Sequence[str], options: MapperOptions
 ) -> None:
-    """Compares given intrinsics with those that are found, on matches verified without either."""
-    how = how._replace(mapper="incremental")
-    free = how._replace(refine_focal=True, refine_distortion=True)
-    given = _attempt(graph, names, how, lens, find_aspect=False)
+    """Refuses given intrinsics if a self-calibrated lens reconstructs clearly better.
+
+    Args:
+        lens: The given lens.
+        graph: A few frames, whose matches were verified without a calibration.
+        names: The path of every frame of the sequence, from `options.image_folder`.
+        options: The options of COLMAP.
+    """
+    options = options._replace(mapper="incremental")
+    given = _reconstruct_with(graph, names, options, lens, find_aspect=False)
+    free = options._replace(refine_focal=True, refine_distortion=True)
     with host.thread_pool() as pool:
-        starts = _starts(Lens.centred(lens.size, None))
-        best = max(pool.map(functools.partial(_attempt, graph, names, free), starts))
-    check_scores(lens, given[0], _lens_of(best, lens.size), best[0])
+        initial = _initial_lenses(Lens.centred(lens.size, None))
+        best = max(pool.map(functools.partial(_reconstruct_with, graph, names, free), initial))
+    # Self-calibration does not estimate the principal point, so that is not compared.
+    other = _to_lens(best, lens.size)
+    other = other._replace(camera=other.camera._replace(cx=lens.camera.cx, cy=lens.camera.cy))
+    better = best[_SCORE] > _CLEARLY_BETTER * given[_SCORE]
+    if better and (differences := _describe_differences(lens, other)):
+        raise _contradiction(lens, differences, "the frames")
 
 
-def self_calibrate(
-    lenses: Sequence[Lens], graph: Graph, names: Sequence[str], how: colmap.Mapping, stage: Stage
-) -> list[Lens]:
-    """Each frame's lens. One that cannot be refined is kept as it is."""
-    how = how._replace(mapper="incremental", refine_focal=True, refine_distortion=True)
-    frames: dict[Lens, list[int]] = {}
-    for frame, lens in enumerate(lenses):
-        frames.setdefault(lens, []).append(frame)
-    better = {
-        lens: _refined(
-            lens, submaps.subgraph(graph, set(most_rotating_frames(graph, own))), names, how, stage
-        )
-        for lens, own in frames.items()
-        if not lens.calibrated
-    }
-    return [better.get(lens, lens) for lens in lenses]
+def _check_zoom(shared: colmap.Refit, per_frame: colmap.Refit, names: Sequence[str]) -> None:
+    """Refuses a run of frames that varying focal lengths fit clearly better than a shared one."""
+    lenses = zip(per_frame.lenses, shared.lenses, strict=True)
+    log_factors = np.log([varying.camera.fx / common.camera.fx for varying, common in lenses])
+    length = min(_ZOOM_FRAMES, len(log_factors))
+    for start in range(len(log_factors) - length + 1):
+        run = slice(start, start + length)
+        better = _CLEARLY_BETTER * per_frame.errors[run].mean() < shared.errors[run].mean()
+        if better and np.ptp(log_factors[run]) > _ZOOM_TOLERANCE:
+            step = start + int(np.abs(np.diff(log_factors[run])).argmax())
+            focals = [lens.camera.fx for lens in per_frame.lenses]
+            raise InputError(
+                f"The camera zooms: its focal length varies from {min(focals):.0f} to "
+                f"{max(focals):.0f} pixels, as between {names[per_frame.frames[step]]} and "
+                f"{names[per_frame.frames[step + 1]]}, which would be taken for motion. Choose a "
+                f"stretch without a zoom, with --frames. {_HOW_TO_SKIP}"
+            )
+
+
+def _largest_rotation_difference(first: colmap.Refit, second: colmap.Refit) -> float:
+    """Returns the degrees by which two refits' rotations, relative to the first frame, differ."""
+    a, b = (rigid.pose(r.rotations @ r.rotations[0].T, np.zeros(3)) for r in (first, second))
+    return float(rigid.distance_and_angle(a, b)[1].max())
+
+
+def _describe_differences(given: Lens, estimated: Lens) -> list[str]:
+    """Returns a phrase for each of the `estimated` intrinsics that is beyond its tolerance."""
+    (fx, fy, *centre), other = given.camera, estimated.camera
+    differences = []
+    if abs(np.log(other.fy / other.fx * fx / fy)) > _ASPECT_TOLERANCE:
+        differences.append(f"pixels that are not square, with fy / fx = {other.fy / other.fx:.2f}")
+    if abs(np.log(other.fx / fx)) > _FOCAL_TOLERANCE:
+        differences.append(f"a focal length of about {other.fx:.0f} pixels")
+    if np.abs(np.subtract(other[2:], centre) / given.size[::-1]).max() > _PRINCIPAL_POINT_TOLERANCE:
+        differences.append(f"a centre near ({other.cx:.0f}, {other.cy:.0f})")
+    return differences
+
+
+def _contradiction(lens: Lens, differences: Sequence[str], where: str) -> InputError:
+    """Returns the error for a `lens` that the frames named in `where` contradict."""
+    intrinsics = ",".join(f"{value:.5g}" for value in lens.camera)
+    if lens.origin == "given":
+        advice = "Correct the intrinsics, or leave them out"
+    else:
+        advice = "They were found from other frames. Does it zoom? If not, give --intrinsics"
+    if lens.origin == "given" and lens.camera.fx < 0.25 * lens.size[1]:
+        differences = ["a much longer focal length; it must be in pixels, not in millimetres"]
+    return InputError(
+        f"The intrinsics {intrinsics} contradict {where}, which show {' and '.join(differences)}. "
+        f"{advice}. {_HOW_TO_SKIP}"
+    )

@@ -1,1 +1,4 @@
-"""Matching two images, and the motion between them. A network is always passed in."""
+"""Two views: feature matchers, geometric verification, image retrieval and stereo matching.
+
+Nothing here loads weights: a network is always passed in. Only `dense` and `networks` import JAX.
+"""

@@ -12,7 +12,11 @@ from jaxtyping import Float, Int
 def vlad(
     descriptors: Float[np.ndarray, "n d"], centres: Float[np.ndarray, "k d"]
 ) -> Float[np.ndarray, " kd"]:
-    """Aggregates an image's local `descriptors` around visual words into one unit vector."""
+    """Aggregates an image's local `descriptors` into one unit vector, or zeros if it has none.
+
+    Each descriptor is assigned to the visual word in `centres` with which it has the largest dot
+    product. Unlike in the original VLAD, residuals are taken from the image's mean descriptor.
+    """
     sums = np.zeros_like(centres)
     nearest = (descriptors @ centres.T).argmax(axis=1)
     np.add.at(sums, nearest, descriptors - descriptors.mean(axis=0, where=len(descriptors) > 0))
@@ -20,22 +24,26 @@ def vlad(
     return vector.ravel() / max(float(np.linalg.norm(vector)), 1e-9)
 
 
-def _best(similarity: np.ndarray, count: int) -> np.ndarray:
+def _top_k(similarity: np.ndarray, count: int) -> np.ndarray:
+    """Returns the indices of the `count` largest values. In a tie, the earlier comes first."""
     return np.argsort(-similarity, kind="stable")[:count]
 
 
 def retrieve(
     database: Float[np.ndarray, "n d"], query: Float[np.ndarray, " d"], count: int
 ) -> Int[np.ndarray, " count"]:
-    """Returns the indices of the `count` rows most similar to `query`, the best first."""
-    return _best(database @ query, count)
+    """Returns the indices of the `count` rows of `database` most similar to `query`, best first.
+
+    Similarity is the dot product, which for unit vectors is the cosine.
+    """
+    return _top_k(database @ query, count)
 
 
 def loop_closure_candidates(
     descriptors: Float[np.ndarray, "n d"],
     min_gap: int,
     max_distance: float | None,
-    most: int | None,
+    top_k: int | None,
     separate_visits: bool = True,
 ) -> list[tuple[int, int]]:
     """Returns the pairs (earlier, later) of frames that look alike though they are far apart.
@@ -44,19 +52,20 @@ def loop_closure_candidates(
         descriptors: The global descriptor of each frame, in order.
         min_gap: The two frames are more than this many positions apart.
         max_distance: The largest cosine distance, for descriptors of unit length, or None.
-        most: The number of pairs for each later frame, best first. None gives all.
-        separate_visits: With `most`, take only local minima of the distance along the sequence,
+        top_k: The largest number of pairs for each later frame, best first. None gives all.
+        separate_visits: With `top_k`, take only local minima of the distance along the sequence,
             so that the frames just before the later one do not crowd out a true loop closure.
     """
-    found = []
+    pairs = []
     for later in range(min_gap + 1, len(descriptors)):
         similarity = descriptors[:later] @ descriptors[later]
-        distance, near = 1 - similarity, np.arange(later - min_gap)
+        distance, candidates = 1 - similarity, np.arange(later - min_gap)
         if max_distance is not None:
-            near = near[distance[near] < max_distance]
-        if most is not None:
+            candidates = candidates[distance[candidates] < max_distance]
+        if top_k is not None:
             if separate_visits:
-                near = near[distance[near] <= scipy.ndimage.minimum_filter1d(distance, 3)[near]]
-            near = near[_best(similarity[near], most)]
-        found += [(earlier, later) for earlier in near.tolist()]
-    return found
+                local_minimum = distance <= scipy.ndimage.minimum_filter1d(distance, 3)
+                candidates = candidates[local_minimum[candidates]]
+            candidates = candidates[_top_k(similarity[candidates], top_k)]
+        pairs += [(earlier, later) for earlier in candidates.tolist()]
+    return pairs

@@ -1,4 +1,8 @@
-"""Hints by semi-global matching (arXiv:1909.09051). Disparities are in pixels, with 0 for none."""
+"""Depth hints by semi-global stereo matching (arXiv:1909.09051).
+
+The views are rectified. A hint is computed for the `target` view, whose `side` is 0 if it is the
+left view and 1 if it is the right one. Disparities are positive and in pixels; 0 marks a hole.
+"""
 
 import itertools
 from collections.abc import Iterable, Sequence
@@ -9,21 +13,33 @@ import numpy as np
 from croco_jax.formats.images import Image
 from croco_jax.geometry import sampling
 
-# The paper also has 2, which OpenCV treats as 3.
+# The block sizes of the fused hint. The paper also has 2, which OpenCV treats as 3.
 BLOCKS = (1, 3)
-NEAREST_IN_BASELINES = 3.7  # What the paper's largest range comes to: 160 pixels, or 2 m on KITTI.
+# The nearest depth that is searched by default. The paper's 160 pixels are 2 m on KITTI.
+NEAREST_IN_BASELINES = 3.7
 
 
 def disparity_ranges(largest: float, width: int) -> list[int]:
-    """Four numbers of disparities, up to `largest`. OpenCV takes multiples of 16."""
+    """Returns up to four search ranges, which are multiples of 16 pixels as OpenCV requires.
+
+    They reach up to the disparity `largest`, or to half of the image's `width` if that is less.
+    """
     largest = min(largest, width / 2)
-    return sorted({16 * max(1, round(largest * share / 16)) for share in (0.4, 0.6, 0.8, 1)})
+    return sorted({16 * max(1, round(largest * part / 16)) for part in (0.4, 0.6, 0.8, 1)})
 
 
-def match(target: Image, other: Image, side: int, block: int, count: int) -> np.ndarray:
-    """Of `target`, which is the left (0) or the right (1) view."""
+def match(target: Image, other: Image, side: int, block: int, search_range: int) -> np.ndarray:
+    """Returns the [h, w] disparity of `target` by OpenCV's semi-global block matching.
+
+    Args:
+        target: The view whose disparity is wanted.
+        other: The other view of the stereo pair.
+        side: 0 if `target` is the left view, and 1 if it is the right one.
+        block: The side of a matched block, in pixels.
+        search_range: The number of disparities that are searched, a multiple of 16.
+    """
     matcher = cv2.StereoSGBM.create(
-        numDisparities=count,
+        numDisparities=search_range,
         blockSize=block,
         P1=36,
         P2=288,
@@ -37,18 +53,20 @@ def match(target: Image, other: Image, side: int, block: int, count: int) -> np.
     return sixteenths.clip(0).astype(np.float32) / 16
 
 
-def _fetched(values: np.ndarray, disparity: np.ndarray, side: int) -> np.ndarray:
-    """The other view's `values` at each pixel's match."""
+def _warp_from_other(values: np.ndarray, disparity: np.ndarray, side: int) -> np.ndarray:
+    """Warps the other view's `values` into the target view, by the target's `disparity`."""
     x, y = np.moveaxis(sampling.pixel_grid(disparity.shape), -1, 0)
+    matched_x = x + disparity if side else x - disparity
     # As in the training loss, a hole is a depth of 0, which projects into a top corner.
-    x = np.where(disparity > 0, x + disparity if side else x - disparity, side * (x.shape[1] - 1))
-    return sampling.sample_at(values, x, y * (disparity > 0))
+    valid, corner_x = disparity > 0, x.shape[1] - 1 if side else 0
+    return sampling.sample_at(values, np.where(valid, matched_x, corner_x), np.where(valid, y, 0))
 
 
 def fuse(target: Image, other: Image, side: int, candidates: Iterable[np.ndarray]) -> np.ndarray:
-    """For each pixel, the candidate with the least photometric error. A hole never wins.
+    """Returns, for setting pixel, the disparity of `candidates` with the least photometric error.
 
-    The error is that of `losses.photometric`, in OpenCV's operations so that any core can take it.
+    A hole never wins. The error is the mix of SSIM and L1 in `losses.photometric`, up to a constant
+    offset and factor. It is written with OpenCV so that it runs on any CPU core without JAX.
     """
 
     def mean(x: np.ndarray) -> np.ndarray:
@@ -58,39 +76,48 @@ def fuse(target: Image, other: Image, side: int, candidates: Iterable[np.ndarray
     mean_a = mean(a)
     square_a = mean_a * mean_a
     variance_a, square_a = mean(a * a) - square_a + 9e-4, square_a + 1e-4
-    best, least = np.zeros(a.shape[:2], np.float32), np.full(a.shape[:2], np.inf, np.float32)
+    best, best_error = np.zeros(a.shape[:2], np.float32), np.full(a.shape[:2], np.inf, np.float32)
     for disparity in candidates:
-        b = _fetched(source, disparity, side)
+        b = _warp_from_other(source, disparity, side)
         mean_b = mean(b)
         product, square_b = mean_a * mean_b, mean_b * mean_b
         similarity = (2 * product + 1e-4) * (2 * (mean(a * b) - product) + 9e-4)
         similarity /= (square_a + square_b) * (variance_a + mean(b * b) - square_b)
         errors = cv2.addWeighted(similarity, -0.425, cv2.absdiff(a, b), 0.15, 0)
         error = cv2.transform(errors, np.ones((1, 3), np.float32))
-        better = (disparity > 0) & (error < least)
-        best, least = np.where(better, disparity, best), np.where(better, error, least)
+        better = (disparity > 0) & (error < best_error)
+        best, best_error = np.where(better, disparity, best), np.where(better, error, best_error)
     return best
 
 
-def fused_hint(target: Image, other: Image, side: int, counts: Sequence[int]) -> np.ndarray:
-    settings = itertools.product(BLOCKS, counts)
-    return fuse(target, other, side, (match(target, other, side, *each) for each in settings))
+def fused_hint(target: Image, other: Image, side: int, ranges: Sequence[int]) -> np.ndarray:
+    """Returns the paper's hint, which fuses the disparities of all `BLOCKS` and search `ranges`."""
+    settings = itertools.product(BLOCKS, ranges)
+    return fuse(target, other, side, (match(target, other, side, *setting) for setting in settings))
 
 
 def random_hint(
     target: Image,
     other: Image,
     side: int,
-    counts: Sequence[int],
+    ranges: Sequence[int],
     rng: np.random.Generator,
     tolerance: float | None,
 ) -> np.ndarray:
-    """By one of the paper's twelve settings. Where both views' maps differ by more than
-    `tolerance`, there is no hint.
+    """Returns the disparity of `target` for one of the paper's twelve settings, drawn at random.
+
+    Args:
+        target: The view whose disparity is wanted.
+        other: The other view of the stereo pair.
+        side: 0 if `target` is the left view, and 1 if it is the right one.
+        ranges: The search ranges to draw from.
+        rng: Draws the block size and the search range.
+        tolerance: The threshold of the left-right consistency check, in pixels. Where the two
+            views' disparities differ by more, there is no hint. None skips the check.
     """
-    setting = int(rng.choice([1, 2, 3])), int(rng.choice(counts))
+    setting = int(rng.choice([1, 2, 3])), int(rng.choice(ranges))
     disparity = match(target, other, side, *setting)
     if tolerance is None:
         return disparity
-    back = _fetched(match(other, target, 1 - side, *setting), disparity, side)
-    return disparity * (np.abs(back - disparity) <= tolerance)
+    from_other = _warp_from_other(match(other, target, 1 - side, *setting), disparity, side)
+    return disparity * (np.abs(from_other - disparity) <= tolerance)

@@ -1,8 +1,8 @@
-"""Fitting a motion to matches, robustly. Points are (x / z, y / z), and `limit` is in that unit.
+"""Two-view geometry: geometric verification of matches, and re-matching of weak pairs.
 
-The motion between two pictures, up to scale, from their matches.
-
-Matching a pair, and matching it again in other ways where that is needed.
+`PairMatcher` matches two images and calls `estimate`, which finds their relative pose up to scale.
+In the solvers below it, `a` and `b` are the matched points of the first and the second view in
+normalised camera coordinates (x / z, y / z), and an inlier `threshold` is in the same unit.
 """
 
 import itertools
@@ -19,134 +19,34 @@ from croco_jax.config import Settings
 from croco_jax.geometry import rigid
 from croco_jax.matching.matcher import Box, Matcher, MatchImage, one_to_one
 
-_CONFIDENCE, _MOST_TRIALS = 0.99999, 10_000
-_TURNS_TRIED, _FEWEST_TO_TIGHTEN = 64, 50
-
 Rays = Float[np.ndarray, "n 3"]
 
+# Re-matching takes the whole image, its left half and its right half.
+CROPS: tuple[Box, ...] = ((0, 0, 1, 1), (0, 0, 0.5, 1), (0.5, 0, 1, 1))
+_MIN_INLIERS_TO_ROTATE = 10  # With fewer, the rotation is too unsure to re-match by.
 
-def rays(points: np.ndarray) -> Rays:
-    along = np.pad(points, ((0, 0), (0, 1)), constant_values=1)
-    return along / np.linalg.norm(along, axis=-1, keepdims=True)
+_RANSAC_CONFIDENCE, _RANSAC_ITERATIONS = 0.99999, 10_000
+_ROTATION_HYPOTHESES = 64
+_MIN_INLIERS_TO_TIGHTEN = 50
+_MAX_TANGENT = 8.0  # Points more than 83 degrees from the optical axis are not used.
 
-
-def best_rotations(a: np.ndarray, b: np.ndarray) -> np.ndarray:
-    u, _, vt = np.linalg.svd(b.mT @ a)
-    u[..., 2] *= np.linalg.det(u @ vt)[..., None]
-    return u @ vt
-
-
-def fit_rotation(
-    a: Rays, b: Rays, limit: float, rng: np.random.Generator
-) -> tuple[np.ndarray, np.ndarray]:
-    """The rotation that alone explains most matches, and which those are."""
-    samples = rng.integers(len(a), size=(_TURNS_TRIED, 2))
-    fits = np.linalg.norm(a @ best_rotations(a[samples], b[samples]).mT - b, axis=-1) < limit
-    inliers = fits[fits.sum(axis=-1).argmax()]
-    for _ in range(2):
-        rotation = best_rotations(a[inliers], b[inliers])
-        inliers = np.linalg.norm(a @ rotation.T - b, axis=-1) < limit
-    return rotation, inliers
-
-
-def _ransac(a: np.ndarray, b: np.ndarray, limit: float, calibrated: bool, method: int) -> Any:
-    # USAC gives None, silently, for arrays that are not contiguous. These are all new.
-    if calibrated:
-        return cv2.findEssentialMat(a, b, np.eye(3), method, _CONFIDENCE, limit, _MOST_TRIALS)
-    return cv2.findFundamentalMat(a / limit, b / limit, method, 1.0, _CONFIDENCE, _MOST_TRIALS)
-
-
-def _in_front(
-    essential: np.ndarray, a: np.ndarray, b: np.ndarray, fitting: np.ndarray, limit: float
-) -> tuple[rigid.Pose, Bool[np.ndarray, " n"]]:
-    """The motion that has most of the `fitting` matches before both cameras, and those."""
-    _, rotation, translation, in_front, _ = cv2.recoverPose(
-        essential, a, b, np.eye(3), distanceThresh=1e9, mask=fitting[:, None].astype(np.uint8)
-    )
-    # Noise puts half of the points at the horizon behind the cameras.
-    far = np.linalg.norm(rays(a) @ rotation.T - rays(b), axis=-1) < 2 * limit
-    return rigid.pose(rotation, translation.ravel()), fitting & ((in_front.ravel() > 0) | far)
-
-
-def _of_a_plane(a: np.ndarray, b: np.ndarray, limit: float) -> list[rigid.Pose]:
-    """Two motions fit the matches on a plane, and RANSAC may have taken the impossible one."""
-    homography = (
-        cv2.findHomography(a, b, cv2.RANSAC, limit, maxIters=100)[0] if len(a) > 7 else None
-    )
-    if homography is None:
-        return []
-    _, rotations, translations, _ = cv2.decomposeHomographyMat(homography, np.eye(3))
-    # Each comes twice, once for either sign of its translation.
-    motions = rigid.pose(np.array(rotations), np.array(translations)[..., 0])[::2]
-    return [motion for motion in motions if np.isfinite(motion).all() and motion[:3, 3].any()]
-
-
-def _essential(motion: rigid.Pose) -> np.ndarray:
-    return np.cross(motion[:3, 3], motion[:3, :3], axisb=0, axisc=0).copy()
-
-
-def fit_motion(
-    a: np.ndarray, b: np.ndarray, limit: float, calibrated: bool
-) -> tuple[rigid.Pose, Bool[np.ndarray, " n"]]:
-    """By Graph-Cut RANSAC. Without a calibration the pose is rough, but the inliers are right."""
-    try:
-        matrix, mask = _ransac(a, b, limit, calibrated, cv2.USAC_ACCURATE)
-    except cv2.error:  # Its own assertion, on some matches that one homography fits.
-        matrix, mask = _ransac(a, b, limit, calibrated, cv2.RANSAC)
-    if matrix is None or mask is None or matrix.shape != (3, 3):
-        return np.eye(4), np.zeros(len(a), bool)
-    if not calibrated:
-        to_pixels = np.diag([1 / limit, 1 / limit, 1])
-        matrix = to_pixels @ matrix @ to_pixels
-    fitting = mask.ravel() > 0
-    motion, inliers = _in_front(matrix, a, b, fitting, limit)
-    if not calibrated:
-        return motion, fitting
-    if inliers.sum() < 0.98 * fitting.sum():
-        for twin in _of_a_plane(a[fitting], b[fitting], limit):
-            other = _in_front(_essential(twin), a, b, sampson_distance(twin, a, b) < limit, limit)
-            motion, inliers = max((motion, inliers), other, key=lambda one: one[1].sum())
-    return motion, inliers
-
-
-def sampson_distance(motion: rigid.Pose, a: np.ndarray, b: np.ndarray) -> np.ndarray:
-    """Roughly the distance of each match from the nearest that fits the motion exactly."""
-    essential = _essential(motion)
-    a, b = (np.pad(points, ((0, 0), (0, 1)), constant_values=1) for points in (a, b))
-    in_b, in_a = a @ essential.T, b @ essential
-    slope = np.linalg.norm(np.hstack([in_a[:, :2], in_b[:, :2]]), axis=-1)
-    return np.abs((b * in_b).sum(axis=-1)) / slope.clip(1e-12)
-
-
-def _least_squares(motion: rigid.Pose, a: np.ndarray, b: np.ndarray) -> rigid.Pose:
-    import pycolmap
-
-    start, all_of_them = pycolmap.Rigid3d(motion[:3]), np.ones(len(a), bool)
-    result = pycolmap.refine_relative_pose(start, rays(a), rays(b), all_of_them)
-    return np.vstack([result["cam2_from_cam1"].matrix(), motion[3]]) if result else motion
-
-
-def refine_motion(motion: rigid.Pose, a: np.ndarray, b: np.ndarray, limit: float) -> rigid.Pose:
-    """Where the inliers are far more exact than `limit`, a few wrong ones would decide the fit."""
-    motion = _least_squares(motion, a, b)
-    tight = max(3 * float(np.median(sampson_distance(motion, a, b))), limit / 20)
-    if tight > limit or len(a) < _FEWEST_TO_TIGHTEN:
-        return motion
-    closer, inliers = fit_motion(a, b, tight, True)
-    return _least_squares(closer, a[inliers], b[inliers]) if inliers.mean() > 0.7 else motion
-
-
-_GRID = 8  # Cells along each side, by which the spread of matches is judged.
-_WIDEST = 8.0  # The tangent of the largest angle from the optical axis: 83 degrees.
-_OVERLAY = 0.4  # Of the cells. Matches that stay put in fewer are on the vehicle, or a caption.
-_STILL = 0.65  # Of the cells with matches. A turn that explains as many leaves no translation.
+_GRID = 8  # The spread of matches over an image is counted in this many cells per side.
+# Matches that do not move, and cover a smaller fraction of the cells, are on an overlay.
+_MAX_OVERLAY = 0.4
+# A model that prevails in this fraction of the cells with matches explains the camera's motion.
+_PREVAILING = 0.65
 
 
 class Verification(Settings):
-    """Attributes:
-    threshold: Distance from the epipolar line, in pixels of the picture.
-    min_inliers, min_share: With fewer, or a smaller share of the matches, nothing is measured.
-    standstill: Whether to look for no translation, and for things that move with the camera.
+    """The settings of geometric verification (`verification.*`).
+
+    Attributes:
+        threshold: An inlier's largest distance from its epipolar line, in pixels of the
+            `MatchImage`.
+        min_inliers: A pair with fewer inliers is rejected.
+        min_share: A pair with a lower inlier ratio is rejected.
+        standstill: Whether to detect a camera that does not translate, and to ignore overlays:
+            things that move with the camera, such as a bonnet or a caption.
     """
 
     threshold: pydantic.PositiveFloat
@@ -154,16 +54,36 @@ class Verification(Settings):
     min_share: Annotated[float, pydantic.Field(ge=0, le=1)]
     standstill: bool
 
-    def accepts(self, inliers: int, share: float) -> bool:
-        return inliers >= self.min_inliers and share >= self.min_share
+    def accepts(self, inliers: int, inlier_ratio: float) -> bool:
+        """Tells whether a pair with this number of `inliers` and `inlier_ratio` is verified."""
+        return inliers >= self.min_inliers and inlier_ratio >= self.min_share
+
+
+class Rematching(Settings):
+    """The settings for re-matching pairs that have few inliers (`effort.*`).
+
+    Attributes:
+        crops: When to match each of the three `CROPS` of one image with each of the other's.
+        turn_above: After a rotation of more than this many degrees, both views are rotated towards
+            each other and matched again. None never does that.
+        enough: Re-matching is skipped for a pair that has this many inliers, unless `crops` is
+            "always".
+    """
+
+    crops: Literal["never", "needed", "always"]
+    turn_above: pydantic.NonNegativeFloat | None
+    enough: pydantic.PositiveInt
 
 
 class TwoViewGeometry(NamedTuple):
-    """Attributes:
-    points: The inliers, as in `Matches`.
-    second_from_first: Its translation has length 1 or, if none can be seen, 0.
-    parallax: The median angle between the two rays to a point, in degrees.
-    share: Of the matches that are inliers.
+    """The relative pose of two images and its inlier matches. It is stored by its field names.
+
+    Attributes:
+        points: The inliers, as in `Matches`.
+        second_from_first: The relative pose. Its translation has length 1, or 0 if the camera
+            stood still or only rotated.
+        parallax: The median triangulation angle of the inliers, in degrees.
+        share: The inlier ratio.
     """
 
     points: Float[np.ndarray, "n 4"]
@@ -172,48 +92,76 @@ class TwoViewGeometry(NamedTuple):
     share: float
 
     @classmethod
-    def none(cls) -> "TwoViewGeometry":
+    def empty(cls) -> "TwoViewGeometry":
+        """Returns the geometry of a pair without inliers."""
         return cls(np.zeros((0, 4), np.float32), np.eye(4), 0.0, 0.0)
 
 
-def _cells(picture: MatchImage, points: np.ndarray) -> np.ndarray:
-    shares = (picture.whole.place(points) + 0.5) / picture.whole.size[::-1]
-    return (shares * _GRID).astype(int).clip(0, _GRID - 1) @ [1, _GRID]
+class PairMatcher(NamedTuple):
+    """Matches and verifies a pair of images, and re-matches it if it has few inliers.
 
+    Attributes:
+        matcher: Finds the putative matches.
+        rematching: When to match the pair again, on crops or rotated views.
+        verification: The thresholds of geometric verification.
+        seed: Seeds the robust estimation.
+    """
 
-def _counts(cells: np.ndarray) -> np.ndarray:
-    return np.bincount(cells, minlength=_GRID**2)
+    matcher: Matcher
+    rematching: Rematching
+    verification: Verification
+    seed: int
 
+    def link(
+        self,
+        first: MatchImage,
+        second: MatchImage,
+        crops: Sequence[tuple[Box, Box]] = (),
+        min_certainty: float = 0,
+    ) -> TwoViewGeometry:
+        """Returns the two-view geometry of a pair, which the caller must still accept or reject.
 
-def _prevail(cells: np.ndarray, some: np.ndarray, others: np.ndarray) -> bool:
-    """Whether `some` matches outnumber the `others` in most cells. Those may be passing traffic."""
-    ours, theirs = _counts(cells[some]), _counts(cells[others & ~some])
-    return bool(np.sum((ours > 0) & (ours >= theirs)) >= _STILL * max(1, np.sum(ours + theirs > 0)))
+        Args:
+            first: The first image.
+            second: The second image.
+            crops: Boxes in the two images that are matched in any case.
+            min_certainty: If the matches of the whole images have a lower certainty, nothing more
+                is matched, and the geometry is empty.
+        """
+        whole = self.matcher.match(first, second)
+        if whole.certainty < min_certainty:
+            return TwoViewGeometry.empty()
+        matches, settings = [whole.points], self.rematching
+        geometry = self.verify(matches, first, second)
 
+        weak = len(geometry.points) < settings.enough
+        if settings.crops == "always" or (settings.crops == "needed" and weak):
+            # The first combination is that of the whole images.
+            crops = [*crops, *list(itertools.product(CROPS, CROPS))[1:]]
+        if crops:
+            for box, other_box in crops:
+                parts = first.cropped(box), second.cropped(other_box)
+                matches.append(self.matcher.match(*parts).points)
+            geometry = self.verify(matches, first, second)
 
-def _without_overlay(points: np.ndarray, picture: MatchImage, threshold: float) -> np.ndarray:
-    unmoved = np.linalg.norm(points[:, :2] - points[:, 2:], axis=-1) < threshold * picture.shrunk_by
-    cells, whole = _cells(picture, points[:, :2]), picture.whole
-    centres = (np.indices((_GRID, _GRID)).reshape(2, -1).T + 0.5) / _GRID * whole.size[::-1]
-    usable = whole.shows(whole.to_stored(centres)).sum()
-    spread = np.sum(_counts(cells[unmoved]) > 0) >= _OVERLAY * usable
-    return points if spread and _prevail(cells, unmoved, ~unmoved) else points[~unmoved]
+        half = Rotation.from_matrix(geometry.second_from_first[:3, :3]) ** 0.5
+        if (
+            settings.turn_above is not None
+            and _MIN_INLIERS_TO_ROTATE <= len(geometry.points) < settings.enough
+            and settings.turn_above < 2 * np.degrees(half.magnitude()) < 90
+        ):
+            rotated = first.rotated(half.as_matrix()), second.rotated(half.inv().as_matrix())
+            rematched = self.verify([*matches, self.matcher.match(*rotated).points], first, second)
+            if len(rematched.points) > len(geometry.points):
+                return rematched
+        return geometry
 
-
-def _limit(first: MatchImage, second: MatchImage, settings: Verification) -> float:
-    return settings.threshold * max(p.shrunk_by / p.lens.camera.fx for p in (first, second))
-
-
-def explains(
-    motion: rigid.Pose,
-    points: np.ndarray,
-    first: MatchImage,
-    second: MatchImage,
-    settings: Verification,
-) -> bool:
-    """Whether most of the matches are near their epipolar lines."""
-    a, b = first.lens.undistort(points[:, :2]), second.lens.undistort(points[:, 2:])
-    return bool(np.median(sampson_distance(motion, a, b)) < 2 * _limit(first, second, settings))
+    def verify(
+        self, matches: list[np.ndarray], first: MatchImage, second: MatchImage
+    ) -> TwoViewGeometry:
+        """Merges several [n, 4] arrays of `matches` of one pair, and estimates their geometry."""
+        points = one_to_one(np.concatenate(matches))
+        return estimate(points, first.whole, second.whole, self.verification, self.seed)
 
 
 def estimate(
@@ -223,92 +171,224 @@ def estimate(
     settings: Verification,
     seed: int,
 ) -> TwoViewGeometry:
-    """The best fit, however poor: ask `settings` whether it is accepted."""
+    """Returns the best two-view geometry, however poor; `settings.accepts` judges it.
+
+    It comes from an essential matrix if both lenses are calibrated, and otherwise from a
+    fundamental matrix.
+
+    Args:
+        points: The putative matches, as in `Matches`.
+        first: The first image, which gives its lens and scale.
+        second: The second image.
+        settings: The inlier threshold, and whether to detect a stationary camera.
+        seed: Seeds the order of the matches and the sampling of rotations.
+    """
     rng, calibrated = np.random.default_rng(seed), first.lens.calibrated and second.lens.calibrated
     if settings.standstill:
         points = _without_overlay(points, first, settings.threshold)
     if len(points) < 8:
-        return TwoViewGeometry.none()
+        return TwoViewGeometry.empty()
     points = points[rng.permutation(len(points))]
     a, b = first.lens.undistort(points[:, :2]), second.lens.undistort(points[:, 2:])
-    usable = (np.abs(np.hstack([a, b])) < _WIDEST).all(axis=-1)
+    usable = (np.abs(np.hstack([a, b])) < _MAX_TANGENT).all(axis=-1)
     points, a, b = points[usable], a[usable], b[usable]
     if len(points) < 8:
-        return TwoViewGeometry.none()
-    limit = _limit(first, second, settings)
+        return TwoViewGeometry.empty()
+    threshold = _normalized_threshold(first, second, settings)
     # A fundamental matrix must also absorb the distortion that is not yet known.
-    motion, inliers = fit_motion(a, b, limit if calibrated else 2 * limit, calibrated)
+    pose, inliers = _fit_relative_pose(a, b, threshold if calibrated else 2 * threshold, calibrated)
     if calibrated and inliers.sum() > 5:
-        motion = refine_motion(motion, a[inliers], b[inliers], limit)
+        pose = _refine_relative_pose(pose, a[inliers], b[inliers], threshold)
     a, b = rays(a), rays(b)
     if settings.standstill:
-        rotation, turned = fit_rotation(a, b, limit / 2, rng)
-        if _prevail(_cells(first, points[:, :2]), turned, inliers):
-            motion, inliers = rigid.pose(rotation, np.zeros(3)), turned
+        rotation, rotation_inliers = _fit_rotation(a, b, threshold / 2, rng)
+        if _prevails(_grid_cells(first, points[:, :2]), rotation_inliers, inliers):
+            pose, inliers = rigid.pose(rotation, np.zeros(3)), rotation_inliers
     if not inliers.any():
-        return TwoViewGeometry.none()
-    apart = np.linalg.norm(a[inliers] @ motion[:3, :3].T - b[inliers], axis=-1)
+        return TwoViewGeometry.empty()
+    angles = np.linalg.norm(a[inliers] @ pose[:3, :3].T - b[inliers], axis=-1)
     return TwoViewGeometry(
-        points[inliers], motion, float(np.degrees(np.median(apart))), float(inliers.mean())
+        points[inliers], pose, float(np.degrees(np.median(angles))), float(inliers.mean())
     )
 
 
-CROPS: tuple[Box, ...] = ((0, 0, 1, 1), (0, 0, 0.5, 1), (0.5, 0, 1, 1))
-_FEWEST_TO_TURN_BY = 10
+def explains(
+    pose: rigid.Pose,
+    points: np.ndarray,
+    first: MatchImage,
+    second: MatchImage,
+    settings: Verification,
+) -> bool:
+    """Tells whether a relative `pose` fits half of the matches within twice the inlier threshold.
 
-
-class Rematching(Settings):
-    """Attributes:
-    crops: When to match the whole, the left half and the right half with the same three.
-    turn_above: Degrees of rotation from which both views are turned towards each other and
-        matched again.
-    enough: Inliers with which a pair needs neither.
+    The other arguments are those of `estimate`.
     """
+    a, b = first.lens.undistort(points[:, :2]), second.lens.undistort(points[:, 2:])
+    threshold = _normalized_threshold(first, second, settings)
+    return bool(np.median(_sampson_distance(pose, a, b)) < 2 * threshold)
 
-    crops: Literal["never", "needed", "always"]
-    turn_above: pydantic.NonNegativeFloat | None
-    enough: pydantic.PositiveInt
+
+def _normalized_threshold(first: MatchImage, second: MatchImage, settings: Verification) -> float:
+    """Converts the inlier threshold from pixels to normalised camera coordinates."""
+    pixel_size = max(image.shrunk_by / image.lens.camera.fx for image in (first, second))
+    return settings.threshold * pixel_size
 
 
-class PairMatcher(NamedTuple):
-    matcher: Matcher
-    effort: Rematching
-    verification: Verification
-    seed: int
+def _grid_cells(image: MatchImage, points: np.ndarray) -> np.ndarray:
+    """Returns the index of the grid cell of each point of the stored image."""
+    fractions = (image.whole.to_image(points) + 0.5) / image.whole.size[::-1]
+    return (fractions * _GRID).astype(int).clip(0, _GRID - 1) @ [1, _GRID]
 
-    def verified(
-        self, found: list[np.ndarray], first: MatchImage, second: MatchImage
-    ) -> TwoViewGeometry:
-        points = one_to_one(np.concatenate(found))
-        return estimate(points, first.whole, second.whole, self.verification, self.seed)
 
-    def link(
-        self,
-        first: MatchImage,
-        second: MatchImage,
-        crops: Sequence[tuple[Box, Box]] = (),
-        min_certainty: float = 0,
-    ) -> TwoViewGeometry:
-        """Also matches `crops`, unless the whole pictures' certainty is below `min_certainty`."""
-        matches = self.matcher.match(first, second)
-        if matches.certainty < min_certainty:
-            return TwoViewGeometry.none()
-        found, effort = [matches.points], self.effort
-        link = self.verified(found, first, second)
-        weak = len(link.points) < effort.enough
-        if effort.crops == "always" or (effort.crops == "needed" and weak):
-            crops = [*crops, *list(itertools.product(CROPS, CROPS))[1:]]
-        if crops:
-            parts = ((first.cropped(one), second.cropped(other)) for one, other in crops)
-            found += [self.matcher.match(*both).points for both in parts]
-            link = self.verified(found, first, second)
-        half = Rotation.from_matrix(link.second_from_first[:3, :3]) ** 0.5
-        if (
-            effort.turn_above is not None
-            and _FEWEST_TO_TURN_BY <= len(link.points) < effort.enough
-            and effort.turn_above < 2 * np.degrees(half.magnitude()) < 90
-        ):
-            turned = first.turned(half.as_matrix()), second.turned(half.inv().as_matrix())
-            again = self.verified([*found, self.matcher.match(*turned).points], first, second)
-            link = max(link, again, key=lambda one: len(one.points))
-        return link
+def _count_per_cell(cells: np.ndarray) -> np.ndarray:
+    return np.bincount(cells, minlength=_GRID**2)
+
+
+def _prevails(cells: np.ndarray, inliers: np.ndarray, rival_inliers: np.ndarray) -> bool:
+    """Tells whether one model's inliers outnumber those of a rival alone in most grid cells.
+
+    Cells are counted instead of matches, because the rival's may all be on passing traffic.
+    """
+    counts = _count_per_cell(cells[inliers])
+    rival_counts = _count_per_cell(cells[rival_inliers & ~inliers])
+    won = np.sum((counts > 0) & (counts >= rival_counts))
+    return bool(won >= _PREVAILING * max(1, np.sum(counts + rival_counts > 0)))
+
+
+def _without_overlay(points: np.ndarray, image: MatchImage, threshold: float) -> np.ndarray:
+    """Drops the matches that do not move, unless they show that the camera is stationary."""
+    unmoved = np.linalg.norm(points[:, :2] - points[:, 2:], axis=-1) < threshold * image.shrunk_by
+    cells, whole = _grid_cells(image, points[:, :2]), image.whole
+    centres = (np.indices((_GRID, _GRID)).reshape(2, -1).T + 0.5) / _GRID * whole.size[::-1]
+    visible_cells = whole.is_visible(whole.to_stored(centres)).sum()
+    widespread = np.sum(_count_per_cell(cells[unmoved]) > 0) >= _MAX_OVERLAY * visible_cells
+    return points if widespread and _prevails(cells, unmoved, ~unmoved) else points[~unmoved]
+
+
+def rays(points: np.ndarray) -> Rays:
+    """Returns the unit rays through [n, 2] `points` in normalised camera coordinates."""
+    homogeneous = np.pad(points, ((0, 0), (0, 1)), constant_values=1)
+    return homogeneous / np.linalg.norm(homogeneous, axis=-1, keepdims=True)
+
+
+def best_rotations(a: np.ndarray, b: np.ndarray) -> np.ndarray:
+    """Returns the [..., 3, 3] rotations that best map [..., n, 3] rays `a` onto `b` (Kabsch)."""
+    u, _, vt = np.linalg.svd(b.mT @ a)
+    u[..., 2] *= np.linalg.det(u @ vt)[..., None]
+    return u @ vt
+
+
+def _fit_rotation(
+    a: Rays, b: Rays, threshold: float, rng: np.random.Generator
+) -> tuple[np.ndarray, np.ndarray]:
+    """Fits a pure rotation by two-point RANSAC, and returns it with its inlier mask."""
+    samples = rng.integers(len(a), size=(_ROTATION_HYPOTHESES, 2))
+    fits = np.linalg.norm(a @ best_rotations(a[samples], b[samples]).mT - b, axis=-1) < threshold
+    inliers = fits[fits.sum(axis=-1).argmax()]
+    for _ in range(2):
+        rotation = best_rotations(a[inliers], b[inliers])
+        inliers = np.linalg.norm(a @ rotation.T - b, axis=-1) < threshold
+    return rotation, inliers
+
+
+def _fit_relative_pose(
+    a: np.ndarray, b: np.ndarray, threshold: float, calibrated: bool
+) -> tuple[rigid.Pose, Bool[np.ndarray, " n"]]:
+    """Fits a relative pose by Graph-Cut RANSAC, and returns it with its inlier mask.
+
+    Without a calibration the pose is rough, but the inliers are right.
+    """
+    try:
+        matrix, mask = _ransac(a, b, threshold, calibrated, cv2.USAC_ACCURATE)
+    except cv2.error:  # USAC fails an assertion on some matches that one homography fits.
+        matrix, mask = _ransac(a, b, threshold, calibrated, cv2.RANSAC)
+    if matrix is None or mask is None or matrix.shape != (3, 3):
+        return np.eye(4), np.zeros(len(a), bool)
+    if not calibrated:
+        scaling = np.diag([1 / threshold, 1 / threshold, 1])  # As applied in `_ransac`.
+        matrix = scaling @ matrix @ scaling
+    epipolar_inliers = mask.ravel() > 0
+    pose, inliers = _recover_pose(matrix, a, b, epipolar_inliers, threshold)
+    if not calibrated:
+        return pose, epipolar_inliers
+    if inliers.sum() < 0.98 * epipolar_inliers.sum():
+        # Two poses fit the matches on a plane, and RANSAC may have taken the impossible one.
+        for planar in _homography_poses(a[epipolar_inliers], b[epipolar_inliers], threshold):
+            fits = _sampson_distance(planar, a, b) < threshold
+            other, other_inliers = _recover_pose(_essential(planar), a, b, fits, threshold)
+            if other_inliers.sum() > inliers.sum():
+                pose, inliers = other, other_inliers
+    return pose, inliers
+
+
+def _ransac(a: np.ndarray, b: np.ndarray, threshold: float, calibrated: bool, method: int) -> Any:
+    """Returns OpenCV's essential or fundamental matrix, and its inlier mask."""
+    # USAC silently returns None for arrays that are not contiguous. Those here are fresh copies.
+    if calibrated:
+        return cv2.findEssentialMat(
+            a, b, np.eye(3), method, _RANSAC_CONFIDENCE, threshold, _RANSAC_ITERATIONS
+        )
+    return cv2.findFundamentalMat(
+        a / threshold, b / threshold, method, 1.0, _RANSAC_CONFIDENCE, _RANSAC_ITERATIONS
+    )
+
+
+def _recover_pose(
+    essential: np.ndarray, a: np.ndarray, b: np.ndarray, inliers: np.ndarray, threshold: float
+) -> tuple[rigid.Pose, Bool[np.ndarray, " n"]]:
+    """Decomposes an essential matrix, and keeps the `inliers` that pass the cheirality check."""
+    _, rotation, translation, in_front, _ = cv2.recoverPose(
+        essential, a, b, np.eye(3), distanceThresh=1e9, mask=inliers[:, None].astype(np.uint8)
+    )
+    # Noise puts half of the points at the horizon behind the cameras.
+    distant = np.linalg.norm(rays(a) @ rotation.T - rays(b), axis=-1) < 2 * threshold
+    return rigid.pose(rotation, translation.ravel()), inliers & ((in_front.ravel() > 0) | distant)
+
+
+def _homography_poses(a: np.ndarray, b: np.ndarray, threshold: float) -> list[rigid.Pose]:
+    """Returns the relative poses into which the matches' best homography decomposes."""
+    if len(a) < 8:
+        return []
+    homography = cv2.findHomography(a, b, cv2.RANSAC, threshold, maxIters=100)[0]
+    if homography is None:
+        return []
+    _, rotations, translations, _ = cv2.decomposeHomographyMat(homography, np.eye(3))
+    # Each comes twice, once for either sign of its translation.
+    poses = rigid.pose(np.array(rotations), np.array(translations)[..., 0])[::2]
+    return [pose for pose in poses if np.isfinite(pose).all() and pose[:3, 3].any()]
+
+
+def _essential(pose: rigid.Pose) -> np.ndarray:
+    return np.cross(pose[:3, 3], pose[:3, :3], axisb=0, axisc=0).copy()
+
+
+def _sampson_distance(pose: rigid.Pose, a: np.ndarray, b: np.ndarray) -> np.ndarray:
+    """Returns each match's first-order distance from the nearest one that fits `pose` exactly."""
+    essential = _essential(pose)
+    a, b = (np.pad(points, ((0, 0), (0, 1)), constant_values=1) for points in (a, b))
+    lines_in_b, lines_in_a = a @ essential.T, b @ essential
+    gradient = np.linalg.norm(np.hstack([lines_in_a[:, :2], lines_in_b[:, :2]]), axis=-1)
+    return np.abs((b * lines_in_b).sum(axis=-1)) / gradient.clip(1e-12)
+
+
+def _refine_relative_pose(
+    pose: rigid.Pose, a: np.ndarray, b: np.ndarray, threshold: float
+) -> rigid.Pose:
+    """Refines a pose on its inliers, and again with a tighter threshold if their errors allow it.
+
+    Where most inliers are far more exact than `threshold`, a few wrong ones would decide the fit.
+    """
+    pose = _least_squares(pose, a, b)
+    tighter = max(3 * float(np.median(_sampson_distance(pose, a, b))), threshold / 20)
+    if tighter > threshold or len(a) < _MIN_INLIERS_TO_TIGHTEN:
+        return pose
+    refitted, inliers = _fit_relative_pose(a, b, tighter, calibrated=True)
+    return _least_squares(refitted, a[inliers], b[inliers]) if inliers.mean() > 0.7 else pose
+
+
+def _least_squares(pose: rigid.Pose, a: np.ndarray, b: np.ndarray) -> rigid.Pose:
+    import pycolmap
+
+    initial, inliers = pycolmap.Rigid3d(pose[:3]), np.ones(len(a), bool)
+    result = pycolmap.refine_relative_pose(initial, rays(a), rays(b), inliers)
+    return np.vstack([result["cam2_from_cam1"].matrix(), pose[3]]) if result else pose

@@ -2,6 +2,8 @@
 
 import json
 import shutil
+import subprocess
+import sys
 
 import cv2
 import numpy as np
@@ -29,44 +31,44 @@ def views():
 def localize(cli, tmp_path):
     """Saves frames, runs the command, and gives its rows and motions."""
 
-    def run(pictures, *flags, poses=None, **options):
-        source = walks.save(tmp_path / "my frames é", pictures, poses, **options)
+    def run(frames, *flags, poses=None, **options):
+        source = walks.save(tmp_path / "my frames é", frames, poses, **options)
         run.result = cli("localize", *source, f"--out={tmp_path / 'out'}", *flags)
         return walks.motions(tmp_path / "out")
 
     return run
 
 
-def assert_right(ours, poses=POSES, rotation=0.003, share=0.05):
-    turned, moved = walks.errors(ours, poses)
-    assert turned.mean() < rotation
-    assert moved.mean() < share * STEP
+def assert_accurate(estimated, poses=POSES, rotation=0.003, share=0.05):
+    radians, metres = walks.errors(estimated, poses)
+    assert radians.mean() < rotation
+    assert metres.mean() < share * STEP
 
 
 def sources(rows):
     return [row["source"] for row in rows]
 
 
-def test_a_walk(localize, views, cli, tmp_path):
-    rows, ours = localize(views, INTRINSICS, poses=POSES)
+def test_a_walk_gives_the_true_motions_and_all_output_files(localize, views, cli, tmp_path):
+    rows, estimated = localize(views, INTRINSICS, poses=POSES)
     out, result = tmp_path / "out", localize.result
     assert ",".join(rows[0]) == "first,second,qw,qx,qy,qz,tx,ty,tz,source,inliers"
     assert [(r["first"], r["second"]) for r in rows] == [
         (f"{n}.png", f"{n + 1}.png") for n in range(11)
     ]
     assert sources(rows) == ["sfm"] * 11
-    assert_right(ours)
-    rotation, translation = walks.errors(ours, POSES)
+    assert_accurate(estimated)
+    rotation, translation = walks.errors(estimated, POSES)
     assert result["mean_rotation_rad"] == pytest.approx(rotation.mean(), rel=1e-3)
     assert result["mean_translation_m"] == pytest.approx(translation.mean(), rel=1e-3)
     assert (result["pairs"], result["scale"]) == (11, "unknown")
     assert "no scale" in cli.stderr
     assert "no scale" in (out / "trajectory.tum").read_text()
-    assert np.median(np.linalg.norm(ours[:, :3, 3], axis=1)) == pytest.approx(1)
+    assert np.median(np.linalg.norm(estimated[:, :3, 3], axis=1)) == pytest.approx(1)
 
     table = np.loadtxt(out / "trajectory.tum")
     chained = rigid.pose(Rotation.from_quat(table[:, 4:]).as_matrix(), table[:, 1:4])
-    np.testing.assert_allclose(np.linalg.inv(chained[1:]) @ chained[:-1], ours, atol=1e-6)
+    np.testing.assert_allclose(np.linalg.inv(chained[1:]) @ chained[:-1], estimated, atol=1e-6)
     model = pycolmap.Reconstruction(out / "colmap" / "0")
     assert {image.name for image in model.images.values()} == {f"{n}.png" for n in range(12)}
     assert model.camera(1).principal_point_x == SIZE / 2
@@ -81,25 +83,39 @@ def test_a_walk(localize, views, cli, tmp_path):
     assert not (out / "errors.png").exists()
 
 
+def test_sift_localization_imports_no_jax_flax_or_orbax(views, tmp_path):
+    # Ground truth, but no intrinsics: so the poses are validated and the camera is self-calibrated.
+    source = walks.save(tmp_path / "frames", views[:7], POSES[:7])
+    script = (
+        "import json, sys; from croco_jax.cli.main import main; main(sys.argv[1:]); "
+        "print(json.dumps(sorted({name.partition('.')[0] for name in sys.modules})))"
+    )
+    command = [sys.executable, "-c", script, "localize", *source, f"--out={tmp_path / 'out'}"]
+    output = subprocess.run(command, stdout=subprocess.PIPE, text=True, check=True).stdout
+    result, imported = map(json.loads, output.splitlines()[-2:])
+    assert result["sfm"] == 6
+    assert {"jax", "flax", "orbax", "pycolmap"}.intersection(imported) == {"pycolmap"}
+
+
 @pytest.mark.parametrize(
     ("flag", "source", "share"),
     [("=localize/sift_incremental", "sfm", 0.05), (".sfm.mapper=None", "essential", 0.5)],
 )
-def test_other_methods(localize, views, flag, source, share):
-    rows, ours = localize(views[:6], INTRINSICS, f"--config{flag}")
+def test_the_incremental_mapper_and_essential_matrices_alone(localize, views, flag, source, share):
+    rows, estimated = localize(views[:6], INTRINSICS, f"--config{flag}")
     assert sources(rows) == [source] * 5
-    assert_right(ours, POSES[:6], 0.006, share)
+    assert_accurate(estimated, POSES[:6], 0.006, share)
 
 
 @pytest.mark.long
-def test_windows_keep_one_scale_while_the_camera_speeds_up(localize):
+def test_joined_submaps_keep_one_scale_while_the_camera_speeds_up(localize):
     poses = np.array([walks.pose(step) for step in np.cumsum(np.linspace(0.3, 1.1, 18))])
-    _, ours = localize(map(walks.image, poses), INTRINSICS, "--config.sfm.window=8")
+    _, estimated = localize(map(walks.image, poses), INTRINSICS, "--config.sfm.window=8")
     assert localize.result["models"] >= 3
-    assert_right(ours, poses)
+    assert_accurate(estimated, poses)
 
 
-def test_a_stopped_run_continues_to_the_same_result(localize, views, tmp_path, cli, monkeypatch):
+def test_a_stopped_run_resumes_to_the_same_result(localize, views, tmp_path, cli, monkeypatch):
     localize(views[:7], INTRINSICS)
     expected = (tmp_path / "out" / "motions.csv").read_bytes()
     shutil.rmtree(tmp_path / "out")
@@ -144,8 +160,8 @@ def test_a_second_run_leaves_what_the_user_has_added(localize, views, tmp_path, 
 
 def test_a_changed_image_is_matched_anew(localize, views):
     localize(views[:3], INTRINSICS)
-    _, ours = localize([views[0], views[1], views[3]], INTRINSICS)
-    assert walks.errors(ours, POSES[[0, 1, 3]])[0].max() < 0.01
+    _, estimated = localize([views[0], views[1], views[3]], INTRINSICS)
+    assert walks.errors(estimated, POSES[[0, 1, 3]])[0].max() < 0.01
 
 
 def with_bonnet(pixels, views):
@@ -156,12 +172,12 @@ def test_a_jump_is_marked_although_the_vehicle_is_in_every_frame(localize, views
     elsewhere = [walks.image(walks.pose(step, 1), 1) for step in range(3)]
     blank = np.full_like(views[0], 128)
     frames = [with_bonnet(view, views) for view in (*views[:4], *elsewhere)]
-    rows, ours = localize([*frames, blank], INTRINSICS)
+    rows, estimated = localize([*frames, blank], INTRINSICS)
     assert [n for n, source in enumerate(sources(rows)) if source == "none"] == [3, 6]
-    assert (ours[[3, 6]] == np.eye(4)).all()
+    assert (estimated[[3, 6]] == np.eye(4)).all()
     assert rows[3]["inliers"] == "0"
     assert "Nothing was measured for 2 of 7 pairs, such as 3.png to 4.png" in cli.stderr
-    assert_right(ours[:3], POSES[:4], 0.006, 0.1)
+    assert_accurate(estimated[:3], POSES[:4], 0.006, 0.1)
 
 
 @pytest.mark.parametrize("way", ["mask", "crop"])
@@ -170,46 +186,48 @@ def test_a_large_vehicle_is_left_out(localize, views, tmp_path, way):
     mask[: SIZE - 4] = 255
     PIL.Image.fromarray(mask).save(tmp_path / "mask.png")
     flag = f"--mask={tmp_path / 'mask.png'}" if way == "mask" else "--config.picture.crop=0,0,1,0.6"
-    _, ours = localize([np.vstack([view, views[-1][:200]]) for view in views[:6]], INTRINSICS, flag)
-    assert_right(ours, POSES[:6])
+    _, estimated = localize(
+        [np.vstack([view, views[-1][:200]]) for view in views[:6]], INTRINSICS, flag
+    )
+    assert_accurate(estimated, POSES[:6])
 
 
 @pytest.mark.parametrize("mapper", ["global", "None"])
-def test_a_standstill_is_no_step_and_does_not_set_the_scale(localize, views, mapper):
+def test_a_stationary_camera_makes_no_step_and_does_not_set_the_scale(localize, views, mapper):
     order, rng = [0, 1, 2, 2, 2, 2, 2, 2, 2, 2, 3, 4, 5], np.random.default_rng(0)
     noisy = [(views[n] + rng.normal(0, 2, views[n].shape)).clip(0, 255).astype("u1") for n in order]
-    rows, ours = localize(noisy, INTRINSICS, f"--config.sfm.mapper={mapper}")
-    lengths, stood = np.linalg.norm(ours[:, :3, 3], axis=1), np.diff(order) == 0
+    rows, estimated = localize(noisy, INTRINSICS, f"--config.sfm.mapper={mapper}")
+    lengths, stood = np.linalg.norm(estimated[:, :3, 3], axis=1), np.diff(order) == 0
     assert "none" not in sources(rows)
     assert lengths[stood].max() < 0.03
     assert np.median(lengths[~stood]) == pytest.approx(1)
-    assert walks.errors(ours, POSES[order], scale=1)[0].max() < 0.01
+    assert walks.errors(estimated, POSES[order], scale=1)[0].max() < 0.01
 
 
 def test_the_scale_holds_across_a_stop_longer_than_a_window(localize):
     steps = [0, 1, 2, 3, *[4] * 20, 4.4, 4.8, 5.2, 5.6, 6]
     poses = np.array([walks.pose(step) for step in steps])
     frames = {step: walks.image(walks.pose(step)) for step in set(steps)}
-    _, ours = localize([frames[step] for step in steps], INTRINSICS, "--config.sfm.window=12")
+    _, estimated = localize([frames[step] for step in steps], INTRINSICS, "--config.sfm.window=12")
     moved = np.diff(steps) > 0
     ratios = (
-        np.linalg.norm(ours[moved, :3, 3], axis=1)
+        np.linalg.norm(estimated[moved, :3, 3], axis=1)
         / rigid.distance_and_angle(poses[1:], poses[:-1])[0][moved]
     )
     assert ratios.max() / ratios.min() < 1.15
-    assert np.abs(ours[~moved, :3, 3]).max() < 0.02
+    assert np.abs(estimated[~moved, :3, 3]).max() < 0.02
 
 
-def test_passing_traffic_does_not_move_a_camera_that_stands(localize, views):
+def test_passing_traffic_does_not_move_a_stationary_camera(localize, views):
     frames = [views[0].copy() for _ in range(4)]
     for n, frame in enumerate(frames):
         frame[120:240, 20 + 25 * n : 180 + 25 * n] = views[-1][190:310, 80:240]
-    rows, ours = localize(frames, INTRINSICS)
+    rows, estimated = localize(frames, INTRINSICS)
     assert sources(rows) == ["essential"] * 3
-    np.testing.assert_allclose(ours, np.tile(np.eye(4), (3, 1, 1)), atol=1e-3)
+    np.testing.assert_allclose(estimated, np.tile(np.eye(4), (3, 1, 1)), atol=1e-3)
 
 
-def test_a_flat_wall(localize, views):
+def test_a_planar_scene_gives_the_true_motions(localize, views):
     wall, size = cv2.resize(np.hstack(views[:2]), None, fx=1.5, fy=2), (SIZE, SIZE)
     eyes = [np.array([x, 0.1 * n, -2.0]) for n, x in enumerate(np.linspace(-1, 1, 6))]
     poses = np.linalg.inv(
@@ -219,30 +237,30 @@ def test_a_flat_wall(localize, views):
     frames = [
         cv2.warpPerspective(wall, CAMERA.matrix @ p[:3, [0, 1, 3]] @ in_metres, size) for p in poses
     ]
-    assert_right(localize(frames, INTRINSICS)[1], poses, 0.006, 0.1)
+    assert_accurate(localize(frames, INTRINSICS)[1], poses, 0.006, 0.1)
 
 
 @pytest.mark.long
-def test_two_cameras_of_unknown_focal_lengths(localize, views):
+def test_self_calibration_of_two_cameras(localize, views):
     frames = [cv2.resize(view, (400, 400)) if n % 2 else view for n, view in enumerate(views)]
-    assert_right(localize(frames)[1], rotation=0.006, share=0.15)
+    assert_accurate(localize(frames)[1], rotation=0.006, share=0.15)
 
 
 @pytest.mark.parametrize("flags", [[INTRINSICS], []])
-def test_a_camera_that_only_turns_has_no_translation(localize, flags):
+def test_a_camera_that_only_rotates_has_no_translation(localize, flags):
     turns = Rotation.from_euler("y", [[0], [8], [20], [27]], degrees=True).as_matrix()
     poses = rigid.pose(turns, np.zeros(3)) @ POSES[0]
-    rows, ours = localize(map(walks.image, poses), *flags)
+    rows, estimated = localize(map(walks.image, poses), *flags)
     assert sources(rows) == ["essential"] * 3
-    assert not ours[:, :3, 3].any()
-    assert walks.errors(ours, poses, scale=1)[0].max() < 0.004
+    assert not estimated[:, :3, 3].any()
+    assert walks.errors(estimated, poses, scale=1)[0].max() < 0.004
 
 
 @pytest.mark.parametrize("flags", [[], ["--config.picture.quarter_turns=1"]])
 def test_a_camera_on_its_side_has_the_stored_image_s_axes(localize, views, flags):
-    _, ours = localize([np.rot90(view) for view in views[:6]], INTRINSICS, *flags)
+    _, estimated = localize([np.rot90(view) for view in views[:6]], INTRINSICS, *flags)
     stored_from_upright = np.array([[0, 1, 0, 0], [-1, 0, 0, 0], [0, 0, 1, 0], [0, 0, 0, 1.0]])
-    assert_right(ours, stored_from_upright @ POSES[:6])
+    assert_accurate(estimated, stored_from_upright @ POSES[:6])
 
 
 ZOOMED = CAMERA._replace(fx=320, fy=320)  # So that the distorted views have no blank corners.
@@ -257,29 +275,30 @@ def distorted(pixels, terms):
 @pytest.mark.parametrize("terms", [[-0.25, 0.06, 0.004, -0.003, 0.01], [-0.12, 0, 0, 0]])
 def test_lens_distortion_is_given_or_found(localize, views, terms):
     flags = [f"--intrinsics={','.join(map(str, ZOOMED))}"]
-    flags += [f"--distortion={','.join(map(str, terms))}"] * (len(terms) == 5)
-    _, ours = localize([distorted(view, terms) for view in views[:7]], *flags)
-    assert_right(ours, POSES[:7])
+    if len(terms) == 5:
+        flags.append(f"--distortion={','.join(map(str, terms))}")
+    _, estimated = localize([distorted(view, terms) for view in views[:7]], *flags)
+    assert_accurate(estimated, POSES[:7])
 
 
 @pytest.mark.parametrize("stated", [None, 33])
-def test_unknown_intrinsics_are_found(localize, views, stated):
+def test_self_calibration_finds_the_focal_length_and_distortion(localize, views, stated):
     exif = PIL.Image.Exif()
-    if stated:  # The truth is 30.6 mm.
+    if stated:  # The true focal length is 30.6 mm.
         exif.get_ifd(0x8769)[0xA405] = stated
     frames = [distorted(view, [-0.1, 0, 0, 0]) for view in views]
-    _, ours = localize(frames, name="{}.JPG", exif=exif, quality=95)
+    _, estimated = localize(frames, name="{}.JPG", exif=exif, quality=95)
     assert localize.result["intrinsics"] == pytest.approx(list(ZOOMED), rel=0.02)
     assert localize.result["distortion"] == pytest.approx([-0.1], abs=0.03)
-    assert_right(ours, rotation=0.005)
+    assert_accurate(estimated, rotation=0.005)
 
 
-def test_a_video(cli, views, tmp_path):
+def test_a_video_gives_its_frames_names_and_timestamps(cli, views, tmp_path):
     path = walks.save_video(tmp_path / "=clip %d.AVI", views)
     cli("localize", path, f"--out={tmp_path / 'out'}", INTRINSICS, "--frames=1-9", "--every=2")
-    rows, ours = walks.motions(tmp_path / "out")
+    rows, estimated = walks.motions(tmp_path / "out")
     assert [row["first"] for row in rows] == [f"./=clip %d.AVI#{n}" for n in (1, 3, 5, 7)]
-    assert_right(ours, POSES[1:10:2], 0.01, 0.2)
+    assert_accurate(estimated, POSES[1:10:2], 0.01, 0.2)
     times = np.loadtxt(tmp_path / "out" / "trajectory.tum")[:, 0]
     np.testing.assert_allclose(times, [0.1, 0.3, 0.5, 0.7, 0.9])
     assert json.loads((tmp_path / "out" / "localize.json").read_text())["images"] == "frames"
@@ -314,7 +333,7 @@ def test_all_unreadable_images_are_named_before_any_is_matched(cli, views, tmp_p
         ("--times={}/other/motions.csv", "has 2 rows for 3 frames"),
     ],
 )
-def test_bad_requests(cli, views, tmp_path, flag, message):
+def test_bad_flags_are_refused(cli, views, tmp_path, flag, message):
     [folder] = walks.save(tmp_path / "frames", views[:3])
     walks.save(tmp_path / "other", [views[0][:20, :10]])
     (tmp_path / "other" / "motions.csv").write_text("1\n2\n")

@@ -1,4 +1,4 @@
-"""The paper's methods, from the true warps of a rendered room with noise and outliers added."""
+"""The dense methods, on ground-truth warps of a rendered room with noise and outliers added."""
 
 import csv
 import dataclasses
@@ -11,10 +11,8 @@ import pytest
 from scipy.spatial.transform import Rotation
 
 from croco_jax.geometry import rigid
-from croco_jax.geometry.cameras import Lens
-from croco_jax.localization import matchers
-from croco_jax.matching import dense
-from croco_jax.matching.matcher import MatchImage
+from croco_jax.localization import matchers, view_graph
+from croco_jax.matching import dense, networks
 from tests import walks
 from tests.walks import CAMERA, INTRINSICS, SIZE
 
@@ -22,27 +20,27 @@ CELLS = 96
 
 
 @dataclasses.dataclass
-class TrueWarps:
-    """Frames are told apart by their pixels."""
+class GroundTruthWarps:
+    """Stands in for RoMa and DeDoDe. It tells the frames apart by their pixels."""
 
     poses: np.ndarray
     calls: list = dataclasses.field(default_factory=list)
-    blind: tuple = ()  # Pairs of which the whole pictures do not match.
+    blind: tuple = ()  # Pairs whose whole images do not match.
 
     def __post_init__(self):
         self.views = [walks.image(pose) for pose in self.poses]
         self.depths = [walks.room()[0].depth(pose, SIZE) for pose in self.poses]
 
-    def number(self, picture):
+    def number(self, image):
         at = np.indices((16, 16)).reshape(2, -1).T * 16
-        x, y = picture.whole.to_stored(at).round().astype(int).T
-        sample = picture.whole.read()[at[:, 1], at[:, 0]]
+        x, y = image.whole.to_stored(at).round().astype(int).T
+        sample = image.whole.read()[at[:, 1], at[:, 0]]
         return next(n for n, view in enumerate(self.views) if (view[y, x] == sample).all())
 
-    def one_way(self, own, other):
-        a, b = self.number(own), self.number(other)
-        rng = np.random.default_rng(zlib.crc32((own.key + other.key).encode()))
-        stored = dense.to_pixels(own, dense.cell_centres((CELLS, CELLS)).reshape(-1, 2))
+    def one_way(self, source, target):
+        a, b = self.number(source), self.number(target)
+        rng = np.random.default_rng(zlib.crc32((source.key + target.key).encode()))
+        stored = dense.to_pixels(source, dense.cell_centres((CELLS, CELLS)).reshape(-1, 2))
 
         def depth(frame, at):
             at = np.nan_to_num(at).astype("f4").reshape(CELLS, CELLS, 2)
@@ -53,32 +51,34 @@ class TrueWarps:
             self.poses[b] @ np.linalg.inv(self.poses[a]), rays * depth(a, stored)
         )
         seen = np.nan_to_num(CAMERA.project(points), nan=-99)
-        visible = other.shows(seen) & (np.abs(depth(b, seen)[:, 0] - points[:, 2]) < 0.05)
-        visible &= own.parent is not None or other.parent is not None or {a, b} not in self.blind
-        places = dense.to_normalized(other, seen + rng.normal(0, 0.3, seen.shape))
+        visible = target.is_visible(seen) & (np.abs(depth(b, seen)[:, 0] - points[:, 2]) < 0.05)
+        visible &= (
+            source.parent is not None or target.parent is not None or {a, b} not in self.blind
+        )
+        warped = dense.to_normalized(target, seen + rng.normal(0, 0.3, seen.shape))
         wrong = rng.random((CELLS // 8, CELLS // 8)).repeat(8, 0).repeat(8, 1).ravel() < 0.15
-        places[wrong] += rng.normal(0, 0.2, (wrong.sum(), 2))  # And as certain as the rest.
+        warped[wrong] += rng.normal(0, 0.2, (wrong.sum(), 2))  # And as certain as the rest.
         shape = CELLS, CELLS
-        return dense.Warp(places.clip(-1, 1).reshape(*shape, 2), 0.9 * visible.reshape(shape))
+        return dense.Warp(warped.clip(-1, 1).reshape(*shape, 2), 0.9 * visible.reshape(shape))
 
     def __call__(self, first, second):
         self.calls.append((self.number(first), self.number(second)))
         return self.one_way(first, second), self.one_way(second, first)
 
-    def corners(self, picture):
-        grey = cv2.cvtColor(picture.read(), cv2.COLOR_RGB2GRAY)
-        return picture.to_stored(cv2.goodFeaturesToTrack(grey, 1500, 0.001, 3)[:, 0])
+    def corners(self, image):
+        grey = cv2.cvtColor(image.read(), cv2.COLOR_RGB2GRAY)
+        return image.to_stored(cv2.goodFeaturesToTrack(grey, 1500, 0.001, 3)[:, 0])
 
 
 @pytest.fixture
 def localize(cli, tmp_path, monkeypatch):
-    """The command, with true warps and corners in place of the two networks."""
+    """The command, with ground-truth warps and corners in place of the two networks."""
 
     def run(warps, config, *flags, source=None):
         monkeypatch.setattr(matchers, "load_roma", lambda _: (None, None))
         monkeypatch.setattr(matchers, "load_dedode", lambda *_: (None, None))
-        monkeypatch.setattr(matchers.networks, "RomaWarper", lambda *_: warps)
-        monkeypatch.setattr(matchers.networks, "DedodeDetector", lambda *_: warps.corners)
+        monkeypatch.setattr(networks, "RomaWarper", lambda *_: warps)
+        monkeypatch.setattr(networks, "DedodeDetector", lambda *_: warps.corners)
         source = source or [*walks.save(tmp_path / "frames", warps.views), INTRINSICS]
         flags += ("--config.verification.threshold=1.5", "--config.matcher.keypoints=1000")
         run.result = cli(
@@ -98,74 +98,75 @@ def lengths(motions):
 
 
 def test_method_2_matches_nine_crops_and_scales_to_ten_metres(localize, tmp_path):
-    warps = TrueWarps(poses_at(*range(7)))
-    rows, ours = localize(warps, "method_2", "--show=1,2")
+    warps = GroundTruthWarps(poses_at(*range(7)))
+    rows, estimated = localize(warps, "method_2", "--show=1,2")
     assert [row["source"] for row in rows] == ["sfm"] * 6
     assert warps.calls[:-1] == [(n, n + 1) for n in range(6) for _ in range(9)]
-    rotation, translation = walks.errors(ours, warps.poses)
+    rotation, translation = walks.errors(estimated, warps.poses)
     assert rotation.mean() < 0.005
     assert translation.mean() < 0.015  # Of steps of 0.15 m.
-    assert np.median(lengths(ours)) == pytest.approx(10)
+    assert np.median(lengths(estimated)) == pytest.approx(10)
     assert cv2.imread(str(tmp_path / "out" / "warp.png")).std() > 20
 
 
 def test_method_1_makes_every_step_ten_metres_backwards(localize):
     start = walks.pose(0)
     shifts = np.array([[0.03, 0, 0.3], [0, 0, 0], [0.05, 0, 0.15], [0, 0, -0.3]])
-    warps = TrueWarps(rigid.pose(np.tile(np.eye(3), (4, 1, 1)), shifts) @ start)
-    rows, ours = localize(warps, "method_1")
+    warps = GroundTruthWarps(rigid.pose(np.tile(np.eye(3), (4, 1, 1)), shifts) @ start)
+    rows, estimated = localize(warps, "method_1")
     assert [row["source"] for row in rows] == ["essential"] * 3
     assert len(warps.calls) == 3
     true = np.diff(shifts, axis=0)
     expected = 10 * true / np.linalg.norm(true, axis=1, keepdims=True) * np.sign(true[:, 2:])
-    np.testing.assert_allclose(ours[:, :3, 3], expected, atol=0.7)
+    np.testing.assert_allclose(estimated[:, :3, 3], expected, atol=0.7)
 
 
 @pytest.mark.parametrize(("seconds", "source"), [(59, "essential"), (61, "none")])
 def test_outside_a_model_a_long_pause_is_no_motion(localize, tmp_path, seconds, source):
     (tmp_path / "times.txt").write_text(f"0\n{seconds}\n")
-    rows, ours = localize(
-        TrueWarps(poses_at(0, 1)), "method_2", f"--times={tmp_path / 'times.txt'}"
+    rows, estimated = localize(
+        GroundTruthWarps(poses_at(0, 1)), "method_2", f"--times={tmp_path / 'times.txt'}"
     )
-    assert (rows[0]["source"], lengths(ours)[0]) == (source, pytest.approx(10 * (seconds < 60)))
+    assert (rows[0]["source"], lengths(estimated)[0]) == (
+        source,
+        pytest.approx(10 * (seconds < 60)),
+    )
 
 
-def test_extra_crops_are_spent_only_on_the_pair_that_needs_them(localize):
-    warps = TrueWarps(poses_at(0, 1, 2, 3), blind=({1, 2},))
-    rows, ours = localize(warps, "roma_sfm", "--config.effort.enough=100")
+def test_rematching_on_crops_is_only_for_the_pair_that_needs_it(localize):
+    warps = GroundTruthWarps(poses_at(0, 1, 2, 3), blind=({1, 2},))
+    rows, estimated = localize(warps, "roma_sfm", "--config.effort.enough=100")
     assert [warps.calls.count((n, n + 1)) for n in range(3)] == [1, 9, 1]
     assert "none" not in [row["source"] for row in rows]
-    assert walks.errors(ours, warps.poses)[0].max() < 0.015
+    assert walks.errors(estimated, warps.poses)[0].max() < 0.015
 
 
-def test_method_2b_joins_two_models_by_the_user_s_pairs(localize, tmp_path):
+def test_method_2b_joins_two_models_by_the_user_s_loop_closures(localize, tmp_path):
     steps = (0, 1, 2, 3, 12, 10.5, 9, 7.5, 6, 4.5)
-    warps = TrueWarps(poses_at(*steps), blind=({3, 4}, {3, 9}, {2, 9}))
+    warps = GroundTruthWarps(poses_at(*steps), blind=({3, 4}, {3, 9}, {2, 9}))
     flags = "--config.effort.crops=never", "--config.verification.min_inliers=25"
     assert localize(warps, "method_2", *flags)[0][3]["source"] == "none"
     (tmp_path / "pairs.csv").write_text(
         "First;Second\r\n9.PNG;3.png;0;0;320;300;10;0;320;320\r\n;;\r\n2;9;0;10;320;320;0;0;300;320\r\n"
     )
-    rows, ours = localize(
+    rows, estimated = localize(
         warps, "method_2b", *flags, f"--config.pairs.extra={tmp_path / 'pairs.csv'}"
     )
     assert (rows[3]["source"], rows[3]["inliers"]) == ("sfm", "0")
-    rotation, translation = walks.errors(ours, warps.poses)
+    rotation, translation = walks.errors(estimated, warps.poses)
     assert rotation[3] < 0.04
     assert translation[3] < 0.15  # Of 1.2 m.
 
 
-def test_a_revisit_of_low_certainty_is_dropped_after_one_warp(localize, monkeypatch):
-    from croco_jax.localization import view_graph
-
+def test_a_loop_closure_of_low_certainty_is_dropped_after_one_warp(localize, monkeypatch):
     monkeypatch.setattr(view_graph, "loop_closure_pairs", lambda *_: [(0, 2), (0, 3)])
-    warps = TrueWarps(poses_at(0, 1, 2, 3), blind=({0, 3},))
+    warps = GroundTruthWarps(poses_at(0, 1, 2, 3), blind=({0, 3},))
     localize(warps, "method_2a")
     assert (warps.calls.count((0, 2)), warps.calls.count((0, 3))) == (9, 1)
 
 
 def test_the_challenge_s_table_goes_in_and_out(localize, tmp_path):
-    warps, data = TrueWarps(poses_at(0, 1, 2, 3, 6, 7, 8)), tmp_path / "data"
+    warps, data = GroundTruthWarps(poses_at(0, 1, 2, 3, 6, 7, 8)), tmp_path / "data"
     walks.save(data / "train_images-1", warps.views[:4], name="a{}.png")
     walks.save(data / "train_images-2", warps.views[4:], name="b{}.png")
     fx, fy, cx, cy = CAMERA
@@ -193,31 +194,18 @@ def test_the_challenge_s_table_goes_in_and_out(localize, tmp_path):
     assert ",".join(first) == heading
     assert [row[:3] for row in written] == [rows[n][:3] for n in order]
     values = np.array([row[3:] for row in written], float)[np.argsort(order)]
-    ours = rigid.pose(
+    estimated = rigid.pose(
         Rotation.from_euler("ZYX", values[:, :2:-1], degrees=True).as_matrix(), values[:, :3]
     )
     inv, steps = np.linalg.inv, [0, 1, 2, 4, 5]
-    error = np.array([inv(inv(ours[n + 1]) @ ours[n]) @ inv(true[n + 1]) @ true[n] for n in steps])
+    error = np.array(
+        [inv(inv(estimated[n + 1]) @ estimated[n]) @ inv(true[n + 1]) @ true[n] for n in steps]
+    )
     rotation = np.arccos((np.trace(error[:, :3, :3], axis1=1, axis2=2) - 1) / 2).mean()
     assert localize.result["pairs"] == 5
     assert localize.result["mean_rotation_rad"] == pytest.approx(rotation, rel=1e-3)
     assert localize.result["mean_translation_m"] == pytest.approx(lengths(error).mean(), rel=1e-3)
     assert rotation < 0.008
-
-
-def test_a_flow_is_certain_where_it_is_confident_and_comes_back():
-    there, back = np.zeros((2, 20, 40, 2))
-    there[..., 0], back[..., 0], error = 4, -4, np.zeros((20, 40))
-    back[:5, :, 0], error[15:] = -2, 4
-    answers = iter([{"flow": there, "error": error}, {"flow": back}])
-    picture = MatchImage.of(
-        "", lambda: np.zeros((20, 40, 3), np.uint8), Lens.centred((20, 40), None)
-    )
-    warp, _ = dense.FlowWarper(lambda *_: next(answers), tolerance=0.05)(picture, picture)
-    np.testing.assert_allclose(warp.certainty[[2, 10, 17, 10], [9, 9, 9, 37]], [0.5, 1, 1 / 16, 0])
-    np.testing.assert_allclose(
-        dense.to_pixels(picture, warp.places[10, 9:10]), [[13, 10]], atol=1e-4
-    )
 
 
 def test_a_model_that_sees_no_motion_measures_none(cli, tmp_path, monkeypatch):

@@ -13,7 +13,7 @@ TEN_METRES = [15, 27, 39, 49, 61, 73, 86, 110, 132, 146, 158, 170, 185]
 
 @pytest.mark.parametrize("backwards", [False, pytest.param(True, marks=pytest.mark.long)])
 def test_kitti_at_ten_metres(cli, real_data, tmp_path, backwards):
-    kitti, numbers = real_data / "kitti_odometry", TEN_METRES[:: -1 if backwards else 1]
+    kitti, numbers = real_data / "kitti_odometry", sorted(TEN_METRES, reverse=backwards)
     source = [kitti / "sequences" / "00", f"--frames={','.join(map(str, numbers))}"]
     if backwards:
         for n, number in enumerate(numbers):
@@ -54,7 +54,7 @@ JUMP = [*range(930, 850, -15), *range(660, 801, 10)]
 
 
 @pytest.mark.long
-def test_retrieval_recovers_a_jump_that_sequential_matching_cannot(cli, real_data, tmp_path):
+def test_loop_closure_recovers_a_jump_that_sequential_matching_cannot(cli, real_data, tmp_path):
     capture = real_data / "7scenes" / "redkitchen" / "seq-01"
     for n, number in enumerate(JUMP):
         shutil.copyfile(capture / f"frame-{number:06d}.color.jpg", tmp_path / f"{n}.jpg")
@@ -63,9 +63,10 @@ def test_retrieval_recovers_a_jump_that_sequential_matching_cannot(cli, real_dat
     cli(*arguments)
     assert walks.motions(tmp_path / "out")[0][5]["source"] == "none"
     cli(*arguments, "--config=localize/sift_revisits", f"--config.revisits.model={fetched(DINOV2)}")
-    rows, ours = walks.motions(tmp_path / "out")
-    rotation, translation = walks.errors(ours, poses)
+    rows, estimated = walks.motions(tmp_path / "out")
+    rotation, translation = walks.errors(estimated, poses)
     assert (rows[5]["source"], rows[5]["inliers"]) == ("sfm", "0")
-    # Of 73. The unbroken capture differs from the dataset's poses by the same 5 degrees.
+    # The jump is one of 73 degrees.
+    # The unbroken capture differs from the dataset's poses by the same 5 degrees.
     assert np.degrees(rotation[5]) < 6
     assert translation[5] < 0.15
