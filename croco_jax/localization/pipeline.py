@@ -79,6 +79,11 @@ def _run_stages(
     scene = _open_scene(inputs, out, settings, explicit)
     shown_pair = [scene.names.require(name, "--show") for name in inputs.show or ()]
     images = prepare_images(scene, settings.picture, inputs.mask)
+    calibrated = all(image.lens.calibrated for image in images)
+    if not calibrated and not settings.has_keypoints:
+        raise InputError(
+            "self-calibration needs keypoints; give --intrinsics, or set matcher.detector"
+        )
     extra_pairs: ExtraPairs = {}
     if settings.pairs.extra:
         path = files.local_path(settings.pairs.extra)
@@ -97,7 +102,6 @@ def _run_stages(
     graph = sfm.match()
 
     # 4. Self-calibrate the camera.
-    calibrated = all(lens.calibrated for lens in sfm.lenses)
     if not calibrated:
         graph = sfm.self_calibrate(graph)
 
@@ -248,6 +252,8 @@ class _Sfm:
 
     def detect_fisheye(self, graph: ViewGraph, models: Sequence[Path]) -> Lens | None:
         """Returns the given lens as a fisheye, if that explains the frames better."""
+        if not self.settings.has_keypoints:  # Without tracks, chance would decide the comparison.
+            return None
         lens = self.lenses[0]
         if len(set(self.lenses)) > 1 or not self_calibration.may_be_fisheye(lens, models):
             return None

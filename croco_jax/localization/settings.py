@@ -197,9 +197,14 @@ class LocalizeSettings(Settings):
     revisits: LoopClosureSettings
     sfm: SfmSettings
 
+    @property
+    def has_keypoints(self) -> bool:
+        """Whether pairs share keypoints. Samples of a dense warp do not, and so form no tracks."""
+        return not isinstance(self.matcher, RomaSettings) or bool(self.matcher.detector)
+
     @pydantic.model_validator(mode="after")
     def _fits_together(self) -> Self:
-        if isinstance(self.matcher, RomaSettings) and not self.matcher.detector and self.sfm.mapper:
+        if self.sfm.mapper and not self.has_keypoints:
             raise ValueError("sfm.mapper needs keypoints, so matcher.detector must be set")
         if self.pairs.extra == "":
             raise ValueError("this config needs a file of pairs, as --config.pairs.extra=FILE")

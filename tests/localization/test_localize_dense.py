@@ -116,9 +116,17 @@ def test_method_1_makes_every_step_ten_metres_backwards(localize):
     rows, estimated = localize(warps, "method_1")
     assert [row["source"] for row in rows] == ["essential"] * 3
     assert len(warps.calls) == 3
+    assert "FISHEYE" not in localize.result["camera_model"]
     true = np.diff(shifts, axis=0)
     expected = 10 * true / np.linalg.norm(true, axis=1, keepdims=True) * np.sign(true[:, 2:])
     np.testing.assert_allclose(estimated[:, :3, 3], expected, atol=0.7)
+
+
+def test_method_1_refuses_self_calibration(cli, tmp_path):
+    """Its matches form no tracks, from which focal lengths of 74 to 282 came for a true 277."""
+    source = walks.save(tmp_path / "frames", list(map(walks.image, poses_at(0, 1))))
+    flags = f"--out={tmp_path / 'out'}", "--config=localize/method_1"
+    assert "give --intrinsics" in cli.refuses("localize", *source, *flags)
 
 
 @pytest.mark.parametrize(("seconds", "source"), [(59, "essential"), (61, "none")])

@@ -1,6 +1,7 @@
 """Self-calibration, and the checks that refuse wrong intrinsics or a zoom, on rendered walks."""
 
 import functools
+import re
 
 import cv2
 import numpy as np
@@ -9,6 +10,7 @@ import pytest
 from scipy.spatial.transform import Rotation
 
 from croco_jax.geometry import rigid, sampling
+from croco_jax.localization import self_calibration
 from tests import walks
 
 COUNT, QUICK = 7, "--config.matcher.keypoints=1500"
@@ -70,14 +72,23 @@ def test_intrinsics_that_the_matches_contradict_are_refused(cli, localize, intri
 @pytest.mark.parametrize(
     ("factors", "flags", "shown"),
     [
-        ([1, 1, 1, 1, 1.4, 1.4, 1.4], [], "is zoomed"),
+        # Which of two checks finds it depends on the machine's rounding.
+        ([1, 1, 1, 1, 1.4, 1.4, 1.4], [], "lens is zoomed|The camera zooms"),
         ([1, 1, 1, 1, 1.4, 1.4, 1.4], [walks.INTRINSICS], "between 3.png and 4.png"),
         (1.05 ** np.arange(COUNT), [walks.INTRINSICS], "The camera zooms"),
     ],
 )
 def test_a_zoom_is_refused(cli, localize, factors, flags, shown):
     frames = list(map(zoomed, views(), factors))
-    assert shown in cli.refuses(*localize(frames, *flags))
+    assert re.search(shown, cli.refuses(*localize(frames, *flags)))
+
+
+def test_self_calibration_refuses_focal_lengths_that_fit_equally_well(cli, localize, monkeypatch):
+    def equal_scores(graph, names, options, initial):
+        return self_calibration._to_candidate(100, initial)
+
+    monkeypatch.setattr(self_calibration, "_reconstruct_with", equal_scores)
+    assert "is poorly determined" in cli.refuses(*localize(views()))
 
 
 def test_self_calibration_overrules_stale_exif(cli, localize):
