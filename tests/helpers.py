@@ -173,16 +173,27 @@ def assert_trees_equal(a, b):
     jax.tree.map(np.testing.assert_array_equal, a, b)
 
 
-def fetched(repository):
-    """Downloads a model. Skips the test only if the hub is out of reach or does not serve it."""
-    from huggingface_hub.errors import HfHubHTTPError, LocalEntryNotFoundError
+def _is_network_failure(error):
+    """Tells whether Hugging Face could not be reached, or refuses or lacks the model."""
+    from huggingface_hub import errors
 
+    if isinstance(error, errors.HfHubHTTPError):
+        status = error.response.status_code
+        return status in (401, 403, 404, 429) or status >= 500
+    # The client raises the first for a failed lookup; a transfer fails with its HTTP library's.
+    lost = (errors.LocalEntryNotFoundError, errors.OfflineModeIsEnabled, ConnectionError)
+    return isinstance(error, lost) or any(
+        base.__name__ == "TransportError" for base in type(error).__mro__
+    )
+
+
+def fetched(repository):
+    """Downloads a model and returns its folder. Only a network failure skips the test."""
     try:
         downloads.hub_file(repository, "config.json")
         return downloads.hub_file(repository, "model.safetensors").parent
     except InputError as error:
-        network = HfHubHTTPError, LocalEntryNotFoundError, ConnectionError, TimeoutError
-        if not isinstance(error.__cause__, network):
+        if not _is_network_failure(error.__cause__):
             raise
         pytest.skip(str(error))
 
