@@ -242,10 +242,3 @@ class Task(TrainingTask, EvaluationTask, InferenceTask, Protocol):
         Equal shapes are not enough: the outputs must also have the same units and classes.
         """
         return type(self)
-
-    # TEMPORARY: the old names of two methods, until their last callers in tests/models are renamed.
-    def predict(self, variables: Variables, batch: Batch) -> dict[str, Array]:
-        return self.forward(variables, batch)
-
-    def summarize(self, rows: dict[str, Any]) -> dict[str, float]:
-        return self.aggregate_metrics(rows)
