@@ -10,7 +10,7 @@ from croco_jax import tasks
 from croco_jax.errors import InputError
 from croco_jax.metrics import dense, pooling
 from croco_jax.tasks.task import Task
-from tests.helpers import make_config, read_metrics
+from tests.helpers import read_metrics
 
 
 def test_a_task_with_only_the_required_methods_trains_and_is_scored(
