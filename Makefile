@@ -33,7 +33,8 @@ test-jax-oldest: WITH_PYTHON := 3.11
 test-jax-oldest: WITH_JAX := jax==0.10.0
 test-jax-newest: WITH_PYTHON := >=3.12
 test-jax-newest: WITH_JAX := jax==0.12.*
-JAX_TESTS := gpu_program precision accelerators models parity specimens performance hosts
+JAX_TESTS := tests/test_specimens.py $(patsubst %,tests/models/test_%.py,models croco_parity) \
+	$(patsubst %,tests/training/test_%.py,gpu_program precision devices step logs costs distributed)
 
 test-jax-%: $(VENV)/.dev-installed
 	$(BIN)/uv venv --quiet --allow-existing --no-project --no-python-downloads \
@@ -41,8 +42,7 @@ test-jax-%: $(VENV)/.dev-installed
 	$(BIN)/uv pip install --quiet --upgrade --python=$(VENV)/jax-$* --editable ".[cuda]" \
 		"$(WITH_JAX)" hypothesis psutil pytest pytest-xdist
 	$(VENV)/jax-$*/bin/python -c "import jax_cuda12_plugin"  # Or the GPU tests would skip.
-	JAX_PLATFORMS=cpu $(VENV)/jax-$*/bin/pytest --numprocesses=2 -m "not (release or long)" \
-		$(JAX_TESTS:%=tests/test_%.py)
+	JAX_PLATFORMS=cpu $(VENV)/jax-$*/bin/pytest --numprocesses=2 -m "not (release or long)" $(JAX_TESTS)
 
 lint: $(VENV)/.dev-installed
 	$(BIN)/ruff check .

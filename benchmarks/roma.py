@@ -35,7 +35,7 @@ from tests import oracles
 MANIFESTS = {"weights": "roma_outdoor", "dinov2": "dinov2_vitl14", "detector": "dedode_detector_l"}
 
 
-def picture(key, path):
+def match_image(key, path):
     image = images.read_image(Path(path))
     return MatchImage.of(
         key, lambda: image, Lens.centred(image.shape[:2], None)._replace(origin="given")
@@ -58,16 +58,16 @@ def main():
             torch.save(states[key], values["matcher"][key])
         settings = LocalizeSettings.checked(values, "")
         matcher = matchers.build(settings, Stage(Path(folder, "stage"), "keypoints"))
-        linker = PairMatcher(matcher, settings.effort, settings.verification, 0)
-        a, b = picture("a", first), picture("b", second)
+        pair_matcher = PairMatcher(matcher, settings.effort, settings.verification, 0)
+        a, b = match_image("a", first), match_image("b", second)
         for box in CROPS:  # Compiles, and encodes the earlier frame.
             matcher.warper._encoding(a.cropped(box))
         matcher.match(a, a)
         start = time.perf_counter()
-        linker.link(a, b)
+        pair_matcher.match_pair(a, b)
         ours = time.perf_counter() - start
         there, _ = matcher.warper(a.cropped(CROPS[2]), b.cropped(CROPS[2]))
-    del matcher, linker
+    del matcher, pair_matcher
 
     device = "cuda" if torch.cuda.is_available() else "cpu"
     theirs = romatch.roma_outdoor(
@@ -79,7 +79,7 @@ def main():
     for pair in itertools.product(*crops):
         warp = theirs.match(*pair)[0].cpu().numpy()
     official = time.perf_counter() - start
-    difference = np.abs(warp[0, :, :fine, 2:] - there.places)
+    difference = np.abs(warp[0, :, :fine, 2:] - there.coordinates)
     result = {"ours_seconds": ours, "official_seconds": official, "ratio": official / ours}
     print(json.dumps(result | {"median_warp_difference": float(np.median(difference))}))
 

@@ -63,17 +63,17 @@ def pose(run, data):
 
 
 def depth(run, data):
-    truth = labels("depth", data, "depth")[:, 0]
+    ground_truth = labels("depth", data, "depth")[:, 0]
     # AbsRel is least at the median that weighs each depth by its inverse.
-    best = np.quantile(truth, 0.5, weights=1 / truth, method="inverted_cdf")
+    best = np.quantile(ground_truth, 0.5, weights=1 / ground_truth, method="inverted_cdf")
     result = croco_jax("evaluate", run, f"--data={data}")
-    yield "abs_rel", compared(result["abs_rel"], np.abs(best / truth - 1).mean())
+    yield "abs_rel", compared(result["abs_rel"], np.abs(best / ground_truth - 1).mean())
 
 
 def stereo(run, data):
-    truth = labels("stereo", data, "disparity", whole=True)
+    ground_truth = labels("stereo", data, "disparity", whole=True)
     result = croco_jax("evaluate", run, f"--data={data}")
-    yield "epe", compared(result["epe"], np.abs(truth - np.median(truth)).mean())
+    yield "epe", compared(result["epe"], np.abs(ground_truth - np.median(ground_truth)).mean())
 
 
 def segmentation(run, data):
@@ -84,11 +84,13 @@ def segmentation(run, data):
 
 
 def taskonomy(run, data):
-    truth = labels("taskonomy", data, "target")
+    ground_truth = labels("taskonomy", data, "target")
     result = croco_jax("evaluate", run, f"--data={data}")
     yield (
         "normals",
-        compared(result["l1_x1000"], 1000 * np.abs(truth - np.median(truth, axis=0)).mean()),
+        compared(
+            result["l1_x1000"], 1000 * np.abs(ground_truth - np.median(ground_truth, axis=0)).mean()
+        ),
     )
 
 

@@ -43,17 +43,12 @@ hypothesis.settings.load_profile("seeded")
 
 def pytest_collection_modifyitems(items):
     """The slowest files go first, so that no core is idle at the end."""
-    slow = (
-        "test_matcher_parity",
-        "test_mining",
-        "test_localize",
-        "test_hosts",
-        "test_parity",
-        "test_training",
-    )
-    slow += ("test_fine_tuning", "test_localize_real", "test_depth_hints_parity", "test_install")
-    slow += ("test_stereoflow_parity", "test_manual")
-    items.sort(key=lambda item: item.path.stem not in slow)
+    slow = {
+        *("matcher_parity", "croco_parity", "depth_hints_parity", "stereoflow_parity"),
+        *("pairs_from_rgbd", "pairs_build", "localize", "localize_real", "self_calibration"),
+        *("distributed", "loop", "fine_tuning", "learning", "install", "manual"),
+    }
+    items.sort(key=lambda item: item.path.stem.removeprefix("test_") not in slow)
     gc.freeze()  # Or each collection goes through all that PyTorch and JAX have imported.
 
 

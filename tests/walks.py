@@ -9,7 +9,7 @@ import numpy as np
 import PIL.Image
 from scipy.spatial.transform import Rotation
 
-from croco_jax.data.rooms import generator, renderer
+from croco_jax.data.rooms import furnishing, renderer
 from croco_jax.data.rooms.renderer import square_camera
 from croco_jax.geometry import rigid
 from tests import helpers
@@ -21,7 +21,7 @@ INTRINSICS = f"--intrinsics={','.join(map(str, CAMERA))}"
 
 @functools.cache
 def room(number=0):
-    made = generator.furnish(number)
+    made = furnishing.furnish(number)
     return renderer.Renderer(made.mesh), made.walkable.mean(axis=0)
 
 

@@ -12,13 +12,13 @@ import functools
 from typing import Any
 
 from croco_jax.cli import flags
-from croco_jax.cli.flags import settings
+from croco_jax.cli.flags import model_settings
 from croco_jax.errors import InputError
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     """Adds the flags of `croco-jax evaluate` to `parser`."""
-    flags.add_arguments(parser)
+    flags.add_model_arguments(parser)
     add = parser.add_argument
     add("--data", required=True, metavar="DIR", help="a dataset, or several with commas")
     add("--split", metavar="S", help="such as test, all or 800-995 (the held-out one)")
@@ -44,7 +44,7 @@ def run(flags: argparse.Namespace) -> dict[str, Any]:
         raise InputError("--data: is empty")
     compute = devices.configure(flags.dtype)
     saved, _, task = open_model(
-        flags.model, settings(flags), compute, flags.overrides, scoring=True
+        flags.model, model_settings(flags), compute, flags.overrides, scoring=True
     )
     if task is None:
         raise InputError(f"{flags.model}: is an encoder alone, which has no task to be scored on")

@@ -10,12 +10,12 @@ import argparse
 from typing import Any
 
 from croco_jax.cli import flags
-from croco_jax.cli.flags import settings
+from croco_jax.cli.flags import model_settings
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     """Adds the flags of `croco-jax export` to `parser`."""
-    flags.add_arguments(parser)
+    flags.add_model_arguments(parser)
     add = parser.add_argument
     add(
         "--out",
@@ -33,5 +33,5 @@ def run(flags: argparse.Namespace) -> dict[str, Any]:
     from croco_jax.utils import files
 
     out = files.local_path(flags.out)
-    export(flags.model, out, flags.format, settings(flags), flags.overwrite)
+    export(flags.model, out, flags.format, model_settings(flags), flags.overwrite)
     return {"file": str(out)}

@@ -71,7 +71,7 @@ def add_shard_arguments(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def add_arguments(parser: argparse.ArgumentParser) -> None:
+def add_model_arguments(parser: argparse.ArgumentParser) -> None:
     """Declares MODEL, and the flags for the settings that a weights file may not record."""
     parser.add_argument(
         "model",
@@ -89,6 +89,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--norm_pix_loss", type=int, choices=(0, 1), help="0 if the model predicts raw pixels")
 
 
-def settings(flags: argparse.Namespace) -> dict[str, Any]:
+def model_settings(flags: argparse.Namespace) -> dict[str, Any]:
     """Returns the model settings that the user has given as flags."""
     return {name: value for name in _MODEL_SETTINGS if (value := getattr(flags, name)) is not None}

@@ -11,7 +11,7 @@ import logging
 from typing import Any
 
 from croco_jax.cli import flags
-from croco_jax.cli.flags import settings
+from croco_jax.cli.flags import model_settings
 from croco_jax.errors import InputError
 
 _log = logging.getLogger(__name__)
@@ -19,7 +19,7 @@ _log = logging.getLogger(__name__)
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     """Adds the flags of `croco-jax predict` to `parser`."""
-    flags.add_arguments(parser)
+    flags.add_model_arguments(parser)
     add = parser.add_argument
     add("first", metavar="IMAGE")
     add("second", metavar="IMAGE", nargs="?", help="the second view, for a two-view model")
@@ -51,7 +51,7 @@ def run(flags: argparse.Namespace) -> dict[str, Any]:
     paths = [files.local_path(path) for path in (flags.first, flags.second) if path is not None]
     views, _ = model.read_views(*paths)
     compute = devices.configure("float32")
-    opened = open_model(flags.model, settings(flags), compute, flags.overrides)
+    opened = open_model(flags.model, model_settings(flags), compute, flags.overrides)
     loaded = model.Model(opened, compute)
     given = {
         name: value

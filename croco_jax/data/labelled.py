@@ -63,7 +63,7 @@ _READERS = {
     "segmentation": ade.read,
     "classes": classes.read,
 }
-_MOST_CACHED_BYTES = 512e6
+_MAX_CACHED_BYTES = 512e6
 _CHECKED_EXAMPLES = 8
 _MAX_CAMERAS = 8
 
@@ -387,7 +387,7 @@ class LabelledDataset:
         size = sample["first"].shape[:2]
         if self.short_side and self.short_side < min(size):
             sample = spatial.resize_sample(sample, sampling.with_short_side(size, self.short_side))
-        if sum(array.nbytes for array in sample.values()) * len(self) < _MOST_CACHED_BYTES:
+        if sum(array.nbytes for array in sample.values()) * len(self) < _MAX_CACHED_BYTES:
             self._cache[index] = sample
         return sample
 

@@ -24,7 +24,10 @@ from croco_jax.utils.stage import Stage
 
 _log = logging.getLogger(__name__)
 
-STILL_METRES, STILL_DEGREES = 0.02, 2.0  # A camera that moves less than both is stationary.
+STATIONARY_METRES, STATIONARY_DEGREES = (
+    0.02,
+    2.0,
+)  # A camera that moves less than both is stationary.
 DEPTH_SIDE = 160  # Depth is subsampled to this many pixels: points are then 2 cm apart at 3 m.
 SCREEN_POINTS = 192  # Points per view for the quick estimate of overlap that screens candidates.
 SCREEN_SLACK = 0.05  # Allows for the noise of an estimate from so few points.
@@ -60,7 +63,7 @@ class _Posed(NamedTuple):
 def is_stationary(first: rigid.Pose, second: rigid.Pose) -> np.ndarray:
     """Tells whether the camera has hardly moved between poses [..., 4, 4], which broadcast."""
     metres, degrees = rigid.distance_and_angle(first, second)
-    return (metres < STILL_METRES) & (degrees < STILL_DEGREES)
+    return (metres < STATIONARY_METRES) & (degrees < STATIONARY_DEGREES)
 
 
 def moving_views(views: list[View]) -> list[View]:
@@ -82,7 +85,7 @@ def _has_depth(depth: np.ndarray) -> bool:
     return bool(np.count_nonzero(depth) > _MIN_VALID_FRACTION * depth.size)
 
 
-def _thin(view: View) -> np.ndarray:
+def _subsample_depth(view: View) -> np.ndarray:
     """Returns a record of the subsampled depth, padded to a square, with its size and stride."""
     layout = [("depth", np.float32, (DEPTH_SIDE, DEPTH_SIDE)), ("size", int, 2), ("stride", int)]
     record = np.zeros((), layout)
@@ -105,7 +108,7 @@ def _load_subsampled(
     """Yields the views that have enough depth, which `stage` caches after subsampling."""
 
     def subsample(chunk: list[View]) -> np.ndarray:
-        return np.stack(list(pool.map(_thin, chunk)))
+        return np.stack(list(pool.map(_subsample_depth, chunk)))
 
     for start in range(0, len(views), _CHUNK):
         chunk = views[start : start + _CHUNK]

@@ -9,7 +9,7 @@ from croco_jax.errors import InputError
 from croco_jax.inference.model import OpenedModel, open_model
 from croco_jax.models.compute import Compute
 from croco_jax.weights import croco, monodepth, name_tables, tensor_files
-from croco_jax.weights.checkpoints import EXPORT_FORMAT, OURS
+from croco_jax.weights.checkpoints import EXPORT_FORMAT, EXPORT_KEY
 
 _log = logging.getLogger(__name__)
 
@@ -86,7 +86,7 @@ def _for_timm(opened: OpenedModel) -> tensor_files.TensorFile:
     metadata = {"format": EXPORT_FORMAT}
     return tensor_files.TensorFile(
         name_tables.to_torch(variables, name_tables.timm(encoder.grid)),
-        {"timm_kwargs": kwargs, "norm_eps": encoder.norm_epsilon, OURS: metadata},
+        {"timm_kwargs": kwargs, "norm_eps": encoder.norm_epsilon, EXPORT_KEY: metadata},
     )
 
 
@@ -107,6 +107,6 @@ def _to_folder(opened: OpenedModel, model: str, out: Path) -> None:
 
 def _is_an_export(path: Path) -> bool:
     try:
-        return OURS in tensor_files.read(path).extras
+        return EXPORT_KEY in tensor_files.read(path).extras
     except InputError:
         return False

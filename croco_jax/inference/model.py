@@ -44,6 +44,7 @@ class EncoderOnly(nn.Module):
     encoder: Encoder
 
     def __call__(self, images: jax.Array) -> jax.Array:
+        """Returns the encoder's tokens for normalised `images`."""
         return self.encoder(images)
 
 
@@ -282,7 +283,7 @@ def open_model(
         opened, shapes = _build(saved, compute)
     except InputError as error:
         raise InputError(f"{model}: {error}") from error
-    if wrong := model_files.misfits(saved.variables, shapes):
+    if wrong := model_files.shape_mismatches(saved.variables, shapes):
         details = [
             f"{name} ({actual or 'missing'}, should be {expected or 'absent'})"
             for name, (actual, expected) in wrong.items()

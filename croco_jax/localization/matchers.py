@@ -134,8 +134,8 @@ def _check_shapes(name: str, network: str, variables: Any, expected: Any) -> Non
     """Refuses `variables` that lack an `expected` array, or have it in another shape."""
     from croco_jax.weights import model_files
 
-    misfits = model_files.misfits(variables, expected)
-    if keys := [key for key, (_, expected_shape) in misfits.items() if expected_shape]:
+    mismatches = model_files.shape_mismatches(variables, expected)
+    if keys := [key for key, (_, expected_shape) in mismatches.items() if expected_shape]:
         raise InputError(f"{name}: does not hold the weights of {network}; {keys[0]} does not fit")
 
 

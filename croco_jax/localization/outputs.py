@@ -19,7 +19,7 @@ from croco_jax.matching.two_view import PairMatcher
 from croco_jax.utils import files, output_folder
 
 FORMAT = colmap_models.LOCALIZE_FORMAT
-MANIFEST = colmap_models.LOCALIZE_RECEIPT
+MANIFEST = colmap_models.LOCALIZE_MANIFEST
 MOTIONS, TUM, SUBMISSION = "motions.csv", "trajectory.tum", "submission.csv"
 PLOT, ERRORS, MATCHES, WARP = "trajectory.png", "errors.png", "matches.png", "warp.png"
 MODELS, FRAMES, STAGES = "colmap", "frames", "stages"
@@ -151,7 +151,7 @@ def pair_visualizations(
     if pair in graph:
         points, remark = graph[pair].points(), ""
     else:
-        points, remark = pair_matcher.link(first, second).points, ", not used"
+        points, remark = pair_matcher.match_pair(first, second).points, ", not used"
     caption = f"{names[0]} and {names[1]}: {len(points)} inliers{remark}"
     contents = {MATCHES: plots.draw_matches(first, second, points, caption)}
     if chosen and (warper := getattr(pair_matcher.matcher, "warper", None)):

@@ -131,7 +131,9 @@ def draw_matches(first: MatchImage, second: MatchImage, points: np.ndarray, capt
 
 def draw_warp(image: MatchImage, other: MatchImage, warp: "Warp") -> images.Image:
     """Returns `other` warped onto `image`, fading to white where the `warp` is uncertain."""
-    x, y = np.moveaxis(((warp.places + 1) * other.size[::-1] - 1) / 2, -1, 0).astype(np.float32)
+    x, y = np.moveaxis(((warp.coordinates + 1) * other.size[::-1] - 1) / 2, -1, 0).astype(
+        np.float32
+    )
     warped = sampling.sample_at(other.read(), x, y) / 255
     return sampling.resize(
         visualization.colorize_fractions(1 - (1 - warped) * warp.certainty[..., None]), image.size

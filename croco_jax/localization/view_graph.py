@@ -241,7 +241,9 @@ class SequentialMatcher:
         min_certainty = loop_closure.min_certainty if retrieved else 0
         inputs = [first.key, first.lens, second.key, second.lens, crops, min_certainty]
         edge = Edge.cached(
-            self.stage, inputs, lambda: self.pair_matcher.link(first, second, crops, min_certainty)
+            self.stage,
+            inputs,
+            lambda: self.pair_matcher.match_pair(first, second, crops, min_certainty),
         )
         if retrieved and edge.inliers < loop_closure.min_inliers:
             return None

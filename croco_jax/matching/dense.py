@@ -30,11 +30,11 @@ class Warp(NamedTuple):
     """A dense correspondence field from one image to another.
 
     Attributes:
-        places: For each cell of the one image, its normalised coordinates in the other.
+        coordinates: For each cell of the one image, its normalised coordinates in the other.
         certainty: The probability that each of those is right.
     """
 
-    places: Float[np.ndarray, "h w 2"]
+    coordinates: Float[np.ndarray, "h w 2"]
     certainty: Float[np.ndarray, "h w"]
 
     def at(self, points: Points) -> tuple[Points, Float[np.ndarray, " n"]]:
@@ -45,7 +45,7 @@ class Warp(NamedTuple):
         cells = ((points[:, ::-1] + 1) * self.certainty.shape - 1).T / 2
         x, y, certainty = (
             scipy.ndimage.map_coordinates(plane, cells, order=1, mode="grid-constant")
-            for plane in (*np.moveaxis(self.places, -1, 0), self.certainty)
+            for plane in (*np.moveaxis(self.coordinates, -1, 0), self.certainty)
         )
         return np.stack([x, y], axis=-1), certainty
 
@@ -160,7 +160,10 @@ class SamplesOfWarps:
         """Draws four times `count` matches by certainty, then `count` by inverse density."""
         forward, backward = warps = self.warper(first, second)
         grids = [cell_centres(warp.certainty.shape) for warp in warps]
-        halves = np.dstack([grids[0], forward.places]), np.dstack([backward.places, grids[1]])
+        halves = (
+            np.dstack([grids[0], forward.coordinates]),
+            np.dstack([backward.coordinates, grids[1]]),
+        )
         matches = np.concatenate([half.reshape(-1, 4) for half in halves])
         certainty = np.concatenate([warp.certainty.ravel() for warp in warps])
         rng = np.random.default_rng(self.seed)

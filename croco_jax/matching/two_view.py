@@ -112,7 +112,7 @@ class PairMatcher(NamedTuple):
     verification: Verification
     seed: int
 
-    def link(
+    def match_pair(
         self,
         first: MatchImage,
         second: MatchImage,

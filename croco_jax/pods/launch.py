@@ -98,7 +98,7 @@ def _check_data(settings: TrainSettings, workdir: str) -> tuple[run.RunSetup, in
             setup.task.training_example(dataset[0], np.random.default_rng(0))
     if not step:
         shapes = jax.eval_shape(setup.task.init, jax.random.key(0))
-        warm_start.warm_start(setup.origin, shapes, setup.config, settings.frozen)
+        warm_start.warm_start(setup.pretrained, shapes, setup.config, settings.frozen)
     return setup, step
 
 

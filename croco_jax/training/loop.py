@@ -149,9 +149,9 @@ class _Trainer:
         """Returns the state at step 0, after any warm start."""
         state, setup = self.builder.new_state(), self.setup
         variables = warm_start.warm_start(
-            setup.origin, state.variables, setup.config, self.settings.frozen
+            setup.pretrained, state.variables, setup.config, self.settings.frozen
         )
-        setup.origin = None  # Frees its copy of the weights.
+        setup.pretrained = None  # Frees its copy of the weights.
         return self.builder.state_at(0, variables, state.optimizer)
 
     def _log_start(self, start: int) -> None:

@@ -80,7 +80,7 @@ class RunSetup:
     Attributes:
         config: The config, with what it takes from `init_from` and from the training data.
         task: The task of that config.
-        origin: The pre-trained model of `init_from`, unless the run resumes.
+        pretrained: The model of `init_from`, unless the run resumes.
         data: The training datasets.
         total_steps: The run's length.
         validation: The validation datasets, if there are any.
@@ -99,7 +99,7 @@ class RunSetup:
         if has_old_defaults:
             _restore_defaults(self.config, earlier, explicit)
             explicit = frozenset()  # Its sizes were inherited even where the user had set them.
-        self.origin = warm_start.read_pretrained(self.config, workdir, explicit)
+        self.pretrained = warm_start.read_pretrained(self.config, workdir, explicit)
         data, task = TrainSettings.of(self.config).data, tasks.build(self.config, compute)
         if not earlier:
             _refuse_unused(settings, task)
@@ -133,7 +133,7 @@ class RunSetup:
         if earlier:
             trained_before = earlier.get("trained_on")
         else:
-            trained_before = self.origin.trained_on if self.origin else None
+            trained_before = self.pretrained.trained_on if self.pretrained else None
         inherited = image_ids.decode(trained_before or "") - trained
         self.validation_seen = self.chooses_best = False
         if held_out:

@@ -23,7 +23,9 @@ FOLDER = "checkpoints"
 _COMMITTED = "commit_success.txt"  # The last file that Orbax writes of a step.
 
 EXPORT_FORMAT = 1  # The format version of exported files.
-OURS = "croco_jax"  # An export's key for the metadata that the official layout has no place for.
+EXPORT_KEY = (
+    "croco_jax"  # An export's key for the metadata that the official layout has no place for.
+)
 
 
 class SavedModel(NamedTuple):

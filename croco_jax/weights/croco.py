@@ -19,7 +19,7 @@ from croco_jax.errors import InputError
 from croco_jax.models import dpt
 from croco_jax.utils import files
 from croco_jax.weights import name_tables
-from croco_jax.weights.checkpoints import EXPORT_FORMAT, OURS, SavedModel
+from croco_jax.weights.checkpoints import EXPORT_FORMAT, EXPORT_KEY, SavedModel
 from croco_jax.weights.name_tables import Arrays
 from croco_jax.weights.tensor_files import TensorFile
 
@@ -295,7 +295,7 @@ def _make_config(
     path: Path, kwargs: dict[str, Any], content: TensorFile, standardized: bool
 ) -> dict[str, Any]:
     """Returns the `model` and `task` sections for a file and its resolved `CroCoNet` arguments."""
-    metadata = content.extras.get(OURS, {"format": EXPORT_FORMAT})
+    metadata = content.extras.get(EXPORT_KEY, {"format": EXPORT_FORMAT})
     files.check_format(path, metadata, EXPORT_FORMAT)
     rope = re.fullmatch(r"RoPE(\d[\d.e+]*)", str(kwargs["pos_embed"]))
     if not rope and kwargs["pos_embed"] != "cosine":
@@ -360,8 +360,8 @@ def read(
         )
     given = dict(given)
     try:
-        if OURS in extras:
-            stated = extras[OURS].get("task", {}).get("target") != "pixels"
+        if EXPORT_KEY in extras:
+            stated = extras[EXPORT_KEY].get("task", {}).get("target") != "pixels"
         else:
             stated = extras.get("args", {}).get("norm_pix_loss", True)
         standardized = bool(given.pop("norm_pix_loss", stated))
@@ -379,7 +379,7 @@ def read(
             f"{path}: its settings and tensors make no CroCo model ({error})"
         ) from error
     return SavedModel(
-        config, variables, None, tuple(unplaced), extras.get(OURS, {}).get("trained_on")
+        config, variables, None, tuple(unplaced), extras.get(EXPORT_KEY, {}).get("trained_on")
     )
 
 
@@ -422,4 +422,4 @@ def to_tensor_file(saved: SavedModel) -> TensorFile:
                 (len(tensors["enc_pos_embed"]), decoder_width), np.float32
             )
     tensors |= head_aliases(tensors)
-    return TensorFile(tensors, {"croco_kwargs": kwargs, OURS: metadata, **extras})
+    return TensorFile(tensors, {"croco_kwargs": kwargs, EXPORT_KEY: metadata, **extras})

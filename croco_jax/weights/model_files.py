@@ -18,7 +18,7 @@ from croco_jax.errors import InputError
 from croco_jax.models import positions, resampling
 from croco_jax.utils import buckets, files
 from croco_jax.weights import checkpoints, croco, downloads, encoders, monodepth, tensor_files
-from croco_jax.weights.checkpoints import OURS, SavedModel
+from croco_jax.weights.checkpoints import EXPORT_KEY, SavedModel
 
 
 def _read_file(
@@ -27,7 +27,7 @@ def _read_file(
     given: Mapping[str, Any],
     fallback: Mapping[str, Any],
 ) -> SavedModel:
-    if "encoder.encoder.conv1.weight" in content.tensors and OURS in content.extras:
+    if "encoder.encoder.conv1.weight" in content.tensors and EXPORT_KEY in content.extras:
         return monodepth.read_file(path, content)
     if "encoder.conv1.weight" in content.tensors or "decoder.0.conv.conv.weight" in content.tensors:
         raise InputError(f"{path}: is a part of a Depth Hints model; give its folder")
@@ -162,7 +162,9 @@ def transfer(initial: dict[str, Any], pretrained: dict[str, Any]) -> Transfer:
     )
 
 
-def misfits(variables: dict[str, Any], expected: dict[str, Any]) -> dict[str, tuple[Any, Any]]:
+def shape_mismatches(
+    variables: dict[str, Any], expected: dict[str, Any]
+) -> dict[str, tuple[Any, Any]]:
     """Returns the actual and the expected shape of each array in which two trees differ.
 
     The shape is None where `variables` or `expected` lacks the array.

@@ -14,11 +14,11 @@ import numpy as np
 from croco_jax.errors import InputError
 from croco_jax.utils import files, output_folder
 from croco_jax.weights import name_tables, tensor_files
-from croco_jax.weights.checkpoints import EXPORT_FORMAT, OURS, SavedModel
+from croco_jax.weights.checkpoints import EXPORT_FORMAT, EXPORT_KEY, SavedModel
 from croco_jax.weights.name_tables import Arrays
 from croco_jax.weights.tensor_files import TensorFile
 
-SETTINGS = f"{OURS}.json"
+SETTINGS = f"{EXPORT_KEY}.json"
 FILES = ("encoder", "depth", "pose_encoder", "pose")
 _KITTI = {"unit": 5.4, "focal": 0.58, "shared_focal_y": 1.92}  # What the official weights assume.
 
@@ -73,9 +73,9 @@ def read_timm(path: Path) -> SavedModel:
 
 def read_file(path: Path, content: TensorFile) -> SavedModel:
     """Converts the `content` of the single-file export `path` to a model."""
-    files.check_format(path, content.extras[OURS], EXPORT_FORMAT)
+    files.check_format(path, content.extras[EXPORT_KEY], EXPORT_FORMAT)
     model, variables, unplaced = _convert(path, content.tensors)
-    metadata = content.extras[OURS]
+    metadata = content.extras[EXPORT_KEY]
     config = {"model": model, "task": metadata["task"]}
     return SavedModel(config, variables, None, tuple(unplaced), metadata.get("trained_on"))
 
@@ -104,7 +104,7 @@ def read_folder(folder: Path) -> SavedModel:
         }
     else:
         raise InputError(f"{folder / 'encoder.pth'}: does not say its height and width")
-    saved = read_file(folder, TensorFile(tensors, {OURS: metadata}))
+    saved = read_file(folder, TensorFile(tensors, {EXPORT_KEY: metadata}))
     saved.config["task"]["frames"] = "mono_stereo" if has_pose_network else "stereo"
     return saved
 
@@ -117,7 +117,7 @@ def to_tensor_file(saved: SavedModel) -> TensorFile:
         "task": saved.config["task"],
         "trained_on": saved.trained_on,
     }
-    return TensorFile(tensors, {OURS: metadata})
+    return TensorFile(tensors, {EXPORT_KEY: metadata})
 
 
 def _official_file(file: str, tensors: Arrays, task: Mapping[str, Any]) -> bytes:
@@ -155,5 +155,5 @@ def write_folder(folder: Path, saved: SavedModel) -> None:
         # Delete all files first, so that an interrupted export cannot mix with an earlier one.
         for name in all_names:
             (folder / name).unlink(missing_ok=True)
-        files.write_json(folder / SETTINGS, extras[OURS])
+        files.write_json(folder / SETTINGS, extras[EXPORT_KEY])
         output_folder.publish(folder, contents)

@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 import trimesh
 
-from croco_jax.data.rooms import generator
-from croco_jax.data.rooms.generator import Label
+from croco_jax.data.rooms import furnishing
+from croco_jax.data.rooms.furnishing import Label
 from croco_jax.data.rooms.viewpoints import room_pairs
 from croco_jax.geometry import covisibility, rigid
 from tests.labelled import (
@@ -87,7 +87,7 @@ def test_spread_brings_views_closer(sampled):
 
 
 def test_a_number_is_one_room():
-    a, b, other = (generator.furnish(number).mesh for number in (3, 3, 4))
+    a, b, other = (furnishing.furnish(number).mesh for number in (3, 3, 4))
     np.testing.assert_array_equal(a.texture, b.texture)
     np.testing.assert_array_equal(a.triangles, b.triangles)
     assert not np.array_equal(a.triangles[:12], other.triangles[:12])

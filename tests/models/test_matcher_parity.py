@@ -147,7 +147,7 @@ def test_roma_from_images_to_warps_encodes_each_image_once(oracle, loaded):
     oracle.check("warp", warp)
     oracle.check("certainty", certainty)
     again = warper(counted("image_b"), counted("image_a"))
-    np.testing.assert_allclose(again[0].places, back.places, atol=1e-5)
+    np.testing.assert_allclose(again[0].coordinates, back.coordinates, atol=1e-5)
     assert reads == ["image_a", "image_b"]
 
 

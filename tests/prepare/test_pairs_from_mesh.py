@@ -7,7 +7,7 @@ import PIL.Image
 import pytest
 import trimesh
 
-from croco_jax.data.rooms import generator, meshes
+from croco_jax.data.rooms import furnishing, meshes
 from croco_jax.data.rooms.renderer import Renderer
 from croco_jax.formats import images
 from croco_jax.geometry import rigid
@@ -17,7 +17,7 @@ from tests.prepare.helpers import records
 
 def room_as_file(path, up):
     """Room 0, with its texture or, in a .ply, the colours of finer faces' corners."""
-    room = generator.furnish(0).mesh
+    room = furnishing.furnish(0).mesh
     vertices = room.triangles.reshape(-1, 3) + np.array([0, 0, 7.0])
     vertices = vertices if up == "z" else vertices[:, [0, 2, 1]] * [1, 1, -1]
     uv = (room.uv.reshape(-1, 2) + 0.5) / room.texture.shape[1::-1] * [1, -1] + [0, 1]

@@ -131,7 +131,7 @@ def test_resuming_a_capture_does_not_read_its_depth_again(tmp_path, cli, monkeyp
     with monkeypatch.context() as patch:
         patch.setattr(covisibility, "overlap", stop)
         cli.refuses("pairs", source, f"--out={out}", code=130)
-    monkeypatch.setattr(view_pairs, "_thin", stop)
+    monkeypatch.setattr(view_pairs, "_subsample_depth", stop)
     cli("pairs", source, f"--out={out}")
     assert mined(out) == expected(XS)
 

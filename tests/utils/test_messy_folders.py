@@ -98,7 +98,7 @@ def test_equal_names_mixed_sizes_and_a_truncated_photo(cli, tmp_path, photos):
 def test_training_skips_a_truncated_image_but_refuses_a_mostly_damaged_dataset(
     tmp_path, monkeypatch
 ):
-    monkeypatch.setattr("croco_jax.data.labelled._MOST_CACHED_BYTES", 0)
+    monkeypatch.setattr("croco_jax.data.labelled._MAX_CACHED_BYTES", 0)
     labelled.write_classes(tmp_path, ("cat", "dog"), count=20)
     task = tasks.build(make_config("probe/tiny", {}), tasks.Compute())
     mixture = pipeline.Mixture([task.open(f"{tmp_path}@all")], None)

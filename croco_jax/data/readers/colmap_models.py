@@ -12,7 +12,7 @@ from croco_jax.data.scene import ReadOptions, Scene, View
 from croco_jax.errors import InputError
 from croco_jax.utils import files
 
-LOCALIZE_RECEIPT, LOCALIZE_FORMAT = "localize.json", 1
+LOCALIZE_MANIFEST, LOCALIZE_FORMAT = "localize.json", 1
 _MODEL_FOLDERS = ("sparse", "colmap")
 # The bytes of a record before its list of observations, and those of one observation.
 _RECORD_BYTES = {"images": (64, 24), "points3D": (43, 8)}
@@ -40,9 +40,9 @@ class Project(NamedTuple):
         """Returns the folder to which the models' image `names` are relative."""
         candidates = []
         for folder in (real := self.folder.resolve(), *real.parents[:2]):
-            if (folder / LOCALIZE_RECEIPT).is_file():
-                stored = files.read_json(folder / LOCALIZE_RECEIPT)
-                files.check_format(folder / LOCALIZE_RECEIPT, stored, LOCALIZE_FORMAT)
+            if (folder / LOCALIZE_MANIFEST).is_file():
+                stored = files.read_json(folder / LOCALIZE_MANIFEST)
+                files.check_format(folder / LOCALIZE_MANIFEST, stored, LOCALIZE_FORMAT)
                 candidates.append(folder / stored.get("images", ""))
             candidates += [folder / "images", folder]
         for candidate in candidates:

@@ -1,6 +1,6 @@
 """The built-in synthetic dataset: generated furnished rooms with exact depth, poses and labels.
 
-`generator` builds a room, `meshes` loads a scanned one instead, `viewpoints` samples cameras,
+`furnishing` builds a room, `meshes` loads a scanned one instead, `viewpoints` samples cameras,
 `renderer` renders their views, and `dataset` lists labelled examples. This module only parses names
 such as `rooms:20`, and so imports none of their libraries.
 """

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from croco_jax.data.rooms import LAYOUT, generator, renderer, viewpoints
+from croco_jax.data.rooms import LAYOUT, furnishing, renderer, viewpoints
 from croco_jax.data.rooms.renderer import square_camera
 from croco_jax.data.samples import Collection, Entry, Raw, depth_label
 from croco_jax.data.splits import TEST, TRAIN
@@ -20,7 +20,7 @@ _BASELINE_RANGE = (0.05, 0.35)  # Metres. With a fixed one, a single view would 
 
 @functools.lru_cache(1)
 def _renderer(room: int) -> renderer.Renderer:
-    return renderer.Renderer(generator.furnish(room).mesh)
+    return renderer.Renderer(furnishing.furnish(room).mesh)
 
 
 def _read(kind: str, room: int, size: int, pose: rigid.Pose, baseline: float) -> Raw:
@@ -41,7 +41,7 @@ def _read(kind: str, room: int, size: int, pose: rigid.Pose, baseline: float) ->
 
 def _entries(kind: str, room: int, size: int) -> Iterator[Entry]:
     name, rng = f"room-{room:05d}", np.random.default_rng([room, 2])
-    sampler = viewpoints.Walker(generator.walkable(room), _SPREAD, rng)
+    sampler = viewpoints.ViewpointSampler(furnishing.walkable(room), _SPREAD, rng)
     for pair in range(_PAIRS_PER_ROOM):
         first = sampler.first()
         ahead = rigid.transform(np.linalg.inv(first), np.array([[0, 0, 3.0]]))[0]
@@ -72,5 +72,5 @@ def read(kind: str, rooms: range, size: int) -> Collection:
         size: The side of the square images, in pixels.
     """
     entries = [entry for room in rooms for entry in _entries(kind, room, size)]
-    classes = [label.name.lower() for label in generator.Label] if kind == "segmentation" else []
+    classes = [label.name.lower() for label in furnishing.Label] if kind == "segmentation" else []
     return Collection(kind, LAYOUT, entries, fingerprint(kind, rooms, size), classes)

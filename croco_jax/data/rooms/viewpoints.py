@@ -8,7 +8,7 @@ import scipy.spatial
 from scipy.spatial.transform import Rotation
 
 from croco_jax.data import view_pairs
-from croco_jax.data.rooms import generator, renderer
+from croco_jax.data.rooms import furnishing, renderer
 from croco_jax.data.rooms.renderer import square_camera
 from croco_jax.data.scene import View
 from croco_jax.geometry import cameras, covisibility, rigid
@@ -25,7 +25,7 @@ _MIN_VALID_FRACTION = (
 _COARSE_SIDE, _FINE_SIDE = 32, view_pairs.DEPTH_SIDE  # Pixels, for screening and for measuring.
 
 
-class Walker:
+class ViewpointSampler:
     """A sampler of camera poses (`cam_from_world`) in one room.
 
     Args:
@@ -71,7 +71,7 @@ class Walker:
 
 
 def _posed_pairs(
-    renderer: renderer.Renderer, sampler: Walker, min_overlap: float
+    renderer: renderer.Renderer, sampler: ViewpointSampler, min_overlap: float
 ) -> Iterator[tuple[rigid.Pose, rigid.Pose, float]]:
     """Yields the two poses and the co-visibility of each pair, by rejection sampling."""
 
@@ -109,7 +109,11 @@ def _posed_pairs(
 
 
 def pairs(
-    scene: str, renderer: renderer.Renderer, sampler: Walker, size: int, min_overlap: float
+    scene: str,
+    renderer: renderer.Renderer,
+    sampler: ViewpointSampler,
+    size: int,
+    min_overlap: float,
 ) -> Iterator[view_pairs.MinedPair]:
     """Yields co-visible pairs of views of a mesh, without end unless `min_overlap` is out of reach.
 
@@ -151,6 +155,6 @@ def room_pairs(
             paper's, and less gives closer views.
         seed: The seed of the viewpoints. The room depends on its number alone.
     """
-    room = generator.furnish(number)
-    sampler = Walker(room.walkable, spread, np.random.default_rng([seed, number, 1]))
+    room = furnishing.furnish(number)
+    sampler = ViewpointSampler(room.walkable, spread, np.random.default_rng([seed, number, 1]))
     return pairs(f"room-{number:05d}", renderer.Renderer(room.mesh), sampler, size, min_overlap)

@@ -103,7 +103,9 @@ class MeshSource:
         floor = meshes.floor(mesh, renderer)
         if not len(floor):
             return
-        walker = viewpoints.Walker(floor, settings.spread, np.random.default_rng(settings.seed))
+        walker = viewpoints.ViewpointSampler(
+            floor, settings.spread, np.random.default_rng(settings.seed)
+        )
         pairs = viewpoints.pairs(self.name, renderer, walker, settings.size, settings.min_overlap)
         max_pairs = settings.max_pairs or plan.PAIRS_PER_SCENE
         yield from _rendered_records(self.name, pairs, max_pairs, context)

@@ -28,8 +28,8 @@ def _empty_reason(views: list[View], posed: int, settings: PairSettings) -> str:
         return f"{posed} frames have a pose{within}"
     if len(view_pairs.moving_views(views)) < 2:
         return (
-            f"the camera stood still (it moved less than {view_pairs.STILL_METRES * 100:g} cm "
-            f"and turned less than {view_pairs.STILL_DEGREES:g} degrees)"
+            f"the camera stood still (it moved less than {view_pairs.STATIONARY_METRES * 100:g} cm "
+            f"and turned less than {view_pairs.STATIONARY_DEGREES:g} degrees)"
         )
     return f"no two views overlap by {settings.min_overlap}; lower --min_overlap"
 
