@@ -42,7 +42,11 @@ def publish(out: Path, results: Mapping[str, bytes | Path], metadata: Mapping[st
         results: The content of each file, or the file to copy, by its path from `out`.
         metadata: Further entries of `localize.json`.
     """
-    output_folder.publish(out, results, listed=claim_folder(out), delete_others=True)
+    earlier = claim_folder(out)
+    output_folder.require_ours(out, results, earlier)
+    # Until all files are written, the manifest must not give the earlier run's result.
+    files.write_json(out / MANIFEST, {"format": FORMAT, "files": sorted({*earlier, *results})})
+    output_folder.publish(out, results, replaces=earlier)
     files.write_json(out / MANIFEST, {"format": FORMAT, **metadata, "files": sorted(results)})
 
 

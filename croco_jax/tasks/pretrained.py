@@ -112,6 +112,7 @@ def _inherit_sizes(
     It copies those of the stacks that both models have, and the patch size if it divides the image.
     """
     model, before = config["model"], flatten(config["model"])
+    defaults = flatten(Architecture.defaults(model))
     model["encoder"], model["mlp_ratio"] = dict(source["encoder"]), source["mlp_ratio"]
     if model["decoder"] and source["decoder"] and source["decoder"]["kind"] != "single":
         model["decoder"] = dict(source["decoder"])
@@ -120,7 +121,8 @@ def _inherit_sizes(
     with contextlib.suppress(KeyError, TypeError):  # The task will say what is wrong with its size.
         if not any(side % source["patch_size"] for side in config["task"]["image_size"]):
             model["patch_size"] = source["patch_size"]
-    for key, value in before.items():
+    # A flag may have set a key that the config leaves out to its default.
+    for key, value in (defaults | before).items():
         if f"model.{key}" in explicit:
             *sections, leaf = key.split(".")
             functools.reduce(operator.getitem, sections, model)[leaf] = value

@@ -7,7 +7,7 @@ any other.
 
 import contextlib
 import re
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple, Self, TypeVar
 
@@ -163,20 +163,17 @@ def require_ours(folder: Path, names: Iterable[str], listed: Iterable[str] | Non
 
 
 def publish(
-    folder: Path,
-    contents: Mapping[str, bytes | Path],
-    listed: Iterable[str] | None = None,
-    delete_others: bool = False,
+    folder: Path, contents: Mapping[str, bytes | Path], replaces: Collection[str] | None = None
 ) -> None:
     """Writes results into a `held` folder, unless one would replace a file of the user's.
 
     Args:
         folder: The output folder.
         contents: For each relative path, its bytes or a file to copy.
-        listed: As for `require_ours`.
-        delete_others: Also delete what was published before and is not among `contents`.
+        replaces: The results of this verb's earlier run. They are ours, and those that are not
+            among `contents` are deleted. What other verbs have published stays.
     """
-    ours = _our_names(folder, listed)
+    ours = _our_names(folder, replaces)
     require_ours(folder, contents, ours)
     if ours is not None:  # First, so that an interrupted command finds its own files listed.
         _write_file_list(folder, {*ours, *contents})
@@ -184,10 +181,10 @@ def publish(
         files.write_atomically(
             folder / name, content.read_bytes() if isinstance(content, Path) else content
         )
-    if delete_others and ours is not None:
-        for name in ours - contents.keys():
+    if ours and (stale := set(replaces or ()) - contents.keys()):
+        for name in stale:
             if ".." not in name and not name.startswith("/"):  # The user may have edited a list.
                 (folder / name).unlink(missing_ok=True)
                 with contextlib.suppress(OSError):  # Its folder still holds something.
                     (folder / name).parent.rmdir()
-        _write_file_list(folder, contents)
+        _write_file_list(folder, {*ours, *contents} - stale)

@@ -10,6 +10,7 @@ from croco_jax.data.readers import video_frames
 from croco_jax.data.scene import ReadOptions
 from croco_jax.errors import InputError
 from croco_jax.inference import results
+from croco_jax.localization import outputs
 from croco_jax.utils import files, output_folder
 from tests import labelled, rigs, walks
 from tests.helpers import save
@@ -36,7 +37,7 @@ def test_publish_replaces_its_own_files_and_keeps_the_others(tmp_path):
     assert results_in(out) == {"a": b"2", "b": b"1", "sub/c": b"copy"}
 
 
-@pytest.mark.parametrize("options", [{}, {"listed": ["a"]}, {"delete_others": True}])
+@pytest.mark.parametrize("options", [{}, {"replaces": ["a", "old"]}])
 def test_publish_writes_nothing_if_one_name_is_a_users_file(tmp_path, options):
     publish(tmp_path, {"a": b"1", "old": b"1"})
     (tmp_path / "b").write_bytes(b"mine")
@@ -46,23 +47,49 @@ def test_publish_writes_nothing_if_one_name_is_a_users_file(tmp_path, options):
     assert results_in(tmp_path) == {"a": b"1", "old": b"1", "b": b"mine"}
 
 
-def test_delete_others_removes_stale_results_and_no_file_of_the_users(tmp_path):
+def test_publish_removes_stale_results_and_no_file_of_the_users(tmp_path):
     publish(tmp_path, {"a": b"1", "stale": b"1", "emptied/x": b"1", "shared/x": b"1"})
     for name in ("notes", "shared/notes"):
         (tmp_path / name).write_bytes(b"mine")
-    publish(tmp_path, {"a": b"2"}, delete_others=True)
+    publish(tmp_path, {"a": b"2"}, replaces=["a", "stale", "emptied/x", "shared/x"])
     assert results_in(tmp_path) == {"a": b"2", "notes": b"mine", "shared/notes": b"mine"}
     assert not (tmp_path / "emptied").exists()
 
     (tmp_path / "stale").write_bytes(b"mine")  # The name is no longer ours.
-    publish(tmp_path, {"a": b"3"}, delete_others=True)
+    with pytest.raises(InputError, match="holds a 'stale' that this command did not write"):
+        publish(tmp_path, {"stale": b"3"}, replaces=["a"])
     assert (tmp_path / "stale").read_bytes() == b"mine"
 
 
-def test_delete_others_stays_inside_the_folder_whatever_is_listed(tmp_path):
+def test_publish_stays_inside_the_folder_whatever_is_listed(tmp_path):
     (outside := tmp_path / "outside").write_bytes(b"mine")
-    publish(tmp_path / "out", {"a": b"1"}, listed=["../outside", str(outside)], delete_others=True)
+    publish(tmp_path / "out", {"a": b"1"}, replaces=["../outside", str(outside)])
     assert outside.read_bytes() == b"mine"
+
+
+def test_localize_keeps_the_results_of_other_verbs(tmp_path):
+    results.write(tmp_path, {"depth": np.ones(2)}, [], None)
+    for name in ("errors.png", "motions.csv"):
+        with output_folder.held(tmp_path, outputs.MANIFEST, ()):
+            outputs.publish(tmp_path, {name: b"1"}, {})
+    assert results_in(tmp_path).keys() == {"depth.npy", "motions.csv", outputs.MANIFEST}
+    results.write(tmp_path, {"depth": np.zeros(2)}, [], None)  # It is still known as ours.
+
+
+def test_an_interrupted_localize_does_not_report_the_earlier_result(tmp_path):
+    outputs.publish(tmp_path, {"a": b"1"}, {"result": "first"})
+    with pytest.raises(FileNotFoundError):
+        outputs.publish(tmp_path, {"a": b"2", "b": tmp_path / "missing"}, {"result": "second"})
+    assert files.read_json(tmp_path / outputs.MANIFEST) == {"format": 1, "files": ["a", "b"]}
+
+
+def test_an_unreadable_video_does_not_claim_the_folder_of_frames(cli, tmp_path):
+    (video := tmp_path / "walk.avi").write_bytes(b"no video")
+    command = "localize", video, f"--out={tmp_path / 'out'}"
+    cli.refuses(*command)
+    files.write_atomically(tmp_path / "out/frames/000000.jpg", b"mine")
+    walks.save_video(video, [np.zeros((32, 32, 3), np.uint8)] * 2)
+    assert "'000000.jpg' that this command did not write" in cli.refuses(*command)
 
 
 def test_an_interrupted_publish_can_be_repeated(tmp_path):
@@ -87,8 +114,8 @@ def test_the_results_of_localize_0_4_0_are_still_ours(tmp_path, has_hidden_files
     new = {"colmap/0/images.bin": b"new", "motions.csv": b"new"}
     with output_folder.held(tmp_path, "localize.json", ["colmap", "motions.csv"]):
         with pytest.raises(InputError, match=r"'trajectory\.tum' that this command did not write"):
-            output_folder.publish(tmp_path, {"trajectory.tum": b"new"}, listed=listed)
-        output_folder.publish(tmp_path, new, listed=listed, delete_others=True)
+            output_folder.publish(tmp_path, {"trajectory.tum": b"new"}, replaces=listed)
+        output_folder.publish(tmp_path, new, replaces=listed)
     (tmp_path / "localize.json").unlink()
     assert results_in(tmp_path) == new | {"trajectory.tum": b"mine"}
 

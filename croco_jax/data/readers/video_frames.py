@@ -43,7 +43,11 @@ def _extract(path: Path, folder: Path, selection: FrameSelection) -> list[tuple[
         return {"frames": frames}
 
     signature = files.digest([path.name, files.size_and_mtime(path), selection])
-    saved = run_once(record, signature, save_frames, lambda r: (file(n) for n, _ in r["frames"]))
+    try:
+        saved = run_once(record, signature, save_frames, lambda r: map(file, dict(r["frames"])))
+    finally:
+        if not any(folder.glob("*.jpg")):  # Frames that the user saves here later are not ours.
+            record.unlink(missing_ok=True)
     return [(number, time, file(number)) for number, time in saved["frames"]]
 
 
