@@ -19,7 +19,7 @@ HEIGHT, WIDTH = 192, 640
 
 
 def official_step(batch):
-    """Its trainer, without the constructor, which needs the dataset."""
+    """Builds the official trainer without its constructor, which needs the dataset."""
     import layers
     import networks
     import options

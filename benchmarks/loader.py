@@ -77,7 +77,7 @@ def official(checkout, folder, transforms):
 
 
 def rate(batches, count):
-    """After enough batches to use up what was read ahead while the others had their turn."""
+    """Returns the pairs a second, after using up the batches that were prefetched."""
     for _ in itertools.islice(batches, count):
         pass
     start = time.perf_counter()

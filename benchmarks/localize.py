@@ -40,7 +40,7 @@ def report(name, *arguments):
 
 
 def copied(kitti, sequence, numbers, folder):
-    """As photos named 0, 1, 2 and so on."""
+    """Copies KITTI frames as photos named 0, 1, 2 and so on, with their poses."""
     folder.mkdir()
     for n, number in enumerate(numbers):
         source = kitti / "sequences" / sequence / "image_0" / f"{number:06d}.png"

@@ -10,7 +10,7 @@ ARGUMENTS = {"cosine": {}, "rope": {"pos_embed": "RoPE100"}}
 
 
 class OfficialStep:
-    """As its pretrain.py runs it: on a GPU in float16, and reading each loss at once."""
+    """The official step as its pretrain.py runs it: float16 on a GPU, each loss read at once."""
 
     def __init__(self, checkout, batch_size, positions="cosine", compiled=False):
         sys.path.insert(0, str(checkout))
@@ -46,7 +46,7 @@ class OfficialStep:
         return times
 
     def product_flops_per_second(self):
-        """As `croco-jax benchmark` measures its ceiling."""
+        """Returns the rate of large matrix products, as `croco-jax benchmark` measures it."""
         side, dtype = (8192, torch.float16) if self.gpu else (2048, torch.float32)
         matrix, best = torch.randn(side, side, dtype=dtype, device=self.device), float("inf")
         for _ in range(6):

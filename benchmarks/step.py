@@ -51,7 +51,7 @@ def _ceiling():
 
 
 def compare(checkout, batch_sizes, rounds, steps, need_gpu=False):
-    """`batch_sizes` has each contender's. Prints a table, and returns the pairs a second."""
+    """Times each contender at its batch size, prints a table, and returns the pairs a second."""
     context, seconds, memory = multiprocessing.get_context("spawn"), {}, {}
     with contextlib.ExitStack() as stack:
         processes = {

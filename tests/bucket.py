@@ -53,7 +53,7 @@ def serving(latency=0.0):
 
 
 def downloads(address):
-    """The requests for each object's content so far."""
+    """Returns the requests so far for each object's content."""
     with urllib.request.urlopen(f"http://{address}/downloads") as answer:
         return json.load(answer)
 

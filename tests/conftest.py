@@ -65,7 +65,7 @@ def _private_cache(tmp_path_factory):
 
 @pytest.fixture(scope="session", autouse=True)
 def storage():
-    """The address of the stand-in for Cloud Storage. No test can reach the real one."""
+    """Yields the address of the stand-in for Cloud Storage. No test can reach the real one."""
     with bucket.serving() as address:
         os.environ.update(bucket.environment(address))
         yield address
@@ -73,14 +73,14 @@ def storage():
 
 @pytest.fixture(autouse=True)
 def _no_new_processes(request, monkeypatch):
-    """Each would spend seconds on imports."""
+    """Runs process pools in this process, since each new one would spend seconds on imports."""
     if not request.node.get_closest_marker("processes"):
         monkeypatch.setattr(host, "process_map", lambda _: contextlib.nullcontext(map))
 
 
 @pytest.fixture
 def gs(request):
-    """The URL of an empty folder in the stand-in's bucket."""
+    """Returns the URL of an empty folder in the stand-in's bucket."""
     return f"gs://{bucket.NAME}/{files.digest(request.node.nodeid)}"
 
 
@@ -124,7 +124,7 @@ def cli(capfd):
 
 @pytest.fixture(scope="session")
 def pairs(tmp_path_factory):
-    """A dataset of 21 pairs."""
+    """Returns the folder of a dataset of 21 pairs."""
     folder = tmp_path_factory.mktemp("pairs")
     write_seven_scenes(folder / "wall", [0.05 * n for n in range(7)])
     main(["pairs", str(folder / "wall"), f"--out={folder / 'out'}"])
@@ -133,7 +133,7 @@ def pairs(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def unseen_pairs(tmp_path_factory):
-    """21 pairs of another stretch of the wall."""
+    """Returns a dataset of 21 pairs from another stretch of the wall."""
     folder = tmp_path_factory.mktemp("unseen")
     write_seven_scenes(folder / "wall", [1 + 0.05 * n for n in range(7)])
     main(["pairs", str(folder / "wall"), f"--out={folder / 'out'}"])
@@ -142,7 +142,7 @@ def unseen_pairs(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def gs_pairs(pairs):
-    """A copy of `pairs` in the bucket."""
+    """Returns a copy of `pairs` in the bucket."""
     return copy_folder(pairs, f"gs://{bucket.NAME}/pairs")
 
 
@@ -153,7 +153,7 @@ def gs_unseen(unseen_pairs):
 
 @pytest.fixture(scope="session")
 def finished_run(tmp_path_factory, pairs, unseen_pairs):
-    """Six steps of the small model. Do not change it."""
+    """Returns a run of six steps of the small model. Do not change it."""
     folder = tmp_path_factory.mktemp("run")
     settings = SMALL | {"data.path": pairs, "data.validation_path": unseen_pairs}
     main(["train", "--config=pretrain/tiny", f"--workdir={folder}", *flags(settings)])
@@ -162,7 +162,7 @@ def finished_run(tmp_path_factory, pairs, unseen_pairs):
 
 @pytest.fixture
 def train(pairs, unseen_pairs):
-    """The arguments of the command that made `finished_run`, with changes."""
+    """Returns a function that gives the command of `finished_run`, with changes."""
 
     def arguments(workdir, changes=None, config="pretrain/tiny"):
         settings = (
@@ -175,5 +175,5 @@ def train(pairs, unseen_pairs):
 
 @pytest.fixture(scope="session")
 def photo():
-    """A real photograph, 224x224."""
+    """Returns a real photograph, 224x224."""
     return oracles.Oracle("croco_released")["image1"][0]

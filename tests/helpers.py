@@ -51,7 +51,7 @@ def wall_image(x):
 
 
 def wall_pose(x):
-    """Camera-to-world. The world is turned, so that an inverted pose gives other overlaps."""
+    """Returns camera-to-world. The world is rotated, so an inverted pose gives other overlaps."""
     return np.array([[0, 0, 1, 1], [1, 0, 0, x], [0, 1, 0, 3], [0, 0, 0, 1.0]])
 
 
@@ -177,9 +177,10 @@ def _is_network_failure(error):
     """Tells whether Hugging Face could not be reached, or refuses or lacks the model."""
     from huggingface_hub import errors
 
+    # A mirror answers 403 or 404 for a model that it lacks. The hub answers 401 for a wrong name.
     if isinstance(error, errors.HfHubHTTPError):
         status = error.response.status_code
-        return status in (401, 403, 404, 429) or status >= 500
+        return status in (403, 404, 429) or status >= 500
     # The client raises the first for a failed lookup; a transfer fails with its HTTP library's.
     lost = (errors.LocalEntryNotFoundError, errors.OfflineModeIsEnabled, ConnectionError)
     return isinstance(error, lost) or any(
@@ -199,7 +200,7 @@ def fetched(repository):
 
 
 def to_torch(images):
-    """uint8, channels last, to what PyTorch models take."""
+    """Converts channels-last uint8 images to what PyTorch models take."""
     import torch
 
     normalised = (images / 255 - [0.485, 0.456, 0.406]) / [0.229, 0.224, 0.225]

@@ -65,7 +65,10 @@ class Host:
 
 @contextlib.contextmanager
 def started(arguments, hosts=1, devices=1, before=None):
-    """`arguments` may be a function of the host's number. `before` runs in each process."""
+    """Starts a command on each host, and yields the hosts.
+
+    `arguments` may be a function of the host's number. `before` runs in each process.
+    """
     with socket.create_server(("127.0.0.1", 0)) as free:
         address = f"127.0.0.1:{free.getsockname()[1]}"
     cluster = dict.fromkeys(["JAX_COORDINATOR_ADDRESS", "JAX_COORDINATOR_BIND_ADDRESS"], address)
@@ -90,7 +93,7 @@ def started(arguments, hosts=1, devices=1, before=None):
 
 
 def finish(arguments, code=0, **options):
-    """The first host's output."""
+    """Runs a command to its end, and returns the first host's output."""
     with started(arguments, **options) as job:
         for host in job:
             assert host.wait() == code, host.output

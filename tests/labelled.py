@@ -26,7 +26,7 @@ def flow_of(sample):
 
 
 def warp_errors(sample):
-    """The mean difference of colour with the label and without, where the match is in view."""
+    """Returns the mean colour difference with and without warping by the label, where in view."""
     first, second, flow = sample["first"].astype(np.float32), sample["second"], flow_of(sample)
     y, x = np.indices(flow.shape[:2], np.float32)
     at = np.nan_to_num(flow + np.stack([x, y], axis=-1), nan=-9).astype(np.float32)
@@ -41,7 +41,7 @@ def texture(seed, size=(40, 48)):
 
 
 def write_map(path, values):
-    """By OpenCV, which takes BGR."""
+    """Writes a map with OpenCV, which takes BGR."""
     path.parent.mkdir(parents=True, exist_ok=True)
     if path.suffix == ".npy":
         np.save(path, values)

@@ -22,7 +22,7 @@ STEPS = [0.05 * n for n in range(4)]
 
 
 def blocks(page):
-    """(language, text)"""
+    """Returns a page's code blocks as (language, text)."""
     return re.findall(r"```(\w*)\n(.*?)```", PAGES[page].read_text(encoding="utf-8"), re.DOTALL)
 
 
@@ -96,7 +96,7 @@ def take_in(block, names, monkeypatch):
 
 
 def givens(pairs, unseen_pairs, run):
-    """For each name, what makes it."""
+    """Returns the function that makes each file that the manual's commands name."""
     return {
         "walk.mp4": _video,
         "drive.mp4": _video,

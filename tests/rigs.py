@@ -17,7 +17,7 @@ TURN = Rotation.from_rotvec([0.02, 0.004, 0.015]).as_matrix()
 
 
 def view(seed, matrix, distortion=None, rotation=np.eye(3), x=0.0):  # noqa: B008
-    """From a camera at `x` along the wall, with `rotation` from the wall's axes to its own."""
+    """Renders the wall from `x` along it, with `rotation` from its axes to the camera's."""
     pixels = np.stack(np.indices(SIZE)[::-1], -1).reshape(-1, 1, 2).astype(float)
     rays = cv2.undistortPoints(pixels, matrix, distortion, R=rotation.T).reshape(*SIZE, 2)
     at = ((rays * DISTANCE + [x, 0]) * 70 + 160).astype(np.float32)

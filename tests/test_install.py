@@ -47,7 +47,7 @@ def run(*words, code=0, **options):
 
 @pytest.fixture(scope="module")
 def origins(tmp_path_factory):
-    """A wheel and a git URL, of the files as they are now."""
+    """Returns a wheel and a git URL of the files as they are now."""
     source, wheels = tmp_path_factory.mktemp("source"), tmp_path_factory.mktemp("wheels")
     listed = run("git", "ls-files", "-z", "--cached", "--others", "--exclude-standard", cwd=ROOT)
     for name in filter(lambda name: (ROOT / name).is_file(), listed.stdout.split("\0")):

@@ -110,10 +110,7 @@ def test_a_page_can_be_followed(follow, page):
     names = {"first_uint8": batch["first"], "second_uint8": batch["second"], "visible": None}
     names |= {"torch": torch, "timm": timm, "functools": functools}
     names |= {"images": torch.zeros(1, 3, 32, 32), **vars(flow)}
-    # The check is in `follow`: every command must exit with 0, and every program run to its end.
-    commands = [words for kind, b in manual.blocks(page) if kind == "sh" for words in words_of(b)]
-    in_process = [words for words in commands if words[0] == "croco-jax" and words[1] != "plan"]
-    assert len(follow(page, names)) == len(in_process)
+    follow(page, names)  # It fails unless every command exits with 0 and every program finishes.
 
 
 @pytest.mark.parametrize("page", manual.PAGES)

@@ -25,7 +25,7 @@ def listed_keys(name):
 
 
 def validated_settings(name):
-    """Every setting of a recipe, by the classes that the trainer or `localize` checks it with."""
+    """Returns every setting of a recipe, as the trainer or `localize` validates it."""
     values = config.resolve(name, REQUIRED.get(name, []))
     if name.startswith("localize/"):
         return config.flatten(LocalizeSettings.checked(values, "").model_dump())
@@ -51,7 +51,7 @@ def another_value(value):
 
 
 def loaded_by(name, monkeypatch):
-    """The configs that the recipe `name` itself loads."""
+    """Returns the configs that the recipe `name` itself loads."""
     load, names, depth = config.load, [], []
 
     def recording(parent):
@@ -133,7 +133,7 @@ def test_flags_reach_a_section_that_a_file_of_the_user_leaves_out(tmp_path):
 
 
 def described_keys(task):
-    """The keys in the first columns of config.md, with the `task` keys of `task` alone.
+    """Returns the keys that config.md's tables describe, in `task` only those of `task`.
 
     A section describes the `task` keys of the tasks that the text above its table names.
     """

@@ -75,7 +75,7 @@ def test_a_packed_dataset():
 
 @pytest.fixture
 def commands_of_0_4_0(tmp_path, monkeypatch):
-    """Two runs that were stopped at step 2 of 4, with their flags and the losses they led to."""
+    """Unpacks two runs that were stopped at step 2 of 4, and returns their flags and losses."""
     with tarfile.open(Path(__file__).with_name("specimens") / "runs_of_0_4_0.tar.xz") as archive:
         archive.extractall(tmp_path / "0.4.0", filter="data")
     monkeypatch.chdir(tmp_path / "0.4.0")

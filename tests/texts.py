@@ -213,7 +213,7 @@ TEXTS = [
 
 
 def plain(value):
-    """As nested lists, with numbers to five decimals."""
+    """Returns a value as nested lists, with numbers to five decimals."""
     if isinstance(value, np.ndarray | list | tuple):
         return [plain(item) for item in value]
     return value if value is None or isinstance(value, str) else round(float(value), 5) + 0.0

@@ -26,7 +26,7 @@ def room(number=0):
 
 
 def pose(step, number=0):
-    """`cam_from_world`. It circles the middle at an uneven pace, and looks across the room."""
+    """Returns `cam_from_world` on an uneven circle round the middle, looking across the room."""
     angle = 0.16 * step + 0.08 * np.sin(1.3 * step)
     around = np.array([np.cos(angle), np.sin(angle), 0])
     eye = np.append(room(number)[1], 1.7 + 0.1 * np.sin(0.7 * step)) + around * (
@@ -61,7 +61,7 @@ def through_lens(cam_from_world, rays):
 
 
 def save_capture(folder, steps, number=0, size=64, change=lambda pose: pose, units=1000):
-    """A posed RGB-D capture in the 7-Scenes layout. `change` spoils each camera-to-world pose."""
+    """Saves an RGB-D capture in the 7-Scenes layout. `change` spoils each camera-to-world pose."""
     renderer = room(number)[0]
     helpers.save(folder / "camera-intrinsics.txt", square_camera(size).matrix)
     for n, step in enumerate(steps):
@@ -85,7 +85,7 @@ def save(folder, pictures, poses=None, name="{}.png", **options):
 
 
 def save_video(path, pictures):
-    """At 10 frames a second."""
+    """Saves the frames as a video at 10 frames a second."""
     path.parent.mkdir(exist_ok=True)
     plain = path.with_name("plain.avi")
     size = pictures[0].shape[1::-1]
@@ -97,7 +97,7 @@ def save_video(path, pictures):
 
 
 def motions(out):
-    """The rows of `motions.csv`, and their `second_from_first`."""
+    """Returns the rows of `motions.csv`, and their `second_from_first`."""
     with (out / "motions.csv").open(newline="", encoding="utf-8") as file:
         rows = list(csv.DictReader(file))
     table = np.array([list(row.values())[2:9] for row in rows], float)
@@ -107,7 +107,7 @@ def motions(out):
 
 
 def errors(ours, poses, scale=None):
-    """The challenge's formula, in radians and metres. Unless told, the median steps are equated."""
+    """Returns the challenge's errors, in radians and metres, by default at equal median steps."""
     true = np.array(poses[1:]) @ np.linalg.inv(poses[:-1])
     lengths = [np.median(np.linalg.norm(m[:, :3, 3], axis=1)) for m in (true, ours)]
     ours = rigid.pose(ours[:, :3, :3], ours[:, :3, 3] * (scale or lengths[0] / lengths[1]))

@@ -6,7 +6,7 @@
 | 2. Find loop closure candidates, by image retrieval or from the user's list | `view_graph` |
 | 3. Match sequential and loop closure pairs into a view graph | `view_graph`, `matchers` |
 | 4. Self-calibrate the camera, unless its intrinsics are given | `self_calibration` |
-| 5. Reconstruct overlapping windows of frames with COLMAP | `submaps`, `colmap` |
+| 5. Bridge long stops, and reconstruct overlapping windows | `view_graph`, `submaps`, `colmap` |
 | 6. Refuse intrinsics that the reconstruction contradicts | `self_calibration` |
 | 7. Join the submaps, then choose and scale each pair's motion | `submaps`, `motions` |
 | 8. Score against any ground truth, and write the results | `motions`, `outputs` |
@@ -187,6 +187,7 @@ class _Sfm:
         self._options = colmap.MapperOptions(
             mapper=settings.sfm.mapper or "incremental",
             seed=settings.seed,
+            # In stored pixels: one pixel of the matched image, at the default threshold of 1.5.
             noise=settings.verification.threshold / 1.5 * first.shrunk_by,
             matches_per_pair=settings.sfm.enough,
             refine_focal=False,
@@ -211,6 +212,7 @@ class _Sfm:
         # The numbers of inliers are checked after the cache, so changing them costs no matching.
         verification = settings.verification.model_dump(include={"threshold", "standstill"})
         matcher, rematching = matchers.signature(settings), dict(settings.effort)
+        # "links" is the folder in which existing outputs keep their two-view geometries.
         stage = _stage(self.out, "links", matcher, settings.seed, rematching, verification)
         sequences = [view.sequence for view in self.scene.views]
         return view_graph.SequentialMatcher(
@@ -245,7 +247,7 @@ class _Sfm:
         matcher = self._matcher(self.images, self.extra_pairs)
         graph = view_graph.bridge_stops(graph, len(lenses), matcher.match_pair)
         loop_closures, window = {*self.retrieved, *self.extra_pairs}, self.settings.sfm.window
-        stage = _stage(self.out, "models", options[:-1])  # The image folder may move.
+        stage = _stage(self.out, "models", options[:-1])  # All but `image_folder`, which may move.
         return submaps.reconstruct_windows(
             graph, loop_closures, self._names, lenses, window, options, stage
         )

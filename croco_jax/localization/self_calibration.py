@@ -229,7 +229,7 @@ def _calibrate_from_rotation(graph: ViewGraph, lens: Lens, noise: float) -> Lens
         return None
 
     def lens_of(parameters: np.ndarray) -> Lens:
-        """Takes the logarithm of a factor on the focal length, and four times k1."""
+        """Returns the lens for `parameters`: the log of a focal length factor, and 4 k1."""
         distortion = lens.distortion._replace(terms=(float(parameters[1]) / 4,))
         return _zoomed(lens, float(np.exp(parameters[0])))._replace(distortion=distortion)
 

@@ -180,7 +180,7 @@ class SamplesOfWarps:
 
 
 def _photo_consistent(image: images.Image, warped: images.Image) -> np.ndarray:
-    """Tells around which pixels two images correlate. Where both lack texture, they do."""
+    """Returns a mask of the pixels around which two images correlate, or both lack texture."""
     a, b = (cv2.cvtColor(view, cv2.COLOR_RGB2GRAY).astype(np.float32) for view in (image, warped))
 
     def mean(x: np.ndarray) -> np.ndarray:

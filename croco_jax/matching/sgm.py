@@ -63,7 +63,7 @@ def _warp_from_other(values: np.ndarray, disparity: np.ndarray, side: int) -> np
 
 
 def fuse(target: Image, other: Image, side: int, candidates: Iterable[np.ndarray]) -> np.ndarray:
-    """Returns, for setting pixel, the disparity of `candidates` with the least photometric error.
+    """Returns, for each pixel, the disparity of `candidates` with the least photometric error.
 
     A hole never wins. The error is the mix of SSIM and L1 in `losses.photometric`, up to a constant
     offset and factor. It is written with OpenCV so that it runs on any CPU core without JAX.

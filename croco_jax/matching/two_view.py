@@ -245,7 +245,7 @@ def _count_per_cell(cells: np.ndarray) -> np.ndarray:
 
 
 def _prevails(cells: np.ndarray, inliers: np.ndarray, rival_inliers: np.ndarray) -> bool:
-    """Tells whether one model's inliers outnumber those of a rival alone in most grid cells.
+    """Tells whether in most grid cells a model explains as many matches as only its rival does.
 
     Cells are counted instead of matches, because the rival's may all be on passing traffic.
     """

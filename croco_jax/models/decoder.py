@@ -72,7 +72,7 @@ class Decoder(Transformer):
         """
         if self.kind != "cross" and (reference is None) != (self.kind == "single"):
             raise ValueError("a 'single' decoder takes no reference, and a 'cat' one needs one")
-        count, table = grid[0] * grid[1], self.table()
+        count, table = grid[0] * grid[1], self.position_table()
         embed = Dense(self.width, dtype=self.dtype, name="embed")
         tokens = embed(tokens)
         if self.masked:
@@ -83,11 +83,11 @@ class Decoder(Transformer):
             tokens = jax.vmap(lambda rows, kept: blank.at[rows].set(kept, unique_indices=True))(
                 visible, tokens
             )
-        tokens, rotation = self.place(tokens, table, grid)
+        tokens, rotation = self.add_positions(tokens, table, grid)
 
         context: tuple = ()
         if reference is not None:
-            reference, reference_rotation = self.place(
+            reference, reference_rotation = self.add_positions(
                 embed(reference), table, reference_grid or grid
             )
             if self.kind == "cross":
@@ -101,7 +101,7 @@ class Decoder(Transformer):
         outputs = []
         for index in range(self.depth):
             # Without a reference, a "cross" decoder cross-attends to its own tokens.
-            cross = context or (tokens, rotation) * (self.kind == "cross")
+            cross = (tokens, rotation) if self.kind == "cross" and not context else context
             [tokens] = self.run_block(index, [(tokens, rotation, *cross)], self.normalize_reference)
             outputs.append(tokens[:, :count])
         return [*outputs[:-1], self.final_norm()(outputs[-1])]

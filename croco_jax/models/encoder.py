@@ -60,7 +60,7 @@ class Encoder(Transformer):
         """Returns, for each block, its output for each view."""
         bias_init = _torch_bias(self.patch_size**2 * views[0][0].shape[-1])
         embed = Dense(self.width, dtype=self.dtype, bias_init=bias_init, name="embed")
-        table = self.table()
+        table = self.position_table()
         if self.class_token:
             token = self.param("class_token", nn.initializers.normal(0.02), (self.width,))
 
@@ -69,7 +69,7 @@ class Encoder(Transformer):
             if visible is not None:
                 patches = jnp.take_along_axis(patches, visible[..., None], axis=1)
             grid = patch_grid(images.shape[1:3], self.patch_size)
-            tokens, rotation = self.place(embed(patches), table, grid, visible)
+            tokens, rotation = self.add_positions(embed(patches), table, grid, visible)
             if self.class_token:
                 class_tokens = jnp.broadcast_to(
                     token.astype(self.dtype), (len(tokens), 1, self.width)

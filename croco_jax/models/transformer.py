@@ -93,7 +93,7 @@ class Transformer(nn.Module):
         return LayerNorm(self.norm_epsilon, self.dtype, name="norm")
 
     @nn.nowrap
-    def table(self) -> Float[Array, "rows columns d"] | None:
+    def position_table(self) -> Float[Array, "rows columns d"] | None:
         """Declares and returns the position embeddings, or None for RoPE. Call it only once."""
 
         def initial(*_: object) -> Array:
@@ -108,7 +108,7 @@ class Transformer(nn.Module):
         )
 
     @nn.nowrap
-    def place(
+    def add_positions(
         self,
         tokens: Tokens,
         table: Array | None,
@@ -119,7 +119,7 @@ class Transformer(nn.Module):
 
         Args:
             tokens: The embedded patches.
-            table: The result of `table`.
+            table: The result of `position_table`.
             grid: The rows and columns of patches in the whole image.
             indices: The patch index of each token, or None if they are all patches in order.
         """

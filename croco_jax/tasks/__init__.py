@@ -12,7 +12,7 @@ from croco_jax.tasks.completion import Completion
 from croco_jax.tasks.depth import Depth
 from croco_jax.tasks.depth_hints.task import DepthHints
 from croco_jax.tasks.flow_stereo import Flow, Stereo
-from croco_jax.tasks.pose import Pose
+from croco_jax.tasks.pose import RelativePose
 from croco_jax.tasks.probe import Probe
 from croco_jax.tasks.relative_improvement import RelativeImprovement
 from croco_jax.tasks.segmentation import Segmentation
@@ -24,7 +24,7 @@ TASKS: dict[str, type[Task]] = {
     "relative_improvement": RelativeImprovement,
     "flow": Flow,
     "stereo": Stereo,
-    "pose": Pose,
+    "pose": RelativePose,
     "depth": Depth,
     "segmentation": Segmentation,
     "taskonomy": Taskonomy,

@@ -190,6 +190,7 @@ class Completion(Task):
         standardize = self.settings.target == "standardized"
         loss = completion_loss(predicted, target, hidden, standardize)
 
+        # The rest is for visualisation. Training does not use it, so XLA drops it from the step.
         # A standardised patch has no mean or contrast, so the image takes the ground truth's.
         mean, deviation = patch_statistics(target) if standardize else (0.0, 1.0)
         grid = patches.patch_grid(first.shape[1:3], self._patch_size)
@@ -297,7 +298,7 @@ class Completion(Task):
         """Returns a grid of the reference, masked view, completion and ground truth."""
         columns = (batch["second"], outputs["masked"], outputs["image"], batch["first"])
         reference = "reference (unused)" if self.module.decoder.kind == "single" else "reference"
-        captions = [reference, "masked view", "completion", "truth"]
+        captions = [reference, "masked view", "completion", "ground truth"]
         return visualization.image_grid(list(zip(*columns, strict=True)), [captions])
 
 

@@ -98,7 +98,7 @@ class Depth(Supervised[DepthSettings]):
         return {
             "size": self.sizing,
             "crop": "centre, scored at the input's size; another camera is redrawn as training's",
-            "scaling": "none, and no cap; pixels with truth are pooled",
+            "scaling": "none, and no cap; pixels with ground truth are pooled",
         }
 
     def infer(

@@ -189,7 +189,7 @@ class Displacement(Supervised[_Settings]):
         return {
             "size": f"scored at the labels' size; run at: {self.sizing}",
             "crop": crop,
-            "scaling": "none; pixels with truth are pooled",
+            "scaling": "none; pixels with ground truth are pooled",
         }
 
     def evaluate(self, datasets: Sequence[Any], score: Score, predict: Predict) -> dict[str, Any]:
@@ -269,7 +269,7 @@ class Flow(Displacement[FlowSettings]):
             )
             caption = f"flow, up to {max_flow:.3g} px" if len(outputs["flow"]) == 1 else "flow"
         return visualization.image_grid(
-            rows, [["first", "second", caption, "truth"][: len(rows[0])]]
+            rows, [["first", "second", caption, "ground truth"][: len(rows[0])]]
         )
 
 

@@ -42,7 +42,7 @@ def of_values(
         )
         if len(predicted) == 1:
             caption = f"{name}, {low:.3g} (blue) to {high:.3g} {unit}"
-    return visualization.image_grid(rows, [[*views, caption, "truth"][: len(rows[0])]])
+    return visualization.image_grid(rows, [[*views, caption, "ground truth"][: len(rows[0])]])
 
 
 def of_maps(
@@ -63,4 +63,4 @@ def of_maps(
     """
     maps = [batch for batch in (predicted, ground_truth) if batch is not None]
     rows = [[image, *(colorize(batch[n]) for batch in maps)] for n, image in enumerate(first)]
-    return visualization.image_grid(rows, [["image", name, "truth"][: len(rows[0])]])
+    return visualization.image_grid(rows, [["image", name, "ground truth"][: len(rows[0])]])

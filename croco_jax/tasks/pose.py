@@ -58,7 +58,7 @@ class PoseSettings(SupervisedSettings):
     retrieval: str = "facebook/dinov2-small"
 
 
-class Pose(Supervised[PoseSettings]):
+class RelativePose(Supervised[PoseSettings]):
     """Relative pose. Examples hold "first", "second" and "second_from_first", 4x4, in metres."""
 
     Settings = PoseSettings
@@ -226,7 +226,7 @@ class Pose(Supervised[PoseSettings]):
             rows.append([batch["first"][n], batch["second"][n]])
             captions.append(["first", f"second: {describe(motion)}"])
             if "second_from_first" in batch:
-                captions[-1][0] = f"first; truth: {describe(batch['second_from_first'][n])}"
+                captions[-1][0] = f"first; true: {describe(batch['second_from_first'][n])}"
         return visualization.image_grid(rows, captions)
 
 

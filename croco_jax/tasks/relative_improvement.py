@@ -114,5 +114,5 @@ class RelativeImprovement(Completion):
         """Returns the grid of completion, with a column for the co-visibility map."""
         maps = [visualization.colorize_fractions(one[..., None]) for one in outputs["covisibility"]]
         columns = batch["second"], outputs["masked"], outputs["image"], batch["first"], maps
-        captions = ["reference", "masked view", "completion", "truth", "co-visibility"]
+        captions = ["reference", "masked view", "completion", "ground truth", "co-visibility"]
         return visualization.image_grid(list(zip(*columns, strict=True)), [captions])

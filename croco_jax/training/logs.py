@@ -77,7 +77,7 @@ class Logs:
         if self._mirror and self._mirror.due():
             self._mirror.start()
 
-    def picture(self, step: int, image: images.Image) -> None:
+    def sample_image(self, step: int, image: images.Image) -> None:
         """Writes the sample `image` of `step` to `samples/` and to TensorBoard."""
         encoded = images.encode_png(image)
         files.write_atomically(sample_path(self._folder, step), encoded)

@@ -236,7 +236,7 @@ class _Trainer:
             values = values | self._validate(state.variables, step)
         self._last_scalars = values
         if self._logs and evaluated:
-            self._logs.picture(step, self.visualizer.visualize(outputs))
+            self._logs.sample_image(step, self.visualizer.visualize(outputs))
         if self._logs and (logged or evaluated):
             self._logs.scalars(step, values)
         score = values.get("validation/loss") if self.setup.chooses_best else None
@@ -339,9 +339,16 @@ class StepBuilder:
 
     def make_step(self) -> Any:
         """Returns the jitted training step."""
-        settings, layout = self.settings, sharding.layout_of(self.state_shapes)
-        options = settings.seed, settings.optimizer.accumulate, settings.frozen
-        return make_step(self.task, self.optimizer, self.mesh, *options, layout, self.total_steps)
+        return make_step(
+            self.task,
+            self.optimizer,
+            self.mesh,
+            seed=self.settings.seed,
+            accumulate=self.settings.optimizer.accumulate,
+            frozen=self.settings.frozen,
+            layout=sharding.layout_of(self.state_shapes),
+            steps=self.total_steps,
+        )
 
     def lower_step(self) -> Any:
         """Lowers the training step, which needs neither data nor weights."""

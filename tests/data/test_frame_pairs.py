@@ -68,7 +68,7 @@ def test_covisible_pairs_can_be_resized_and_grouped_by_scene(tmp_path):
 
 
 def test_a_distant_scene_has_covisible_pairs_too(tmp_path):
-    """Its points are 40 cm apart, far more than the 5 cm within which `pairs` wants a neighbour."""
+    """The scene's points are 40 cm apart, far more than the 5 cm tolerance of `pairs`."""
     write_seven_scenes(tmp_path, [0, 3.3, 6.6])
     for path in tmp_path.glob("*/*.depth.png"):
         save(path, np.full((96, 128), 40_000, np.uint16))

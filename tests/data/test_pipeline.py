@@ -39,7 +39,7 @@ def test_an_example_depends_on_its_position_alone():
 
 
 def test_the_stream_of_a_seed_stays_as_released():
-    """Or a run that is resumed after an upgrade would see some examples twice in its epoch."""
+    """A run that resumes after an upgrade must not see some examples twice in its epoch."""
     for weights, expected in ((None, [9, 20, 33, 34, 5, 26]), ([1, 2], [11, 39, 35, 24, 31, 36])):
         mixture = pipeline.Mixture([list(range(30)), list(range(30, 40))], weights)
         stream = read(mixture, 4, range(9, 12), seed=3)

@@ -41,7 +41,7 @@ def test_hints_finds_one_swapped_pair_among_many(cli, tmp_path, monkeypatch):
 
 
 def four_term_rig(folder, fisheye, painted=texture):
-    """Two wide cameras, 20 cm apart and 2 m before a wall."""
+    """Writes a rig of two wide cameras, 20 cm apart and 2 m before a wall."""
     matrix, terms = (
         np.array([[150, 0, 128], [0, 150, 96], [0, 0, 1.0]]),
         np.array([-0.03, 0.01, 0, 0]),

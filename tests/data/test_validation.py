@@ -107,7 +107,7 @@ def test_the_unit_and_the_median_depth_are_printed(cli, tmp_path):
 
 def test_a_dataset_s_intrinsics_are_assumed_only_where_the_depth_confirms_them(tmp_path):
     def capture(name, focal):
-        """Its 640x480 images are cut from square ones, whose focal length is 0.866 sides."""
+        """Writes a capture. Its 640x480 images are cut from squares with f = 0.866 sides."""
         side = round(focal / 0.866 / 2) * 2
         folder = tmp_path / name
         for n, step in enumerate(STEPS[::2] * 1.5):

@@ -24,7 +24,7 @@ V2 = oracles.FOLDER / "croco_tiny_v2.pth"
 
 
 def save_run(folder, changes):
-    """A run's folder with random weights, of which none is left at a telling 0 or 1."""
+    """Writes a run with random weights, of which none is left at a telling 0 or 1."""
     rng, shapes = (
         np.random.default_rng(0),
         jax.eval_shape(make_task(changes).init, jax.random.key(0)),

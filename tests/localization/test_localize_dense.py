@@ -72,7 +72,7 @@ class GroundTruthWarps:
 
 @pytest.fixture
 def localize(cli, tmp_path, monkeypatch):
-    """The command, with ground-truth warps and corners in place of the two networks."""
+    """Runs the command with ground-truth warps and corners in place of the two networks."""
 
     def run(warps, config, *flags, source=None):
         monkeypatch.setattr(matchers, "load_roma", lambda _: (None, None))
@@ -123,7 +123,7 @@ def test_method_1_makes_every_step_ten_metres_backwards(localize):
 
 
 def test_method_1_refuses_self_calibration(cli, tmp_path):
-    """Its matches form no tracks, from which focal lengths of 74 to 282 came for a true 277."""
+    """Method I's matches form no tracks, so they cannot determine a focal length."""
     source = walks.save(tmp_path / "frames", list(map(walks.image, poses_at(0, 1))))
     flags = f"--out={tmp_path / 'out'}", "--config=localize/method_1"
     assert "give --intrinsics" in cli.refuses("localize", *source, *flags)

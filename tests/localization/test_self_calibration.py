@@ -47,7 +47,7 @@ def squeezed():
 
 @functools.cache
 def fisheye_frames():
-    """Equidistant, with f = 200: 110 degrees across."""
+    """Renders the walk through an equidistant fisheye with f = 200, 110 degrees across."""
     offsets = (sampling.pixel_grid((256, 384)) - (191.5, 127.5)) / 200
     angles = np.linalg.norm(offsets, axis=-1, keepdims=True)
     rays = np.concatenate([offsets * np.sin(angles) / angles, np.cos(angles)], axis=-1)

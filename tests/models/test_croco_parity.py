@@ -146,7 +146,7 @@ def test_sine_cosine_table():
     ],
 )
 def test_released_sizes(manifest, recipe, parameters, tmp_path):
-    """From a file in the release's layout: v1's states nothing, and v2's have `croco_kwargs`."""
+    """Each is read in its release's layout: v1's states nothing, v2's have `croco_kwargs`."""
     oracle, path = oracles.Oracle("croco_released"), tmp_path / "model.pth"
     extras = {"croco_kwargs": oracles.kwargs(manifest)} if "v2" in manifest else {}
     tensor_files.write(path, tensor_files.TensorFile(oracles.state_dict(manifest), extras))

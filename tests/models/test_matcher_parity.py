@@ -24,7 +24,7 @@ SIZES = (112, 168), (144, 216)
 
 
 def saved(folder, manifest):
-    """As the official files are: bare state dicts."""
+    """Saves weights as the official files have them, as bare state dicts."""
     state = {k: torch.from_numpy(v) for k, v in oracles.state_dict(manifest).items()}
     torch.save(state, path := folder / f"{manifest}.pth")
     return str(path)

@@ -60,7 +60,7 @@ class Laptop:
         subprocess.run([self.folder / "bin/gcloud", *words], env=self.environment, check=True)
 
     def calls(self, verb):
-        """Who made each call of a kind."""
+        """Returns who made each call of a kind."""
         path = self.folder / "calls"
         calls = map(json.loads, path.read_text().splitlines()) if path.exists() else []
         return [call[0] for call in calls if call[4:6] == [verb, "pod"]]

@@ -16,7 +16,7 @@ from tests.prepare.helpers import records
 
 
 def room_as_file(path, up):
-    """Room 0, with its texture or, in a .ply, the colours of finer faces' corners."""
+    """Saves room 0 with its texture or, in a .ply, with vertex colours on finer faces."""
     room = furnishing.furnish(0).mesh
     vertices = room.triangles.reshape(-1, 3) + np.array([0, 0, 7.0])
     vertices = vertices if up == "z" else vertices[:, [0, 2, 1]] * [1, 1, -1]

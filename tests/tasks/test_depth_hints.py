@@ -22,7 +22,7 @@ SMALL = {"task.image_size": (64, 64), "model.resnet.width": 4, "data.batch_size"
 
 @pytest.fixture(scope="module")
 def footage(tmp_path_factory):
-    """Two rigs that look at a wall 2 m away, and their hints."""
+    """Writes two rigs that look at a wall 2 m away, and their hints."""
     from croco_jax.cli.main import main
 
     folder = tmp_path_factory.mktemp("footage")
@@ -65,7 +65,7 @@ def test_two_rigs_learn_one_wall_in_metres(footage, cli, tmp_path):
 
 @pytest.mark.parametrize("hints", ["fused", "random"])
 def test_every_examples_hint_is_the_wall_and_explains_its_other_view(footage, hints):
-    """Left and right, mirrored or not, from a folder below that of the hints."""
+    """It covers both sides, mirrored or not, read from a folder below that of the hints."""
     changes = {
         "task.image_size": (192, 256),
         "task.hints": hints,

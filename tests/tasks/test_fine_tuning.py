@@ -63,7 +63,7 @@ def unseen(data, tmp_path_factory):
 
 @pytest.fixture
 def fine_tune(data, finished_run):
-    """From the small completion model, whose sizes it takes."""
+    """Gives the command that fine-tunes the small completion model, at that model's sizes."""
 
     def arguments(name, workdir, changes=None):
         settings = BRIEF | {"init_from": finished_run, "data.path": data[name]}
@@ -128,7 +128,7 @@ def test_a_task_from_end_to_end(name, fine_tune, data, unseen, cli, tmp_path, fi
 
 @pytest.mark.long
 def test_devices_loader_processes_and_a_resume_change_nothing(fine_tune, data, cli, tmp_path):
-    """With drop path, and a loss that depends on the whole batch."""
+    """The run has drop path, and a loss that depends on the whole batch."""
     changes = {
         "steps": 4,
         "model.drop_path": 0.3,
@@ -262,7 +262,7 @@ PAPER = [n for n in config.names() if n.split("/")[0] in TASKS and not n.endswit
 
 @pytest.mark.parametrize("name", PAPER)
 def test_the_papers_recipes_lower_for_tpus_in_bfloat16(name):
-    """With one block a stack; `benchmarks/recipes.py` steps them whole."""
+    """Each stack is cut to one block; `benchmarks/recipes.py` steps the whole models."""
     values = make_config(name, {"data.batch_size": 8})
     for stack in filter(None, (values["model"]["encoder"], values["model"]["decoder"])):
         stack["depth"] = 1

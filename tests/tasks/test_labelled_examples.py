@@ -22,7 +22,7 @@ def record_of(sample):
 
 
 def test_rotation_augmentation_keeps_the_relative_pose_true_to_the_images(real_data):
-    """Far points, which only the rotation moves, and then the real ones by their depth."""
+    """It checks far points, which only the rotation moves, and then the real ones."""
     changes = {"task.image_size": (192, 256), "task.short_side": 240, "task.turn": 4.0}
     task = task_of("pose/tiny", changes)
     sample = frame_pairs.pairs_by_number(

@@ -24,7 +24,7 @@ def road(camera, size):
 
 
 def by_height_in_the_image(task, name):
-    """A network that has learnt where the training camera's horizon is, as real ones do."""
+    """Stands in for a network that has learnt where its training camera's horizon is."""
     camera = TRAINED[0].after(sampling.resize_matrix(TRAINED[1], task.size))
     depth = road(camera, task.size)[1]
     values = depth if name == "depth" else task.metres() / depth

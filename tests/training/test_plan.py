@@ -115,7 +115,7 @@ def test_a_plan_finds_flags_with_which_the_step_fits(monkeypatch):
 def test_the_cheapest_of_fsdp_gradient_accumulation_and_remat_comes_first(
     monkeypatch, additive, parameters, batch, expected
 ):
-    """On 8 chips of 100 bytes. Activations take 250, and with remat 50."""
+    """There are 8 chips of 100 bytes. Activations take 250 bytes, and with remat 50."""
     settings, tried = TrainSettings.of(make_config(overrides={"data.batch_size": batch})), []
     monkeypatch.setattr(costs, "memory", lambda memory: memory)
     while settings:

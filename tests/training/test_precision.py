@@ -59,7 +59,7 @@ def test_only_the_network_follows_the_matmul_precision(name, changes, has_geomet
 
 @pytest.fixture
 def no_precision():
-    """As in a new process."""
+    """Unsets the matmul precision, as in a new process."""
     before = devices.matmul_precision()
     jax.config.update("jax_default_matmul_precision", None)
     yield

@@ -97,7 +97,7 @@ def test_old_visualisations_are_not_uploaded_again_with_each_new_event(gs, monke
     run, noise = files.any_path(gs), np.random.default_rng(0).integers(256, size=(40, 40, 3))
     log = logs.Logs(run, 0)
     for step in (1, 2, 3):
-        log.picture(step, noise.astype(np.uint8))
+        log.sample_image(step, noise.astype(np.uint8))
         log.scalars(step, {"loss": step})
     log.close()
     events = [file.read_bytes() for file in files.list_folder(run / "tensorboard")]

@@ -9,7 +9,7 @@ from croco_jax.utils import files
 
 @pytest.fixture(params=["absolute", ".", "../tree"])
 def root(request, tmp_path, monkeypatch):
-    """A small tree with hidden entries, named by an absolute or a relative path."""
+    """Writes a small tree with hidden entries, named by an absolute or a relative path."""
     visible = ["top.txt", "a10/x.jpg", "a2/10.jpg", "a2/9.jpg", "a2/deep/y.jpg"]
     for name in (*visible, ".git/config", "__MACOSX/a2/9.jpg", "a2/._9.jpg"):
         files.write_atomically(tmp_path / "tree" / name, b"")

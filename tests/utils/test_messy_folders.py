@@ -18,7 +18,7 @@ from tests.helpers import make_config, save, write_seven_scenes
 
 
 def as_from_a_mac(clean, messy):
-    """A copy with upper-case extensions, and what Finder and its archives leave."""
+    """Makes a copy with upper-case extensions, and what Finder and its archives leave."""
     for path in filter(lambda path: path.is_file(), list(clean.rglob("*"))):
         copy = (messy / path.relative_to(clean)).with_suffix(path.suffix.upper())
         litter = copy.with_name(f"._{copy.name}"), copy.with_name(".DS_Store")
@@ -32,7 +32,7 @@ def as_from_a_mac(clean, messy):
 
 @pytest.fixture(scope="module")
 def photos(tmp_path_factory):
-    """With gaps in their numbers."""
+    """Writes photos with gaps in their numbers."""
     folder = tmp_path_factory.mktemp("photos")
     for step, number in enumerate([8, 9, 10, 40]):
         save(folder / f"img {number}.jpg", walks.image(walks.pose(step / 2)))

@@ -400,7 +400,7 @@ def evaluate_depth(
         _log.warning("This footage has no true depth, so only its photometric error is scored")
         return score(datasets) | {"examples": sum(map(len, datasets)), "protocol": protocol}
     scaling = "by the ratio of medians" if settings.median_scaling else "none"
-    size = "scored at the truth's size"
+    size = "scored at the size of the ground truth"
     if settings.test_post_process:
         size += ", after flip post-processing"
     protocol |= {
