@@ -34,7 +34,7 @@ test-jax-oldest: WITH_JAX := jax==0.10.0
 test-jax-newest: WITH_PYTHON := >=3.12
 test-jax-newest: WITH_JAX := jax==0.12.*
 JAX_TESTS := tests/test_specimens.py $(patsubst %,tests/models/test_%.py,models croco_parity) \
-	$(patsubst %,tests/training/test_%.py,gpu_program precision devices step logs costs distributed)
+	$(patsubst %,tests/training/test_%.py,gpu_program precision devices accelerators step logs distributed)
 
 test-jax-%: $(VENV)/.dev-installed
 	$(BIN)/uv venv --quiet --allow-existing --no-project --no-python-downloads \
