@@ -5,7 +5,7 @@ weights, or the output of an encoder (`tasks/descriptors.py`).
 """
 
 import numpy as np
-import scipy  # It loads a submodule on first use, which loader processes never come to.
+import scipy  # SciPy imports `ndimage` on first use, so loader workers never load it.
 from jaxtyping import Float, Int
 
 
