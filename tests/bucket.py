@@ -1,7 +1,8 @@
 """A stand-in for Google Cloud Storage on loopback: as much of its JSON API as our clients use.
 
 They are gcsfs, TensorStore and ArrayRecord's C++ library. Unlike the emulators on PyPI, it honours
-`ifGenerationMatch`, on which checkpoints and locks depend, and it can add latency.
+`ifGenerationMatch`, on which checkpoints and locks depend, and it can add latency, fail requests and
+damage objects. It answers as to an account with `roles/storage.objectAdmin` for the bucket `EMPTY`.
 """
 
 import asyncio
@@ -21,7 +22,7 @@ from pathlib import Path
 import google_crc32c
 from aiohttp import web
 
-NAME = "test-bucket"
+NAME, EMPTY = "test-bucket", "empty-bucket"
 
 
 def environment(address):
@@ -35,7 +36,6 @@ def environment(address):
         "GOOGLE_APPLICATION_CREDENTIALS": "/nonexistent",
         "GOOGLE_AUTH_TOKEN_FOR_TESTING": "none",
         "GCSFS_NO_TELEMETRY": "1",
-        "GCSFS_EXPERIMENTAL_ZB_HNS_SUPPORT": "false",
         "TENSORSTORE_GCS_BACKEND": "gcs",
         "EPATH_USE_TF": "false",
     }
@@ -58,6 +58,32 @@ def downloads(address):
         return json.load(answer)
 
 
+def _control(address, verb, **values):
+    urllib.request.urlopen(f"http://{address}/{verb}", json.dumps(values).encode()).close()
+
+
+@contextlib.contextmanager
+def failing(address, matching="", status=503, times=None, after=0):
+    """Fails the requests in whose "METHOD /unquoted/url?query" the pattern `matching` is found.
+
+    The first `after` of them pass, and then `times` fail, by default all until the block ends.
+    With `status=None`, the connection is closed without an answer.
+    """
+    _control(address, "fail", matching=matching, status=status, times=times, after=after)
+    try:
+        yield
+    finally:
+        _control(address, "fail")
+
+
+def damage(address, url, content):
+    """Replaces an object's bytes but not its checksums, as a fault in transit would.
+
+    For an object that was damaged before its upload, just write the damaged bytes to it.
+    """
+    _control(address, "damage", name=str(url).split("/", 3)[3], content=content.hex())
+
+
 def error(status):
     content = {"error": {"code": status, "message": "stand-in", "errors": []}}
     return web.json_response(content, status=status)
@@ -72,7 +98,14 @@ def parts_of(body, content_type):
 class Bucket:
     def __init__(self, latency):
         self.latency, self.objects, self.uploads, self.downloads = latency, {}, {}, {}
-        self.counter = itertools.count(1)
+        self.counter, self.failure = itertools.count(1), {}
+
+    def fails(self, request):
+        failure, line = self.failure, f"{request.method} {urllib.parse.unquote(request.raw_path)}"
+        if not failure or not re.search(failure["matching"], line):
+            return False
+        failure["after"] -= 1
+        return 0 < -failure["after"] <= (failure["times"] or float("inf"))
 
     def refusal(self, name, query):
         current = self.objects[name][0]["generation"] if name in self.objects else "0"
@@ -128,6 +161,7 @@ class Bucket:
         about, content = self.objects[name]
         self.downloads[name] = self.downloads.get(name, 0) + 1
         headers = {"x-goog-generation": about["generation"], "x-goog-metageneration": "1"}
+        headers["x-goog-hash"] = f"crc32c={about['crc32c']},md5={about['md5Hash']}"
         if "Range" not in request.headers:
             return web.Response(body=content, headers=headers)
         start, stop, _ = request.http_range.indices(len(content))
@@ -154,6 +188,20 @@ class Bucket:
         await asyncio.sleep(self.latency)
         if path == "/downloads":
             return web.json_response(self.downloads)
+        if path == "/fail":
+            self.failure = json.loads(body)
+            return web.Response()
+        if path == "/damage":
+            given = json.loads(body)
+            about, content = self.objects[given["name"]][0], bytes.fromhex(given["content"])
+            self.objects[given["name"]] = about | {"size": str(len(content))}, content
+            return web.Response()
+        if self.fails(request):
+            if not self.failure["status"]:
+                request.transport.close()
+            return error(self.failure["status"] or 503)
+        if route := re.fullmatch(rf"/storage/v1/b/{EMPTY}(/o)?/?", path):
+            return web.json_response({"kind": "storage#objects"}) if route[1] else error(403)
         if path.startswith("/batch/"):
             return self.delete_many(body)
         route = re.fullmatch(rf"(/upload|/download)?/storage/v1/b/{NAME}(/o)?/?(.*)", path)

@@ -1,7 +1,9 @@
+import asyncio
 import contextlib
 import gc
 import json
 import os
+import types
 from pathlib import Path
 
 import cv2
@@ -69,6 +71,13 @@ def storage():
     with bucket.serving() as address:
         os.environ.update(bucket.environment(address))
         yield address
+
+
+@pytest.fixture
+def quick_retries(monkeypatch):
+    """Takes away the half minute for which gcsfs waits between its six tries of a request."""
+    patched = types.SimpleNamespace(**vars(asyncio) | {"sleep": lambda _: asyncio.sleep(0)})
+    monkeypatch.setattr("gcsfs.retry.asyncio", patched)
 
 
 @pytest.fixture(autouse=True)
