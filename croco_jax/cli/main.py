@@ -1,11 +1,12 @@
 """`croco-jax VERB`: messages go to stderr, and the result to stdout as one line of JSON."""
 
 import argparse
+import errno
 import json
 import sys
 import traceback
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 import croco_jax
 from croco_jax.cli import (
@@ -21,7 +22,7 @@ from croco_jax.cli import (
     predict,
     train,
 )
-from croco_jax.errors import DivergedError, InputError, RunError, StoppedError
+from croco_jax.errors import DivergedError, InputError, RunError, StoppedError, system_failure
 from croco_jax.utils import host, messages
 
 # A verb's module imports its work inside `run`, so that --help answers at once.
@@ -38,6 +39,16 @@ _VERBS = {
     "plan": plan,
     "configs": configs,
 }
+
+# What the operating system reports of a wrong path.
+_PATH_ERRORS = (
+    FileNotFoundError,
+    FileExistsError,
+    IsADirectoryError,
+    NotADirectoryError,
+    PermissionError,
+)
+_PATH_CODES = (errno.ENAMETOOLONG, errno.ELOOP, errno.EROFS, errno.EINVAL)
 
 
 def parse(arguments: Sequence[str] | None) -> argparse.Namespace:
@@ -63,12 +74,31 @@ def parse(arguments: Sequence[str] | None) -> argparse.Namespace:
             allow_abbrev=False,
         )
         module.add_arguments(verb)
+        verb.add_argument(
+            "--verbose",
+            action="store_true",
+            help="also show the logs of Orbax and COLMAP, and the traceback of an error",
+        )
     flags, rest = parser.parse_known_args(arguments)
     overridable = "config" in flags or flags.verb in ("evaluate", "predict")
     if unknown := [word for word in rest if not (word.startswith("--config.") and overridable)]:
         parser.error(f"unrecognised arguments: {' '.join(unknown)} (flags are --name=value)")
     flags.overrides = rest
     return flags
+
+
+def _explain(error: Exception) -> tuple[str, int] | None:
+    """Returns the message and the exit code for `error`, or None if it is a fault in this program.
+
+    The code is 2 only if the input must change. A scheduler may retry after any other.
+    """
+    if isinstance(error, RunError):
+        return str(error), error.exit_code
+    if cause := system_failure(error):
+        return f"{cause}; when the cause is gone, run the same command again", 1
+    if isinstance(error, OSError):
+        return str(error), 2 if isinstance(error, _PATH_ERRORS) or error.errno in _PATH_CODES else 1
+    return (str(error), 2) if isinstance(error, InputError) else None
 
 
 def report(name: str, command: Callable[[], dict[str, Any]]) -> None:
@@ -80,27 +110,29 @@ def report(name: str, command: Callable[[], dict[str, Any]]) -> None:
     """
     messages.show_messages()
     # An orderly exit waits for the other hosts, which may be waiting for this one's next step.
-    exit_this_host = host.exit_at_once if host.in_cluster() else sys.exit
+    exit_this_host: Callable[[int], NoReturn] = host.exit_at_once if host.in_cluster() else sys.exit
     try:
         print(json.dumps(command()))
-    except (InputError, OSError, RunError) as error:
-        print(f"{name}: {error}", file=sys.stderr)
-        exit_code = getattr(error, "exit_code", 2)
-        if isinstance(error, DivergedError | StoppedError):  # All hosts raise these together.
-            sys.exit(exit_code)
-        else:
-            exit_this_host(exit_code)
     except KeyboardInterrupt:
         print(f"{name}: stopped; run it again to continue", file=sys.stderr)
         exit_this_host(130)
-    except Exception:
-        if not host.in_cluster():
-            raise
-        traceback.print_exc()
-        exit_this_host(1)
+    except Exception as error:
+        if (failure := _explain(error)) is None:
+            if not host.in_cluster():
+                raise
+            traceback.print_exc()
+            exit_this_host(1)
+        message, exit_code = failure
+        if messages.is_verbose():
+            traceback.print_exc()
+        print(f"{name}: {message}", file=sys.stderr)
+        if isinstance(error, DivergedError | StoppedError):  # All hosts raise these together.
+            sys.exit(exit_code)
+        exit_this_host(exit_code)
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
     """Runs `croco-jax` with these command-line `arguments`, by default those of this process."""
     flags = parse(arguments)
+    messages.set_verbose(flags.verbose)
     report(f"croco-jax {flags.verb}", lambda: _VERBS[flags.verb].run(flags))

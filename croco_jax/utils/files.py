@@ -1,10 +1,12 @@
-"""Paths, folder listings, atomic writes and JSON files.
+"""Paths, folder listings, atomic writes, JSON files and checksums.
 
 A `Path` from `any_path` may be in a bucket. `atomic_file` and the walks need a local one; the other
 functions take both.
 """
 
+import base64
 import contextlib
+import errno
 import hashlib
 import json
 import os
@@ -16,8 +18,10 @@ from typing import Any
 
 import natsort
 
-from croco_jax.errors import InputError
+from croco_jax.errors import DamagedFileError, InputError
 from croco_jax.utils import buckets
+
+_CHECKSUM = "checksum"
 
 
 def local_path(path: str | Path) -> Path:
@@ -115,6 +119,10 @@ def atomic_file(path: Path) -> Iterator[Path]:
         with partial.open("rb") as file:
             os.fsync(file.fileno())
         partial.replace(path)
+    except OSError as error:
+        if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):  # `write` names no file.
+            error.filename = str(path)
+        raise
     finally:
         partial.unlink(missing_ok=True)
 
@@ -156,6 +164,70 @@ def read_json(path: Path) -> Any:
         return json.loads(path.read_bytes())
     except ValueError as error:
         raise InputError(f"{path}: not valid JSON ({error})") from error
+
+
+def with_checksum(value: dict[str, Any]) -> dict[str, Any]:
+    """Returns `value` as JSON holds it, with the key "checksum" over the rest for `checked`."""
+    stored = json.loads(json.dumps(value))
+    stored.pop(_CHECKSUM, None)
+    return stored | {_CHECKSUM: digest(stored)}
+
+
+def checked(path: Path, stored: Any, remedy: str = "") -> dict[str, Any]:
+    """Verifies `stored`, the JSON in `path`, and returns it without its checksum.
+
+    Release 0.4.0 wrote no checksums, so one may be absent.
+
+    Raises:
+        DamagedFileError: If it is not an object or fails its checksum. The message ends with
+            `remedy`.
+    """
+    if not isinstance(stored, dict):
+        raise _damaged(path, "it holds no JSON object", remedy)
+    content = {key: value for key, value in stored.items() if key != _CHECKSUM}
+    if _CHECKSUM in stored and stored[_CHECKSUM] != digest(content):
+        raise _damaged(path, "it does not match its checksum", remedy)
+    return content
+
+
+def _damaged(path: Path, cause: str, remedy: str) -> DamagedFileError:
+    return DamagedFileError(
+        f"{path}: is damaged ({cause}); {remedy or 'rerun the command that wrote it'}"
+    )
+
+
+def write_record(path: Path, value: dict[str, Any]) -> None:
+    """Writes `value` atomically, as JSON with a checksum."""
+    write_json(path, with_checksum(value))
+
+
+def read_record(path: Path, remedy: str = "") -> dict[str, Any]:
+    """Reads what `write_record` wrote, or raises a `DamagedFileError` that ends with `remedy`."""
+    content = path.read_bytes()
+    try:
+        stored = json.loads(content)
+    except ValueError as error:
+        raise _damaged(path, "it is not valid JSON", remedy) from error
+    return checked(path, stored, remedy)
+
+
+def checksum(path: Path) -> str:
+    """Returns the size and CRC32C of a file, such as "9:e3069283".
+
+    A bucket keeps both for every object, so there nothing is downloaded.
+    """
+    if buckets.is_bucket_path(path):
+        import fsspec
+
+        about = fsspec.filesystem("gcs").info(str(path))
+        return f"{about['size']}:{base64.b64decode(about['crc32c']).hex()}"
+    import google_crc32c
+
+    crc = google_crc32c.Checksum()
+    with path.open("rb") as file:
+        while block := file.read(2**20):
+            crc.update(block)
+        return f"{file.tell()}:{crc.digest().hex()}"
 
 
 def check_format(path: Path, stored: Any, supported: int) -> None:

@@ -67,8 +67,10 @@ class _Lease:
             found = self._store.read(self._name).result()
         self._generation = found.stamp.generation
         if found.state == "value":
-            # An empty one was copied from a local folder.
-            age = time.time() - json.loads(found.value or b"{}").get("time", 0)
+            age = 0.0
+            with contextlib.suppress(ValueError, KeyError, TypeError):  # It is damaged.
+                # An empty one was copied from a local folder.
+                age = time.time() - (json.loads(found.value)["time"] if found.value else 0)
             time.sleep(min(LEASE_SECONDS, max(0, LEASE_SECONDS - age)))
         return self.renew()
 

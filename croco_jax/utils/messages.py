@@ -1,20 +1,33 @@
 """Logging and progress bars, on stderr."""
 
 import logging
+import os
 import sys
 from typing import Any
 
 import tqdm
 
+_VERBOSE = "CROCO_JAX_VERBOSE"  # Worker processes inherit the environment.
+
+
+def set_verbose(verbose: bool) -> None:
+    """Turns the logs of libraries on or off, in this process and those that it starts."""
+    os.environ[_VERBOSE] = "1" if verbose else ""
+
+
+def is_verbose() -> bool:
+    """Tells whether the command has the flag `--verbose`."""
+    return bool(os.environ.get(_VERBOSE))
+
 
 def show_messages() -> None:
-    """Sends this package's log to stderr."""
-    logger = logging.getLogger("croco_jax")
-    logger.handlers = [logging.StreamHandler(sys.stderr)]
-    logger.setLevel(logging.INFO)
-    logger.propagate = False
+    """Sends this package's log to stderr and, with `--verbose`, that of Orbax and Grain."""
     # Orbax warns of what is routine, and logs the tracebacks of errors that it then raises.
-    logging.getLogger("absl").setLevel(logging.CRITICAL)
+    for name, quiet_level in (("croco_jax", logging.INFO), ("absl", logging.CRITICAL)):
+        logger = logging.getLogger(name)
+        logger.handlers = [logging.StreamHandler(sys.stderr)]
+        logger.setLevel(logging.INFO if is_verbose() else quiet_level)
+        logger.propagate = False
     sys.unraisablehook = _show_unraisable
 
 

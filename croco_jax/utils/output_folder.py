@@ -6,12 +6,13 @@ any other.
 """
 
 import contextlib
+import os
 import re
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple, Self, TypeVar
 
-from croco_jax.errors import InputError
+from croco_jax.errors import InputError, RunError
 from croco_jax.utils import files, host, locks
 
 LOCK = ".croco-jax-lock"
@@ -64,7 +65,7 @@ class JobShard(NamedTuple):
 
         def is_finished(number: int) -> bool:
             with contextlib.suppress(FileNotFoundError):
-                return record(number).read_text() == files.digest(job)
+                return record(number).read_bytes() == files.digest(job).encode()
             return False
 
         files.write_atomically(record(self.number), files.digest(job))
@@ -101,7 +102,8 @@ def held(
         shard: For a verb whose work several commands can share.
 
     Raises:
-        InputError: If the folder is refused, or another command is writing into it.
+        InputError: If the folder is refused.
+        RunError: If another command is writing into it.
     """
     if folder.exists() and not folder.is_dir():
         raise InputError(f"{folder}: is a file, and the output must be a folder")
@@ -119,8 +121,8 @@ def held(
             for lock in _conflicting_locks(folder, total):
                 with locks.locked(lock, timeout=2):  # The other shards test it too.
                     pass
-        except TimeoutError as error:
-            raise InputError(f"{folder}: another croco-jax command is writing here") from error
+        except TimeoutError:
+            raise RunError(f"{folder}: another croco-jax command is writing here") from None
         if not (folder / marker).exists():
             (folder / _FILE_LIST).touch()
         if shard:
@@ -139,12 +141,15 @@ def not_ours(folder: Path, name: str | Path) -> InputError:
 def _our_names(folder: Path, listed: Iterable[str] | None) -> set[str] | None:
     """Returns None if there is no list at all, as in a folder copied without its hidden files."""
     if (folder / _FILE_LIST).exists():
-        return {*(folder / _FILE_LIST).read_text().splitlines(), *(listed or ())}
+        lines = os.fsdecode((folder / _FILE_LIST).read_bytes()).split("\n")
+        return {*(line.replace("\0", "\n") for line in lines if line), *(listed or ())}
     return None if listed is None else set(listed)
 
 
 def _write_file_list(folder: Path, names: Iterable[str]) -> None:
-    files.write_atomically(folder / _FILE_LIST, "\n".join(sorted(names)))
+    # A name may hold a line break and bytes that are not UTF-8, but never a null.
+    lines = sorted(name.replace("\n", "\0") for name in names)
+    files.write_atomically(folder / _FILE_LIST, os.fsencode("\n".join(lines)))
 
 
 def require_ours(folder: Path, names: Iterable[str], listed: Iterable[str] | None = None) -> None:

@@ -1,9 +1,11 @@
 """Walking folders: order, hidden entries, links and pruning."""
 
+import contextlib
 from pathlib import Path
 
 import pytest
 
+from croco_jax.errors import DamagedFileError
 from croco_jax.utils import files
 
 
@@ -75,3 +77,21 @@ def test_an_unreadable_folder_is_an_error_only_in_a_strict_walk(tmp_path):
         list(files.walk(tmp_path / "missing", strict=True))
     with pytest.raises(FileNotFoundError):
         list(files.walk_listings(tmp_path / "missing"))
+
+
+def test_the_checksum_is_the_size_and_the_check_value_of_crc32c(tmp_path):
+    (tmp_path / "digits").write_bytes(b"123456789")
+    assert files.checksum(tmp_path / "digits") == "9:e3069283"  # RFC 3720's polynomial.
+
+
+def test_no_flipped_bit_changes_a_record_unnoticed(tmp_path):
+    path, value = tmp_path / "part.json", {"shards": [10, 21], "ratio": 0.25, "name": "é"}
+    files.write_record(path, value)
+    whole = path.read_bytes()
+    assert files.read_record(path) == value
+    for bit in range(8 * len(whole)):
+        content = bytearray(whole)
+        content[bit // 8] ^= 1 << bit % 8
+        path.write_bytes(content)
+        with contextlib.suppress(DamagedFileError):
+            assert files.read_record(path).items() >= value.items()

@@ -75,7 +75,9 @@ def test_a_messy_folder_gives_the_clean_ones_result(cli, tmp_path, photos, verb,
         path.parent.mkdir(exist_ok=True)
         path.write_text("mine")
     with output_folder.held(out, "marker", ()):
-        assert "another croco-jax command" in cli.refuses(verb, messy, f"--out={out}", *options)
+        assert "another croco-jax command" in cli.refuses(
+            verb, messy, f"--out={out}", *options, code=1
+        )
     cli(verb, messy, f"--out={out}", *options)
     assert stored(out) == stored(tmp_path / "out") != []
     assert [path.read_text() for path in users_files] == ["mine"] * 3

@@ -7,7 +7,7 @@ import PIL.Image
 import pytest
 
 from croco_jax.data.readers import video_frames
-from croco_jax.data.scene import ReadOptions
+from croco_jax.data.scene import FrameSelection, ReadOptions
 from croco_jax.errors import InputError
 from croco_jax.inference import results
 from croco_jax.localization import outputs
@@ -135,8 +135,7 @@ def test_the_video_frames_of_localize_0_4_0_are_still_ours(tmp_path):
         scene = video_frames.read_scene(video, tmp_path, ReadOptions(frames_folder=folder))
         return [(view.index, view.files[0].read_bytes()[:3]) for view in scene.views]
 
-    assert extract() == [(0, b"old"), (1, b"old"), (7, b"old")]
-    os.utime(video, ns=(1, 1))
+    # They have no checksums, so they are decoded again.
     assert extract() == [(0, b"\xff\xd8\xff"), (1, b"\xff\xd8\xff")]
     assert set(results_in(folder)) == {"000000.jpg", "000001.jpg", "frames.json", "notes.txt"}
 
@@ -168,3 +167,25 @@ def test_a_prediction_replaces_only_what_an_earlier_one_wrote(tmp_path):
         write("labels", 3)
     assert np.load(tmp_path / "depth.npy").tolist() == [2, 2]
     assert (tmp_path / "labels.npy").read_text() == "mine"
+
+
+def test_an_empty_selection_leaves_the_saved_frames_and_claims_no_folder(tmp_path):
+    video = walks.save_video(tmp_path / "walk.avi", [np.zeros((32, 32, 3), np.uint8)] * 2)
+
+    def extract(*ranges):
+        options = ReadOptions(selection=FrameSelection(ranges), frames_folder=tmp_path / "frames")
+        return video_frames.read_scene(video, tmp_path, options).views
+
+    assert extract((5, 9)) == []
+    assert not (tmp_path / "frames").exists()
+    saved = [(view.files, files.size_and_mtime(view.files[0])) for view in extract()]
+    assert extract((5, 9)) == []
+    assert [(view.files, files.size_and_mtime(view.files[0])) for view in extract()] == saved != []
+
+
+@pytest.mark.parametrize("name", ["a\rb.png", "a\nb.png", os.fsdecode(b"caf\xe9.png")])
+def test_a_result_with_any_name_is_ours_the_second_time(tmp_path, name):
+    for content in (b"first", b"second"):
+        with output_folder.held(tmp_path, "marker", ()):
+            output_folder.publish(tmp_path, {name: content})
+    assert (tmp_path / name).read_bytes() == b"second"

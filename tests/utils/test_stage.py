@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 from croco_jax.utils.stage import Stage, run_once
+from tests import damage
 
 
 class Step:
@@ -74,3 +75,43 @@ def test_an_interrupted_subfolder_is_filled_again_from_empty(tmp_path):
         stage.subfolder("frames", interrupt)
     stage.subfolder("frames", lambda folder: (folder / "whole").touch())
     assert [path.name for path in stage.subfolder("frames", interrupt).iterdir()] == ["whole"]
+
+
+@pytest.mark.parametrize("kind", damage.KINDS)
+@pytest.mark.parametrize("file", ["record", "output"])
+def test_run_once_reruns_after_damage(step, file, kind):
+    step("signature")
+    damage.apply(kind, getattr(step, file))
+    assert [step("signature")["run"] for _ in range(2)] == [2, 2]
+    assert step.output.read_text() == "signature"
+
+
+def test_run_once_does_not_trust_a_record_without_checksums(step):
+    step.output.write_text("trunc")
+    step.record.write_text('{"signature": "a", "run": 0, "names": ["output"]}')
+    assert step("a")["run"] == 1
+
+
+@pytest.mark.parametrize("kind", damage.KINDS)
+def test_a_stage_makes_again_only_what_is_damaged(tmp_path, kind):
+    computed = []
+
+    def values(name):
+        computed.append(name)
+        return np.arange(100)
+
+    def results():
+        stage = Stage(tmp_path / "stage", "a")
+        folder = stage.subfolder("z", lambda folder: values("z").tofile(folder / "model"))
+        return [
+            stage.array("x", lambda: values("x")).tolist(),
+            stage.arrays("y", lambda: {"y": values("y")})["y"].tolist(),
+            np.fromfile(folder / "model", int).tolist(),
+        ]
+
+    results()
+    for name in ("x.npy", "y.npz", "z/model", "z.json"):
+        computed.clear()
+        damage.apply(kind, tmp_path / "stage" / "a" / name)
+        assert results() == [list(range(100))] * 3
+        assert computed == [name[0]]

@@ -6,9 +6,13 @@ from typing import Any
 from croco_jax.data.scene import FrameSelection, ReadOptions, Scene, View
 from croco_jax.formats import images, video
 from croco_jax.utils import files, messages, output_folder
-from croco_jax.utils.stage import run_once
+from croco_jax.utils.stage import run_once, stored_result
 
 _RECORD = "frames.json"
+
+
+class _EmptySelectionError(Exception):
+    """No frame is selected. The caller refuses that, and the frames saved earlier stay."""
 
 
 def frame_name(video_name: str, number: int) -> str:
@@ -22,32 +26,34 @@ def _extract(path: Path, folder: Path, selection: FrameSelection) -> list[tuple[
     if folder.exists() and not record.exists():
         present = (file.name for file in files.list_folder(folder))
         output_folder.require_ours(folder, present, listed=())
-    stored = files.read_json(record) if record.exists() else {}
-    earlier = [*stored.get("kept", ()), *dict(stored.get("frames", ()))]
 
     def file(number: int) -> Path:
         return folder / f"{number:06d}.jpg"
+
+    def saved_files(result: dict[str, Any]) -> list[Path]:
+        return [file(number) for number, _ in result.get("frames", ())]
 
     def save_frames() -> dict[str, Any]:
         frames = []
         decoded = video.read_frames(path, selection.filter(), selection.last, whole=True)
         with messages.progress_bar("decode", "frame", delay=3) as bar:
             for number, time, image in decoded:
+                if not record.exists():  # It shows the folder to be ours after an interruption.
+                    files.write_record(record, {})
                 files.write_atomically(file(number), images.encode_jpeg(image))
                 frames.append((number, time))
                 bar.update()
-        if not frames:  # The caller refuses such a selection, and the earlier frames stay.
-            return {"frames": [], "kept": earlier}
-        for number in set(earlier) - dict(frames).keys():
-            file(number).unlink(missing_ok=True)
+        if not frames:
+            raise _EmptySelectionError
+        for stale in set(saved_files(stored_result(record))) - set(map(file, dict(frames))):
+            stale.unlink(missing_ok=True)
         return {"frames": frames}
 
     signature = files.digest([path.name, files.size_and_mtime(path), selection])
     try:
-        saved = run_once(record, signature, save_frames, lambda r: map(file, dict(r["frames"])))
-    finally:
-        if not any(folder.glob("*.jpg")):  # Frames that the user saves here later are not ours.
-            record.unlink(missing_ok=True)
+        saved = run_once(record, signature, save_frames, saved_files)
+    except _EmptySelectionError:
+        return []
     return [(number, time, file(number)) for number, time in saved["frames"]]
 
 
