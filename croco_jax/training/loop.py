@@ -42,6 +42,7 @@ _log = logging.getLogger(__name__)
 # On a CPU, a step's working memory up to this size is kept for the next step. More would add too
 # much to the peak, which is during a save.
 _MAX_KEPT_BYTES = 2**30
+_RECOVERY_SECONDS = 1800  # Setting a checkpoint aside in a bucket copies gigabytes.
 
 
 def train(settings: TrainSettings, workdir: Path) -> dict[str, Any]:
@@ -93,8 +94,8 @@ class _Trainer:
             if distributed.is_main_process():
                 stack.enter_context(output_folder.held(self.workdir, run.MARKER, run.OUTPUTS))
             distributed.wait_for_all("lock")
-            stored = self.setup.stored()
-            step, self._last_scalars, self._best = stored["step"], stored["scalars"], stored["best"]
+            stored = self._recover()
+            step, self._last_scalars = stored["step"], stored["scalars"]
             # The wall time goes on counting after a resume.
             self._start_time -= self._last_scalars.get("wall_seconds", 0)
             distributed.require_same(
@@ -118,9 +119,21 @@ class _Trainer:
             result["trained_on"] = self.setup.validation_seen
         else:  # Release 0.4.0 may have logged validation scores from the training data.
             result = {k: v for k, v in result.items() if not k.startswith("validation/")}
-        if self._best and self.setup.chooses_best:
-            result["best_step"] = self._best["step"]
+        if self.setup.chooses_best and (best := checkpoints.best_checkpoint(self.workdir)):
+            result["best_step"] = best["step"]
         return result
+
+    def _recover(self) -> dict[str, Any]:
+        """Sets damaged checkpoints aside, and returns the metadata from which all hosts resume."""
+        self._watchdog.feed(extra_seconds=_RECOVERY_SECONDS)
+        if distributed.is_main_process():
+            self.setup.recover()
+        distributed.wait_for_all("recovery")
+        stored = self.setup.latest()
+        if self.setup.resumes and not stored["step"]:  # It needs `init_from` after all.
+            self.setup = run.RunSetup(self.settings, self.workdir, self.compute)
+        self._watchdog.feed()
+        return stored
 
     def _open_run(self, start: int, stack: contextlib.ExitStack) -> State:
         """Opens the run's checkpoints and logs, and returns the state at step `start`."""
@@ -139,7 +152,8 @@ class _Trainer:
         stack.callback(self._saver.close)
         if state is None:
             _, *shapes = self.builder.state_shapes
-            state = self.builder.state_at(start, *self._saver.restore(start, *shapes))
+            folder = checkpoints.step_folder(self.workdir, start)
+            state = self.builder.state_at(start, *checkpoints.restore(folder, *shapes))
         if distributed.is_main_process():
             self._logs = stack.enter_context(contextlib.closing(logs.Logs(self.workdir, start)))
         self._log_start(start)
@@ -203,6 +217,7 @@ class _Trainer:
                 bar.update()
                 stopping = self._stop.agreed()
                 logged, evaluated, saved = (step % n == 0 or step == total for n in intervals)
+                saved = saved or step % (settings.keep.every or total) == 0
                 if not (logged or evaluated or saved or stopping):
                     continue
 
@@ -240,12 +255,10 @@ class _Trainer:
         if self._logs and (logged or evaluated):
             self._logs.scalars(step, values)
         score = values.get("validation/loss") if self.setup.chooses_best else None
-        if score is not None and (self._best is None or score < self._best["loss"]):
-            self._best, saved = {"step": step, "loss": score}, True
-        if saved:
+        if saved or self._saver.improves(score):
             if self._logs:
                 self._logs.flush()  # A resumed run will not log these steps again.
-            metadata = self.setup.metadata | {"scalars": values, "best": self._best}
+            metadata = self.setup.metadata | {"scalars": values}
             self._saver.save(step, state.variables, state.optimizer, metadata, score)
         self._watchdog.feed()
 

@@ -2,6 +2,7 @@
 
 import importlib.metadata
 import json
+import logging
 import os
 import platform
 import re
@@ -17,16 +18,19 @@ import numpy as np
 import croco_jax
 from croco_jax import config, tasks
 from croco_jax.data import image_ids, pipeline
-from croco_jax.errors import InputError
-from croco_jax.training import devices, evaluation, logs, warm_start
+from croco_jax.errors import DamagedFileError, InputError
+from croco_jax.training import devices, evaluation, logs, recovery, warm_start
 from croco_jax.training.evaluation import VALIDATION_KEY
 from croco_jax.training.settings import AUTO, TrainSettings
 from croco_jax.utils import files
 from croco_jax.weights import checkpoints
 
+_log = logging.getLogger(__name__)
+
 CONFIG, MARKER = "config.json", ".croco-jax-run"
 ENVIRONMENT_FILE, _ENVIRONMENT_FORMAT = "environment.json", 1
 OUTPUTS = (CONFIG, ENVIRONMENT_FILE, checkpoints.FOLDER, *logs.OUTPUTS)
+_AT_STEP_0: dict[str, Any] = {"step": 0, "scalars": {}}
 
 # The keys that may change when a run resumes. They affect the parameters by rounding at most.
 # Datasets are compared by content, so they may move, and the run's length is compared in steps.
@@ -70,7 +74,8 @@ _PACKAGES = re.compile(
 class RunSetup:
     """A run's config, task and datasets, opened and checked against each other.
 
-    It writes nothing and needs no accelerator, so the pod launcher can check a run in advance.
+    It needs no accelerator, and only `recover` writes, so the pod launcher can check a run in
+    advance.
 
     Args:
         settings: The config, as the user gave it.
@@ -81,6 +86,7 @@ class RunSetup:
         config: The config, with what it takes from `init_from` and from the training data.
         task: The task of that config.
         pretrained: The model of `init_from`, unless the run resumes.
+        resumes: Whether the folder has a checkpoint with readable metadata.
         data: The training datasets.
         total_steps: The run's length.
         validation: The validation datasets, if there are any.
@@ -92,14 +98,15 @@ class RunSetup:
     def __init__(self, settings: TrainSettings, workdir: Path, compute: tasks.Compute):
         self.workdir, self.config = workdir, settings.model_dump(mode="json")
         checkpoints.check_folder(workdir)
-        latest = checkpoints.latest(workdir)
-        earlier = checkpoints.read_metadata(latest) if latest else {}
+        # What is taken from it is the same in all of a run's checkpoints.
+        earlier = next(checkpoints.readable_metadata(workdir), {})
+        self.resumes = bool(earlier)
         defaults_version = earlier.get("defaults", 1) if earlier else _DEFAULTS_VERSION
         has_old_defaults, explicit = defaults_version < _DEFAULTS_VERSION, settings.explicit
         if has_old_defaults:
             _restore_defaults(self.config, earlier, explicit)
             explicit = frozenset()  # Its sizes were inherited even where the user had set them.
-        self.pretrained = warm_start.read_pretrained(self.config, workdir, explicit)
+        self.pretrained = warm_start.read_pretrained(self.config, earlier.get("config"), explicit)
         data, task = TrainSettings.of(self.config).data, tasks.build(self.config, compute)
         if not earlier:
             _refuse_unused(settings, task)
@@ -148,17 +155,28 @@ class RunSetup:
         }
 
     def stored(self) -> dict[str, Any]:
-        """Returns the metadata of the latest checkpoint, or that of step 0 if there is none.
+        """Returns the metadata of the latest intact checkpoint, or that of step 0 if none is.
 
         Raises:
-            InputError: If the checkpoint belongs to a run with other settings or data.
+            InputError: If the checkpoint belongs to a run with other settings or data, or if the
+                run cannot recover from the damage to its checkpoints.
         """
-        latest = checkpoints.latest(self.workdir)
-        if latest is None:
-            return {"step": 0, "scalars": {}, "best": None}
-        stored = checkpoints.read_metadata(latest)
-        _require_same_run(self.workdir, stored, self.metadata)
-        return stored
+        return self._resumption(read_arrays=False).metadata or _AT_STEP_0
+
+    def latest(self) -> dict[str, Any]:
+        """Does what `stored` does, but verifies only metadata, which is cheap on every host."""
+        metadata = next(checkpoints.readable_metadata(self.workdir), None)
+        if metadata and metadata.keys() >= recovery.KEYS_TO_RESUME:
+            _require_same_run(self.workdir, metadata, self.metadata)
+        return metadata or _AT_STEP_0
+
+    def recover(self) -> None:
+        """Sets damaged checkpoints aside. Only the host that has locked the folder calls it."""
+        recovery.set_aside_damaged(self.workdir, self._resumption(read_arrays=True))
+
+    def _resumption(self, read_arrays: bool) -> recovery.Resumption:
+        self.latest()  # Also a damaged checkpoint can show that the command is another run's.
+        return recovery.find(self.workdir, self.config["checkpoint_every"], read_arrays)
 
 
 def _refuse_unused(settings: TrainSettings, task: tasks.Task) -> None:
@@ -228,9 +246,12 @@ def record_environment(run: Path, step: int, dtype: str) -> None:
     """
     starts = []
     if (path := run / ENVIRONMENT_FILE).exists():
-        stored = files.read_json(path)
-        files.check_format(path, stored, _ENVIRONMENT_FORMAT)
-        starts = [start for start in stored["starts"] if start["step"] < step]
+        try:
+            stored = files.read_record(path, "it is begun again, without the earlier starts")
+            files.check_format(path, stored, _ENVIRONMENT_FORMAT)
+            starts = [start for start in stored["starts"] if start["step"] < step]
+        except DamagedFileError as error:
+            _log.warning(str(error))
     this_start = {
         "step": step,
         "commit": git_commit(),
@@ -241,7 +262,7 @@ def record_environment(run: Path, step: int, dtype: str) -> None:
         "matmul_precision": devices.matmul_precision(),
         "flags": {name: os.environ.get(name, "") for name in ("XLA_FLAGS", "LIBTPU_INIT_ARGS")},
     }
-    files.write_json(path, {"format": _ENVIRONMENT_FORMAT, "starts": [*starts, this_start]})
+    files.write_record(path, {"format": _ENVIRONMENT_FORMAT, "starts": [*starts, this_start]})
 
 
 def git_commit() -> str | None:

@@ -8,7 +8,6 @@ supplies the steps that depend on its kind of model (`tasks/pretrained.py`).
 import collections
 import logging
 from collections.abc import Collection, Sequence
-from pathlib import Path
 from typing import Any
 
 import natsort
@@ -18,21 +17,21 @@ from croco_jax.errors import InputError
 from croco_jax.tasks.pretrained import WarmStartRules
 from croco_jax.tasks.task import Variables
 from croco_jax.training.settings import TrainSettings
-from croco_jax.weights import checkpoints, model_files
+from croco_jax.weights import model_files
 from croco_jax.weights.checkpoints import SavedModel
 
 _log = logging.getLogger(__name__)
 
 
 def read_pretrained(
-    config: dict[str, Any], workdir: Path | None, explicit: Collection[str] = ()
+    config: dict[str, Any], stored: dict[str, Any] | None, explicit: Collection[str] = ()
 ) -> SavedModel | None:
     """Reads the model of `init_from`, and adapts `config` to it in place.
 
     Args:
         config: The run's config.
-        workdir: The run's folder, if it has one. A run that resumes is adapted to its own stored
-            config instead, since the pre-trained model may be gone.
+        stored: The config in the run's checkpoints, if it has any. A run that resumes is adapted
+            to that instead, since the pre-trained model may be gone.
         explicit: The dotted keys that the user has set, which keep their values.
 
     Returns:
@@ -41,8 +40,8 @@ def read_pretrained(
     if not config["init_from"]:
         return None
     rules = _rules(config)
-    if latest := workdir and checkpoints.latest(workdir):
-        rules.adapt_config(config, checkpoints.read_metadata(latest)["config"], explicit)
+    if stored:
+        rules.adapt_config(config, stored, explicit)
         return None
     pretrained = rules.read(config)
     rules.adapt_config(config, pretrained.config, explicit)

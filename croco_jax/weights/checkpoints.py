@@ -1,12 +1,14 @@
 """Orbax checkpoints, and `SavedModel`, the form in which weights from any source are read.
 
 A checkpoint is the folder `<run>/checkpoints/<step>/`, with the items `variables`, `optimizer` and
-`about` (JSON metadata). The metadata holds the config, so a step's folder is a whole model wherever
-it is copied.
+`about` (JSON metadata), and their checksums. The metadata holds the config, so a step's folder is a
+whole model wherever it is copied.
 """
 
+import concurrent.futures
 import contextlib
-import itertools
+import logging
+import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -15,17 +17,31 @@ import jax
 import numpy as np
 import orbax.checkpoint as ocp
 
-from croco_jax.errors import InputError, RunError
-from croco_jax.utils import buckets, files, host
+from croco_jax.errors import DamagedFileError, InputError, RunError, system_failure
+from croco_jax.utils import buckets, files
+from croco_jax.weights import checkpoint_files
+from croco_jax.weights.checkpoint_files import (
+    CHECKSUMS,
+    FOLDER,
+    DamagedCheckpointError,
+    reaching,
+    saved_steps,
+    step_folder,
+)
+
+_log = logging.getLogger(__name__)
 
 FORMAT = 1  # The format version of checkpoints.
-FOLDER = "checkpoints"
-_COMMITTED = "commit_success.txt"  # The last file that Orbax writes of a step.
+_METADATA = "about/metadata"
+MODEL_ITEMS = ("about/", "variables/")  # All that is needed to use a model.
+# TensorStore's names for a read that failed, and that says nothing about the file.
+_NOT_READ = re.compile(
+    "ABORTED|DEADLINE_EXCEEDED|PERMISSION_DENIED|RESOURCE_EXHAUSTED|UNAUTHENTICATED|UNAVAILABLE"
+)
 
 EXPORT_FORMAT = 1  # The format version of exported files.
-EXPORT_KEY = (
-    "croco_jax"  # An export's key for the metadata that the official layout has no place for.
-)
+# An export's key for the metadata that the official layout has no place for.
+EXPORT_KEY = "croco_jax"
 
 
 class SavedModel(NamedTuple):
@@ -50,18 +66,40 @@ class SavedModel(NamedTuple):
     training_data: str = ""
 
 
+class UnreadableCheckpointError(DamagedCheckpointError):
+    """Orbax fails on a checkpoint. Without checksums, the cause may or may not be damage."""
+
+
+def _cause(error: BaseException) -> str:
+    """Returns the innermost message, since Orbax wraps that of TensorStore in its own."""
+    while error.__cause__:
+        error = error.__cause__
+    return (str(error) or type(error).__name__).partition(" [")[0][:500]
+
+
 @contextlib.contextmanager
-def _reading(folder: Path) -> Iterator[None]:
-    """Turns any failure to read the checkpoint `folder` into an `InputError`."""
+def _reading(folder: Path, verified: bool) -> Iterator[None]:
+    """Explains Orbax's failure to read `folder`, which was `verified` by its checksums or not."""
     try:
         yield
-    except InputError:
-        raise
     except Exception as error:  # Orbax wraps what TensorStore reports in a bare Exception.
-        raise InputError(
-            f"{folder}: the checkpoint cannot be read ({str(error)[:300]}); move it away to fall "
-            "back on an earlier one"
-        ) from error
+        cause = system_failure(error) or _cause(error)
+        if system_failure(error) or _NOT_READ.search(cause) or _is_refusal(error):
+            raise RunError(
+                f"{folder}: the checkpoint could not be read ({cause}); when the cause is gone, "
+                "run the same command again"
+            ) from error
+        if verified:
+            raise RunError(
+                f"{folder}: is undamaged, but could not be read ({cause}). Use the versions of "
+                "the packages that the run's environment.json lists"
+            ) from error
+        raise UnreadableCheckpointError(f"{folder}: Orbax fails on it ({cause})") from error
+
+
+def _is_refusal(error: Exception) -> bool:
+    """Tells whether access was denied, for which gcsfs raises a plain `OSError`."""
+    return isinstance(error, OSError) and not isinstance(error, FileNotFoundError)
 
 
 def check_folder(run: Path | str) -> None:
@@ -76,19 +114,6 @@ def check_folder(run: Path | str) -> None:
             )
 
 
-def saved_steps(run: Path) -> list[int]:
-    """Returns the steps of a run's finished checkpoints, in increasing order.
-
-    Orbax renames a local step's folder when it is finished, and marks one in a bucket with a file.
-    """
-    entries = files.list_folder(run / FOLDER) if (run / FOLDER).is_dir() else []
-    steps = [entry for entry in entries if entry.name.isdecimal()]
-    if buckets.is_bucket_path(run):
-        done = host.map_in_threads(lambda step: (step / _COMMITTED).exists(), steps)
-        steps = list(itertools.compress(steps, done))
-    return [int(step.name) for step in steps]
-
-
 def latest(run: Path) -> Path | None:
     """Returns the folder of a run's latest checkpoint, or None if it has none."""
     steps = saved_steps(run)
@@ -96,69 +121,139 @@ def latest(run: Path) -> Path | None:
 
 
 def read_metadata(folder: Path) -> dict[str, Any]:
-    """Reads the JSON metadata of the checkpoint `folder`, and checks its format version."""
-    with _reading(folder):
-        metadata = files.read_json(folder / "about" / "metadata")
-    files.check_format(folder, metadata, FORMAT)
+    """Reads the JSON metadata of the checkpoint `folder`, and checks its format version.
+
+    Its key "has_checksums" is False for a checkpoint of release 0.4.0.
+
+    Raises:
+        DamagedCheckpointError: If the metadata is missing or damaged.
+    """
+    path = folder / _METADATA
+    with reaching(folder):
+        try:
+            metadata = files.read_record(path)
+        except FileNotFoundError as error:
+            raise DamagedCheckpointError(f"{path}: is missing") from error
+        except DamagedFileError as error:
+            raise DamagedCheckpointError(f"{path}: is damaged") from error
+    if "format" in metadata:
+        files.check_format(folder, metadata, FORMAT)
+    metadata.setdefault("has_checksums", False)
+    if not (metadata["has_checksums"] or metadata.keys() >= {"format", "step", "config"}):
+        raise DamagedCheckpointError(f"{path}: is damaged (it lacks a key)")
     return metadata
 
 
-def read_run(path: Path) -> SavedModel:
-    """Reads the model of a checkpoint. `path` is a step's folder, or a run's for its latest."""
-    last = latest(path)
-    folder = files.absolute(last or path)
-    if not last and not (folder / "about").is_dir():
-        raise InputError(f"{path}: is neither a run's folder with a checkpoint nor a step in one")
-    metadata = read_metadata(folder)
-    with _reading(folder), ocp.PyTreeCheckpointer() as reader:
-        shapes = reader.metadata(folder / "variables").item_metadata.tree
+def readable_metadata(run: Path) -> Iterator[dict[str, Any]]:
+    """Yields the metadata of a run's checkpoints, the latest first, except what is damaged."""
+    for step in reversed(saved_steps(run)):
+        with contextlib.suppress(DamagedCheckpointError):
+            yield read_metadata(step_folder(run, step))
+
+
+def read_item(folder: Path, verified: bool = False) -> Any:
+    """Reads `variables` or `optimizer` as NumPy arrays, without waiting for other hosts.
+
+    Args:
+        folder: The item's folder, within a step's.
+        verified: Whether its files are known to match their checksums.
+    """
+    # A Checkpointer would look for Orbax's metadata of the step, which is one folder up.
+    with _reading(folder, verified), contextlib.closing(ocp.PyTreeCheckpointHandler()) as reader:
+        shapes = reader.metadata(folder).tree
         # As NumPy arrays, because the devices that saved them may not be here.
         as_numpy = jax.tree.map(lambda _: ocp.RestoreArgs(restore_type=np.ndarray), shapes)
-        variables = reader.restore(folder / "variables", restore_args=as_numpy)
+        return reader.restore(folder, args=ocp.args.PyTreeRestore(restore_args=as_numpy))
+
+
+def read_run(path: Path) -> SavedModel:
+    """Reads the model of a checkpoint. `path` is a step's folder, or a run's for its latest.
+
+    Raises:
+        DamagedCheckpointError: If a file of the model is damaged. Nothing is set aside.
+    """
+    last = latest(path)
+    folder = files.absolute(last or path)
+    with reaching(folder):
+        verified = (folder / CHECKSUMS).exists()
+        if not (last or verified or (folder / "about").is_dir()):
+            raise InputError(
+                f"{path}: is neither a run's folder with a checkpoint nor a step in one"
+            )
+    metadata = read_metadata(folder)
+    if verified:
+        checkpoint_files.verify(folder, MODEL_ITEMS)
+    elif metadata["has_checksums"]:
+        _log.warning(f"{folder / CHECKSUMS}: is missing, so damaged weights would go unnoticed")
     return SavedModel(
         metadata["config"],
-        variables,
+        read_item(folder / "variables", verified),
         metadata["step"],
         trained_on=metadata.get("trained_on"),
         training_data=metadata.get("data", {}).get("data.path", ""),
     )
 
 
-def _validation_loss(metrics: dict[str, float]) -> float:
-    return metrics["loss"]
+def restore(folder: Path, variables: Any, optimizer: Any) -> tuple[Any, Any]:
+    """Returns the variables and the optimiser's state of a checkpoint that is known to be intact.
+
+    `variables` and `optimizer` are trees of shapes with shardings, which the results follow.
+    """
+    with (
+        _reading(folder, verified=True),
+        contextlib.closing(ocp.StandardCheckpointHandler()) as reader,
+    ):
+        return (
+            reader.restore(folder / "variables", args=ocp.args.StandardRestore(variables)),
+            reader.restore(folder / "optimizer", args=ocp.args.StandardRestore(optimizer)),
+        )
+
+
+def best_checkpoint(run: Path) -> dict[str, Any] | None:
+    """Returns the "step" and the validation "loss" of the best checkpoint that `run` still has."""
+    checkpoints = readable_metadata(run)
+    newest = next(checkpoints, {})
+    if not newest.get("best") or newest["best"]["step"] in saved_steps(run):
+        return newest.get("best")
+    scores = {
+        m["step"]: m.get("scalars", {}).get("validation/loss") for m in (newest, *checkpoints)
+    }
+    ranked = sorted((loss, step) for step, loss in scores.items() if loss is not None)
+    return {"step": ranked[0][1], "loss": ranked[0][0]} if ranked else None
 
 
 class Checkpoints:
-    """The checkpoints of one run, which are saved in the background.
+    """Saves the checkpoints of one run in the background, and deletes those that are not kept.
 
-    The checkpoint with the lowest validation loss is always kept.
+    The checkpoint with the lowest validation loss is always kept, and so is each one with which
+    the run has ever finished. Orbax's `CheckpointManager` is not used, because it reads unchecked
+    files of every checkpoint, and fails or deletes the best one if they are damaged.
 
     Args:
         run: The run's folder.
         last: How many of the latest checkpoints to keep.
         every: An interval in steps at which checkpoints are kept too, or None.
+
+    Attributes:
+        best: The `best_checkpoint`, including the save in progress.
     """
 
     def __init__(self, run: Path, last: int, every: int | None):
-        policies = ocp.checkpoint_managers
-        keep = [
-            policies.LatestN(last),
-            policies.BestN(
-                get_metric_fn=_validation_loss,
-                reverse=True,
-                n=1,
-                keep_checkpoints_without_metrics=False,
-            ),
-            *([policies.EveryNSteps(every)] if every else []),
-        ]
-        options = ocp.CheckpointManagerOptions(
-            preservation_policy=policies.AnyPreservationPolicy(keep),
-            best_fn=_validation_loss,
-            best_mode="min",
-            cleanup_tmp_directories=True,
+        self._run, self._last, self._every = run, last, every
+        self.best = best_checkpoint(run)
+        # Orbax calls this on the first host, when all have written and before it commits.
+        options = ocp.options.AsyncOptions(post_finalization_callback=self._write_checksums)
+        self._writer = ocp.AsyncCheckpointer(
+            ocp.CompositeCheckpointHandler(), async_options=options
         )
-        self._folder = files.absolute(run) / FOLDER
-        self._manager = ocp.CheckpointManager(self._folder, options=options)
+        self._thread = concurrent.futures.ThreadPoolExecutor(1)
+        self._pending: concurrent.futures.Future[None] | None = None
+
+    def improves(self, validation_loss: float | None) -> bool:
+        """Tells whether a checkpoint with this loss would be the best."""
+        if validation_loss is None:
+            return False
+        return self.best is None or validation_loss < self.best["loss"]
 
     def save(
         self,
@@ -174,40 +269,62 @@ class Checkpoints:
             step: The number of training steps done.
             variables: The model's Flax collections.
             optimizer: The optimiser's state.
-            about: The metadata to store as JSON, which includes the config.
+            about: The metadata to store as JSON, with "config" and the run's "total_steps".
             validation_loss: The loss by which the best checkpoint is chosen, if there is one.
         """
+        self._wait()
+        if self.improves(validation_loss):
+            self.best = {"step": step, "loss": validation_loss}
+        ours = {"format": FORMAT, "step": step, "best": self.best, "has_checksums": True}
         items = ocp.args.Composite(
             variables=ocp.args.StandardSave(variables),
             optimizer=ocp.args.StandardSave(optimizer),
-            about=ocp.args.JsonSave({"format": FORMAT, "step": step, **about}),
+            about=ocp.args.JsonSave(files.with_checksum(about | ours)),
         )
-        metrics = None if validation_loss is None else {"loss": validation_loss}
+        self._folder = step_folder(self._run, step)
         with self._writing():
-            self._manager.save(step, args=items, metrics=metrics, force=True)
+            self._writer.save(self._folder, args=items)
+        self._pending = self._thread.submit(self._finish)
+
+    def _write_checksums(self) -> None:
+        folder = self._folder
+        if not buckets.is_bucket_path(folder):
+            folder = folder.with_name(folder.name + checkpoint_files.TEMPORARY)
+        checkpoint_files.write_checksums(folder)
+
+    def _finish(self) -> None:
+        """Waits until the save is committed, and only then deletes older checkpoints."""
+        self._writer.wait_until_finished()
+        if jax.process_index() == 0:
+            for step in saved_steps(self._run)[: -self._last]:
+                if not self._is_kept(step):
+                    checkpoint_files.delete(step_folder(self._run, step))
+
+    def _is_kept(self, step: int) -> bool:
+        if (self._every and step % self._every == 0) or (self.best and step == self.best["step"]):
+            return True
+        try:
+            return read_metadata(step_folder(self._run, step)).get("total_steps") == step
+        except InputError:  # Without its metadata, it may be one with which the run has finished.
+            return True
 
     def check(self) -> None:
         """Raises if a save has failed in the background."""
-        with self._writing():
-            self._manager.check_for_errors()
+        if self._pending and self._pending.done():
+            self._wait()
 
-    def restore(self, step: int, variables: Any, optimizer: Any) -> tuple[Any, Any]:
-        """Returns the variables and the optimiser's state that were saved at `step`.
-
-        `variables` and `optimizer` are trees of shapes with shardings, which the results follow.
-        """
-        items = ocp.args.Composite(
-            variables=ocp.args.StandardRestore(variables),
-            optimizer=ocp.args.StandardRestore(optimizer),
-        )
-        with _reading(self._folder / str(step)):
-            restored = self._manager.restore(step, args=items)
-        return restored["variables"], restored["optimizer"]
+    def _wait(self) -> None:
+        pending, self._pending = self._pending, None
+        if pending:
+            with self._writing():
+                pending.result()
 
     def close(self) -> None:
-        """Waits for the save in progress, and closes the manager."""
+        """Waits for the save in progress."""
+        with self._thread:
+            self._wait()
         with self._writing():
-            self._manager.close()
+            self._writer.close()
 
     @contextlib.contextmanager
     def _writing(self) -> Iterator[None]:
@@ -215,6 +332,7 @@ class Checkpoints:
             yield
         except Exception as error:
             raise RunError(
-                f"{self._folder}: a checkpoint could not be saved ({str(error)[:1000]}). The "
-                "earlier ones are intact; when the cause is gone, run the same command again."
+                f"{self._run / FOLDER}: a checkpoint could not be saved "
+                f"({system_failure(error) or _cause(error)}). The earlier ones are intact; when "
+                "the cause is gone, run the same command again."
             ) from error

@@ -25,7 +25,7 @@ V2 |= {"model.encoder.heads": 2, "model.decoder.heads": 2}
 
 def start(tmp_path, changes):
     config = make_config(overrides=SMALL | changes)
-    pretrained = warm_start.read_pretrained(config, tmp_path)
+    pretrained = warm_start.read_pretrained(config, None)
     fresh = jax.eval_shape(make_task(changes).init, jax.random.key(0))
     return warm_start.warm_start(pretrained, fresh, config, config["freeze"].split())
 
