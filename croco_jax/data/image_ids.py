@@ -15,6 +15,8 @@ from typing import IO, Any, TypeVar
 
 import numpy as np
 
+from croco_jax.errors import system_failure
+
 _Item = TypeVar("_Item")
 
 MAX_FILES, MAX_RECORDS = 4096, 256  # How many of one dataset are hashed.
@@ -55,7 +57,9 @@ def image_id(image: Path | bytes | np.ndarray) -> int:
     try:
         with image.open("rb") as file:
             return _hash_stream(file)
-    except OSError:
+    except OSError as error:
+        if system_failure(error):
+            raise
         return name_id(str(image))
 
 

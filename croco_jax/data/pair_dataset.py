@@ -7,11 +7,11 @@ parts as one sequence, and `StridedPairs` adds the frame-stride curriculum for r
 
 import bisect
 import contextlib
-import csv
 import functools
 import hashlib
-import io
 import itertools
+import json
+import logging
 import math
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -19,19 +19,24 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
+import pydantic
 
 from croco_jax.data import image_ids, records, splits
 from croco_jax.data.scene import evenly_spaced
 from croco_jax.data.splits import TRAIN
-from croco_jax.errors import InputError
+from croco_jax.errors import DamagedFileError, InputError
 from croco_jax.formats import tables
 from croco_jax.utils import files, host
 
+_log = logging.getLogger(__name__)
+
 FORMAT = 1
 MARKER, PARTS, UNFINISHED = "dataset.json", "parts", "unfinished"  # In a dataset's folder.
-MANIFEST, IMAGE_IDS = "part.json", "image_ids.txt"  # In a part's folder.
+MANIFEST, TABLE, IMAGE_IDS = "part.json", "pairs.csv", "image_ids.txt"  # In a part's folder.
 CSV_HEADER = "first,second,overlap\n"
+REMEDY = "run the `croco-jax pairs` command that made it again, or copy it again"
 _TFDS_NAME = "croco_pairs"
+_RECORDS_PER_READ = 256
 _MAX_PARTS_WITH_IDS = 64  # The stored image ids of at most this many parts are read.
 
 
@@ -116,19 +121,21 @@ class Part(NamedTuple):
         identity: The source's `identity`. Release 0.4.0 did not store it.
         hold_out_scenes: The fraction of held-out scenes that decided its split. Release 0.4.0 did
             not store it.
+        checksums: The checksum of each of its other files, by name. Release 0.4.0 stored none.
     """
 
     folder: Path
     scene: str
-    shards: list[int]
+    shards: list[pydantic.NonNegativeInt]
     digest: str
     content: str
     signature: str
     settings: dict[str, Any]
     counts: Mapping[str, int] = {}
-    shots: Sequence[int] = ()
+    shots: Sequence[pydantic.PositiveInt] = ()
     identity: str = ""
     hold_out_scenes: float | None = None
+    checksums: Mapping[str, str] = {}
 
     @property
     def split(self) -> str:
@@ -137,10 +144,110 @@ class Part(NamedTuple):
 
     @classmethod
     def read(cls, folder: Path) -> "Part":
-        """Reads the manifest of the part in `folder`."""
-        stored = files.read_json(folder / MANIFEST)
-        files.check_format(folder / MANIFEST, stored, FORMAT)
-        return cls(folder, **{field: stored[field] for field in cls._fields[1:] if field in stored})
+        """Reads the manifest of the part in `folder`.
+
+        Raises:
+            FileNotFoundError: If there is none.
+            DamagedFileError: If it fails its checksum, or does not describe a part.
+        """
+        path = folder / MANIFEST
+        stored = files.read_record(path, REMEDY)
+        if isinstance(version := stored.pop("format", None), int):
+            files.check_format(path, {"format": version}, FORMAT)
+        try:
+            part = _PART_TYPE.validate_python(stored | {"folder": Path()})
+            if not isinstance(version, int):
+                problem = "format: Field required"
+            elif not isinstance(part.split, str):
+                problem = "settings.split: Input should be a valid string"
+            elif part.shots and sum(part.shots) != sum(part.shards):
+                problem = "shots: Their sum should be that of shards"
+            else:
+                return part._replace(folder=folder)
+        except pydantic.ValidationError as error:
+            first = error.errors()[0]
+            problem = f"{'.'.join(map(str, first['loc']))}: {first['msg']}"
+        raise DamagedFileError(f"{path}: is damaged ({problem}); {REMEDY}")
+
+    def shard_lengths(self) -> dict[Path, int]:
+        """Returns the number of records in each shard, by the shard's path."""
+        count = len(self.shards)
+        return {shard_path(self.folder, n, count): size for n, size in enumerate(self.shards)}
+
+    def read_file(self, name: str) -> bytes:
+        """Returns the content of the part's small file `name`, or raises a `DamagedFileError`."""
+        if name in self.checksums:
+            records.require_intact(self.folder, {name: self.checksums[name]}, REMEDY)
+        try:
+            return (self.folder / name).read_bytes()
+        except FileNotFoundError as error:
+            raise DamagedFileError(f"{self.folder / name}: is missing; {REMEDY}") from error
+
+    def image_ids(self) -> set[int]:
+        """Returns the stored ids of source images, if any, or raises a `DamagedFileError`."""
+        path = self.folder / IMAGE_IDS
+        if not (IMAGE_IDS in self.checksums if self.checksums else path.exists()):
+            return set()
+        content = self.read_file(IMAGE_IDS)
+        try:
+            return image_ids.decode(content.decode())
+        except ValueError as error:
+            raise DamagedFileError(f"{path}: is damaged ({error}); {REMEDY}") from error
+
+    def verify(self) -> None:
+        """Raises a `DamagedFileError` if one of the part's files is damaged or missing."""
+        if self.checksums:
+            records.require_intact(self.folder, self.checksums, REMEDY)
+        else:
+            _verify_by_reading(self)
+
+
+_PART_TYPE = pydantic.TypeAdapter(Part)
+
+
+def _verify_by_reading(part: Part) -> None:
+    """Checks a part that has no checksums against its records, which have their own."""
+    digests, rows = [], []
+    for path, length in part.shard_lengths().items():
+        reader, digest = (
+            records.ExampleReader({str(path): length}, str(path), REMEDY),
+            hashlib.sha256(),
+        )
+        for start in range(0, length, _RECORDS_PER_READ):
+            for record in map(_parse, reader.read(start, min(length, start + _RECORDS_PER_READ))):
+                digest.update(record.first + record.second)
+                rows.append(_row(record))
+        digests.append(digest.hexdigest())
+    if files.digest(digests) != part.digest:
+        raise DamagedFileError(f"{part.folder}: its records do not match {MANIFEST}; {REMEDY}")
+    table = part.read_file(TABLE).decode(errors="replace").removeprefix(CSV_HEADER)
+    listed = list(tables.decode_csv(table))
+    if len(listed) != len(rows) or not all(map(_same_row, listed, rows)):
+        raise DamagedFileError(f"{part.folder / TABLE}: does not match the records; {REMEDY}")
+    for name in records.TFDS_METADATA:
+        files.checked(part.folder / name, _json_or_none(part.read_file(name)), REMEDY)
+    part.image_ids()
+
+
+def _json_or_none(content: bytes) -> Any:
+    with contextlib.suppress(ValueError):
+        return json.loads(content)
+    return None
+
+
+def _row(record: PairRecord) -> list[str]:
+    """Returns the row of `pairs.csv` for `record`."""
+    overlap = "" if math.isnan(record.overlap) else f"{record.overlap:.4f}"
+    return [*map(tables.escape_formula, (record.first_name, record.second_name)), overlap]
+
+
+def _same_row(listed: list[str], row: list[str]) -> bool:
+    """Compares a row of `pairs.csv` with that of a stored record, whose overlap is float32."""
+    with contextlib.suppress(ValueError):
+        first, second, overlap = listed
+        names = [tables.escape_formula(first), tables.escape_formula(second)]
+        return names == row[:2] and abs(float(overlap or -1) - float(row[2] or -1)) < 2e-4
+    return False
 
 
 class WrittenShard(NamedTuple):
@@ -171,9 +278,7 @@ def write_shard(path: Path, pairs: Iterable[PairRecord]) -> WrittenShard:
     def serialized() -> Iterator[bytes]:
         for record in pairs:
             digest.update(record.first + record.second)
-            overlap = "" if math.isnan(record.overlap) else f"{record.overlap:.4f}"
-            names = map(tables.escape_formula, (record.first_name, record.second_name))
-            rows.append([*names, overlap])
+            rows.append(_row(record))
             yield serialize(record)
 
     records.write_shard(path, serialized())
@@ -182,34 +287,44 @@ def write_shard(path: Path, pairs: Iterable[PairRecord]) -> WrittenShard:
 
 def write_part_metadata(
     part: Part, written: list[WrittenShard], image_id: Callable[[str], int] | None
-) -> None:
+) -> Part:
     """Writes the files that make a folder of shards a TFDS dataset and a part, the manifest last.
 
     Args:
         part: The part, whose folder holds the shards.
         written: The summary of each shard, in order.
         image_id: Returns the id of a source image, given its name. If None, no ids are stored.
+
+    Returns:
+        The part with its checksums.
     """
     description = "Co-visible image pairs. Read the images with SkipDecoding: they are JPEG."
     records.write_tfds_metadata(
         part.folder, _TFDS_NAME, FORMAT, features(), description, part.shards
     )
-    files.write_atomically(
-        part.folder / "pairs.csv", CSV_HEADER + "".join(s.table for s in written)
-    )
+    files.write_atomically(part.folder / TABLE, CSV_HEADER + "".join(s.table for s in written))
     if image_id:
-        rows = (row for shard in written for row in csv.reader(io.StringIO(shard.table)))
+        rows = (row for shard in written for row in tables.decode_csv(shard.table))
         subset = image_ids.sample(
             {name for row in rows for name in row[:2]}, str, image_ids.MAX_FILES
         )
         files.write_atomically(part.folder / IMAGE_IDS, image_ids.encode(map(image_id, subset)))
+    part = with_checksums(part)
     write_manifest(part)
+    return part
+
+
+def with_checksums(part: Part) -> Part:
+    """Returns `part` with the checksums that its files have at present."""
+    names = [*(path.name for path in part.shard_lengths()), *records.TFDS_METADATA, TABLE]
+    names += [IMAGE_IDS] if (part.folder / IMAGE_IDS).exists() else []
+    return part._replace(checksums={name: files.checksum(part.folder / name) for name in names})
 
 
 def write_manifest(part: Part) -> None:
     """Writes the `part.json` of `part`."""
     stored = {field: value for field, value in part._asdict().items() if field != "folder"}
-    files.write_json(part.folder / MANIFEST, {"format": FORMAT, **stored})
+    files.write_record(part.folder / MANIFEST, {"format": FORMAT, **stored})
 
 
 def shots_of(table: str) -> list[int]:
@@ -218,7 +333,7 @@ def shots_of(table: str) -> list[int]:
     The table has rows of `pairs.csv`. Within a run, each pair starts where the previous one ended.
     """
     lengths, previous = [], None
-    for first, second, _ in csv.reader(io.StringIO(table)):
+    for first, second, _ in tables.decode_csv(table):
         if first != previous:
             lengths.append(0)
         lengths[-1] += 1
@@ -232,28 +347,38 @@ def part_name(place: str) -> str:
     return f"{slug[:60]}-{files.digest(place)[:8]}"
 
 
-def read_parts(folder: Path, whole: bool = True) -> list[Part]:
-    """Returns the parts of a dataset, in an order that does not depend on their sources' paths.
+def survey_parts(folder: Path) -> tuple[list[Part], dict[Path, DamagedFileError]]:
+    """Reads the manifests of all parts of the dataset in `folder`.
 
-    Args:
-        folder: The dataset's folder.
-        whole: Whether a part without its `part.json` is an error. If not, it is skipped.
+    Returns:
+        The parts, in an order that does not depend on their sources' paths; and for each folder
+        whose manifest is damaged or missing, the error that says so.
     """
     entries = files.list_folder(folder / PARTS) if (folder / PARTS).is_dir() else []
-    parts = filter(None, host.map_in_threads(functools.partial(_read_part, whole), entries))
-    return sorted(parts, key=lambda part: (part.scene, part.digest))
+    found = dict(zip(entries, host.map_in_threads(read_part, entries), strict=True))
+    parts = (part for part in found.values() if isinstance(part, Part))
+    errors = {entry: e for entry, e in found.items() if isinstance(e, DamagedFileError)}
+    return sorted(parts, key=lambda part: (part.scene, part.digest)), errors
 
 
-def _read_part(whole: bool, entry: Path) -> Part | None:
+def read_part(entry: Path) -> Part | DamagedFileError | None:
+    """Returns the part in the folder `entry`, its manifest's error, or None if it is no folder."""
     try:
         return Part.read(entry)
+    except DamagedFileError as error:
+        return error
     except (FileNotFoundError, NotADirectoryError):
-        # A stray file, or a part whose upload `pairs` did not finish.
-        if not whole or not entry.is_dir() or (entry.parents[1] / UNFINISHED).exists():
+        if not entry.is_dir():
             return None
-        raise InputError(
-            f"{entry}: has no {MANIFEST}; copy it again, or delete that folder"
-        ) from None
+        return DamagedFileError(f"{entry}: has no {MANIFEST}; {REMEDY}, or delete that folder")
+
+
+def read_parts(folder: Path) -> list[Part]:
+    """Returns the parts of the dataset in `folder`, in order. A damaged manifest is an error."""
+    parts, errors = survey_parts(folder)
+    if errors:
+        raise next(iter(errors.values()))
+    return parts
 
 
 class PairDataset:
@@ -272,17 +397,14 @@ class PairDataset:
     """
 
     def __init__(self, folder: Path, parts: list[Part], split: str = splits.ALL):
-        lengths = {
-            shard_path(part.folder, index, len(part.shards)): length
-            for part in parts
-            for index, length in enumerate(part.shards)
-            if length
-        }
+        lengths = {path: n for part in parts for path, n in part.shard_lengths().items() if n}
         if not lengths:
             raise InputError(f"{folder}: holds no pairs")
-        host.map_in_threads(records.require_shard, lengths)
+        host.map_in_threads(functools.partial(records.require_shard, remedy=REMEDY), lengths)
         self.path, self.split, self._parts, self.has_validation = str(folder), split, parts, False
-        self._shards = records.ExampleReader({str(p): n for p, n in lengths.items()}, self.path)
+        self._shards = records.ExampleReader(
+            {str(p): n for p, n in lengths.items()}, self.path, REMEDY
+        )
         self.fingerprint = files.digest([part.digest for part in parts])
         self.methods = {part.settings.get("method", "mined") for part in parts}
         runs = (length for part in parts for length in part.shots or [sum(part.shards)])
@@ -299,7 +421,7 @@ class PairDataset:
                 f"{folder}: is not a pair dataset (it has no {MARKER}); make one with "
                 "`croco-jax pairs SOURCE --out=DIR`"
             )
-        files.check_format(folder / MARKER, files.read_json(folder / MARKER), FORMAT)
+        files.check_format(folder / MARKER, files.read_record(folder / MARKER, REMEDY), FORMAT)
         if (folder / UNFINISHED).exists():
             raise InputError(
                 f"{folder}: `croco-jax pairs` has not finished here; run it again, or delete "
@@ -334,12 +456,14 @@ class PairDataset:
             return image_ids.name_id(part.content, *frame_range)
 
         def stored_ids(part: Part) -> set[int]:
-            with contextlib.suppress(FileNotFoundError):
-                return image_ids.decode((part.folder / IMAGE_IDS).read_text())
-            return set()
+            try:
+                return part.image_ids()
+            except DamagedFileError as error:  # The other ids still tell most overlaps.
+                _log.warning(f"Left out {error}")
+                return set()
 
         def record_ids(index: int) -> set[int]:
-            with contextlib.suppress(InputError):  # Training reports a damaged record.
+            with contextlib.suppress(DamagedFileError):  # Training reports a damaged record.
                 return set(map(image_ids.image_id, self[index][:2]))
             return set()
 

@@ -10,7 +10,6 @@ start, cannot outlive a killed run. Grain's workers offer none of the three.
 """
 
 import bisect
-import collections
 import contextlib
 import dataclasses
 import functools
@@ -19,16 +18,18 @@ import logging
 import math
 import multiprocessing
 import os
-import pickle
+import shutil
 import signal
+import tempfile
 import traceback
 from collections.abc import Callable, Generator, Iterator, Sequence
 from multiprocessing.connection import Connection
+from pathlib import Path
 from typing import Any, NamedTuple, Protocol, runtime_checkable
 
 import numpy as np
 
-from croco_jax.errors import InputError, RunError
+from croco_jax.errors import InputError, RunError, system_failure
 from croco_jax.formats.images import UnreadableImageError
 from croco_jax.utils import buckets, files, host
 
@@ -42,8 +43,10 @@ _RING_SIZE = 4  # Batches.
 _RECORDS_IN_FLIGHT = 128
 # More unreadable images than this count plus this fraction mean a lost disk or a ruined dataset.
 _MAX_UNREADABLE_COUNT, _MAX_UNREADABLE_FRACTION = 4, 0.01
+_MAX_STAND_INS = 100  # For one example.
 
-_warn_once = functools.cache(logging.getLogger(__name__).warning)
+_log = logging.getLogger(__name__)
+_named_files: set[str] = set()  # Those of which `_warn_once` has warned.
 
 
 class Dataset(Protocol):
@@ -141,9 +144,32 @@ def _split_weight(entry: str, key: str) -> tuple[str, float | None]:
     return path, weight
 
 
+def _warn_once(error: UnreadableImageError) -> None:
+    """Warns once for each file, since all the records of a shard may be lost together."""
+    if (file := str(error).partition(": ")[0]) not in _named_files:
+        _named_files.add(file)
+        _log.warning(f"Left out {error}")
+
+
+def _or_error(read: Callable[..., Any], *arguments: Any) -> Any:
+    """Returns `read(*arguments)` or, if an image or a record is unreadable, that error."""
+    try:
+        return read(*arguments)
+    except UnreadableImageError as error:
+        return error
+
+
+def max_unreadable(examples: int) -> float:
+    """Returns how many of so many `examples` may be unreadable without stopping a run."""
+    return _MAX_UNREADABLE_COUNT + _MAX_UNREADABLE_FRACTION * examples
+
+
 @dataclasses.dataclass(frozen=True)
 class _Blocks:
-    """A dataset as lists of `size` neighbouring records. The last overlaps the one before."""
+    """A dataset as lists of `size` neighbouring records. The last overlaps the one before.
+
+    In place of a damaged record, a list holds its error.
+    """
 
     dataset: Dataset
     size: int
@@ -155,8 +181,12 @@ class _Blocks:
         stop = min((index + 1) * self.size, len(self.dataset))
         start = max(0, stop - self.size)
         if isinstance(self.dataset, Scheduled):
-            return [functools.partial(self.dataset.at_step, n) for n in range(start, stop)]
-        return self.dataset[start:stop]
+            at_step = self.dataset.at_step
+            return [functools.partial(_or_error, at_step, n) for n in range(start, stop)]
+        try:
+            return self.dataset[start:stop]
+        except UnreadableImageError:
+            return [_or_error(self.dataset.__getitem__, n) for n in range(start, stop)]
 
 
 def _shuffled_blocks(mixture: Mixture, size: int, seed: int) -> Any:
@@ -208,16 +238,19 @@ class Stream(NamedTuple):
             self.steps.start // size,
         )
 
-        def read(number: int) -> list[Any]:
-            draw, row = divmod(number, len(local_rows))
-            block = shuffled[position := (first_draw + draw) * self.batch_size + local_rows[row]]
+        def block_at(position: int) -> list[Any]:
+            block = shuffled[position]
             if isinstance(block[0], functools.partial):
                 rng = np.random.default_rng([self.seed, _SCHEDULE, position])
-                return [at_step((first_draw + draw) * size, rng) for at_step in block]
+                return [at_step(position // self.batch_size * size, rng) for at_step in block]
             return block
 
+        def read(number: int) -> list[Any]:
+            draw, row = divmod(number, len(local_rows))
+            return block_at((first_draw + draw) * self.batch_size + local_rows[row])
+
         numbers = range((math.ceil(self.steps.stop / size) - first_draw) * len(local_rows))
-        prepared = self._preparer(shuffled)
+        prepared = self._preparer(block_at)
         block_stream: Any = (read(number) for number in numbers)
         if self.mixture.in_bucket:
             threads = max(8, _RECORDS_IN_FLIGHT // size)
@@ -230,30 +263,41 @@ class Stream(NamedTuple):
                 if step == self.steps.start or step % size == 0:
                     blocks = list(itertools.islice(block_stream, len(local_rows)))
                 for row, block in zip(local_rows, blocks, strict=True):
-                    position = step * self.batch_size + row
-                    yield prepared(block[(step + row) % len(block)], position)
+                    yield prepared(block[(step + row) % len(block)], step, row)
 
-    def _preparer(self, shuffled: Any) -> Callable[[Any, int], Example]:
-        """Returns `prepare` for a record and its position, with a fallback for unreadable images.
+    def _preparer(self, block_at: Callable[[int], list[Any]]) -> Callable[[Any, int, int], Example]:
+        """Returns `prepare` for a record, its step and its row, with a fallback for bad data.
 
-        One bad file among thousands must not end a run, so a later example stands in for it.
+        One bad file or record among thousands must not end a run, so a later example stands in for
+        it. Which one depends on the position alone, and so is the same for any number of hosts.
         """
-        counts = collections.Counter[str]()
+        unreadable: set[str] = set()  # Each counts once, in however many epochs it comes up.
+        examples = 0
+        # The records of a lost shard come a whole block at a time.
+        burst = min(
+            _MAX_UNREADABLE_COUNT * (self.block_size - 1),
+            _MAX_UNREADABLE_FRACTION * self.mixture.size,
+        )
 
-        def prepared(record: Any, position: int) -> Example:
-            seed = [self.seed, _AUGMENTATION, position]
-            while True:
-                counts["all"] += 1
-                try:
-                    return self.prepare(record, np.random.default_rng(seed))
-                except UnreadableImageError as error:
-                    counts["unreadable"] += 1
-                    allowed = _MAX_UNREADABLE_COUNT + _MAX_UNREADABLE_FRACTION * counts["all"]
-                    if counts["unreadable"] > allowed:
-                        raise
-                    _warn_once(f"Left out {error}")
+        def prepared(record: Any, step: int, row: int) -> Example:
+            nonlocal examples
+            seed = [self.seed, _AUGMENTATION, step * self.batch_size + row]
+            position = step // self.block_size * self.batch_size + row
+            for attempt in range(_MAX_STAND_INS):
+                examples += 1
+                if not isinstance(record, UnreadableImageError):
+                    record = _or_error(self.prepare, record, np.random.default_rng(seed))
+                if not isinstance(record, UnreadableImageError):
+                    return record
+                error = record
+                unreadable.add(str(error))
+                if len(unreadable) > max_unreadable(examples) + burst:
+                    break
+                _warn_once(error)
                 position += self.batch_size + 1
-                record = shuffled[position][0]
+                block = block_at(position)
+                record = block[(step + attempt) % len(block)]
+            raise error
 
         return prepared
 
@@ -294,7 +338,7 @@ def _fill_batch(batch: Example, batch_rows: range, examples: Iterator[Example]) 
             batch[name][row] = array
 
 
-def _run_worker(parent: Connection, memory: dict[str, Any], job: bytes) -> None:
+def _run_worker(parent: Connection, memory: dict[str, Any]) -> None:
     """Runs a loader process, which fills its rows of one batch for each request from `parent`."""
     # A scheduler signals every process, and the trainer needs batches until it has saved.
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
@@ -305,17 +349,41 @@ def _run_worker(parent: Connection, memory: dict[str, Any], job: bytes) -> None:
     os.environ.pop("JAX_COORDINATOR_ADDRESS", None)
     with contextlib.suppress(EOFError, ConnectionError):  # The parent is gone.
         try:
-            source, blank, rows, batch_rows = pickle.loads(job)
+            source, blank, rows, batch_rows = parent.recv()
             examples = source(rows)
             for batch in itertools.cycle(_ring_batches(memory, blank)):
                 parent.recv()
                 _fill_batch(batch, batch_rows, examples)
                 parent.send(None)
         except Exception as error:
-            error.add_note(f"In a loader process:\n{traceback.format_exc()}")
-            parent.send(error)
+            # Pickling drops an error's causes, and not every library's error survives it.
+            cause = None if isinstance(error, RunError) else system_failure(error)
+            sent = RunError(f"a loader process has failed: {cause}") if cause else error
+            sent.add_note(f"In a loader process:\n{traceback.format_exc()}")
+            parent.send(sent)
             while True:  # Unread requests would reset the connection, and lose the error.
                 parent.recv()
+
+
+@contextlib.contextmanager
+def _noticing_death() -> Iterator[None]:
+    """Turns a broken pipe to a loader process into a `RunError`."""
+    try:
+        yield
+    except (EOFError, ConnectionError):
+        raise RunError(
+            "a loader process has died, perhaps for lack of memory; run the same command again"
+        ) from None
+
+
+def _require_shared_memory(size: int) -> None:
+    """Refuses to share `size` bytes that have no room, since writing them would raise SIGBUS."""
+    folders = [folder for folder in ("/dev/shm", tempfile.gettempdir()) if Path(folder).is_dir()]
+    if all(shutil.disk_usage(folder).free < size for folder in folders):
+        raise RunError(
+            f"{' and '.join(folders)}: no space is left for the loader's {size / 1e6:,.0f} MB of "
+            "batches; free some, or set TMPDIR"
+        )
 
 
 def worker_batches(
@@ -331,33 +399,32 @@ def worker_batches(
         workers: The number of processes, of which at most one per row is started.
     """
     context = multiprocessing.get_context("spawn")
-    memory = {
-        n: context.RawArray("B", _RING_SIZE * len(rows) * like.nbytes) for n, like in blank.items()
-    }
+    sizes = {name: _RING_SIZE * len(rows) * like.nbytes for name, like in blank.items()}
+    _require_shared_memory(sum(sizes.values()))
+    memory = {name: context.RawArray("B", size) for name, size in sizes.items()}
     ring, pipes = _ring_batches(memory, blank), []
     bounds = np.linspace(0, len(rows), min(workers, len(rows)) + 1).astype(int).tolist()
     with contextlib.ExitStack() as stack:
-        for start, stop in itertools.pairwise(bounds):
+        for _ in bounds[1:]:
             parent_end, child_end = context.Pipe()
-            job = pickle.dumps((source, blank, rows[start:stop], range(start, stop)))
-            process = context.Process(
-                target=_run_worker, args=(child_end, memory, job), daemon=True
-            )
+            process = context.Process(target=_run_worker, args=(child_end, memory), daemon=True)
             with child_end:
                 process.start()
             pipes.append(stack.enter_context(parent_end))
             stack.callback(process.join)
             stack.callback(process.kill)
+        # `start` would hang if a process died before it had read a large argument.
+        with _noticing_death():
+            for pipe, (start, stop) in zip(pipes, itertools.pairwise(bounds), strict=True):
+                pipe.send((source, blank, rows[start:stop], range(start, stop)))
         requested = 0
         for number in range(count):
-            try:
+            with _noticing_death():
                 for pipe, _ in itertools.product(
                     pipes, range(requested, min(count, number + _RING_SIZE))
                 ):
                     pipe.send(None)
                 requested, errors = number + _RING_SIZE, [pipe.recv() for pipe in pipes]
-            except (EOFError, ConnectionError):
-                raise RunError("a loader process has died, perhaps for lack of memory") from None
             if any(errors):
                 raise next(filter(None, errors))
             yield ring[number % _RING_SIZE]
@@ -368,6 +435,7 @@ def evaluation_batch(
     example_at: Callable[[Dataset, int], Example],
     count: int,
     numbers: np.ndarray,
+    strict: bool = True,
 ) -> Example:
     """Returns one batch of an evaluation on `count` examples, evenly spread over the datasets.
 
@@ -376,6 +444,8 @@ def evaluation_batch(
         example_at: Returns a dataset's example at an index.
         count: The number of examples in the whole evaluation.
         numbers: Which of those examples the batch holds. Numbers from `count` on are padding.
+        strict: Whether an unreadable example is an error. If not, it is named in a warning and
+            becomes padding.
 
     Returns:
         The stacked examples, and the mask "real", which is False for padding.
@@ -387,7 +457,18 @@ def evaluation_batch(
         which = bisect.bisect_right(starts, index) - 1
         return example_at(datasets[which], index - starts[which])
 
+    def example_or_padding(number: int) -> tuple[Example, bool]:
+        for offset in range(1 if strict else _MAX_STAND_INS):
+            found = _or_error(example, (number + offset * (1 + count // _MAX_STAND_INS)) % count)
+            if not isinstance(found, UnreadableImageError):
+                return found, not offset
+            if not strict:
+                _warn_once(found)
+        raise found
+
     distinct, repeats = np.unique(np.minimum(numbers, count - 1), return_inverse=True)
-    examples = host.map_in_threads(example, distinct.tolist())
+    examples, readable = zip(
+        *host.map_in_threads(example_or_padding, distinct.tolist()), strict=True
+    )
     batch = {name: np.stack([examples[n][name] for n in repeats]) for name in examples[0]}
-    return batch | {"real": numbers < count}
+    return batch | {"real": (numbers < count) & np.array(readable)[repeats]}

@@ -16,7 +16,7 @@ import PIL.Image
 import PIL.ImageOps
 from jaxtyping import Float, UInt8
 
-from croco_jax.errors import InputError
+from croco_jax.errors import InputError, system_failure
 
 Image = UInt8[np.ndarray, "h w 3"]
 
@@ -52,6 +52,8 @@ def _opened(source: Path | bytes | PIL.Image.Image) -> Iterator[PIL.Image.Image]
                 )
             yield image
     except (OSError, SyntaxError, PIL.Image.DecompressionBombError) as error:
+        if system_failure(error):  # The image may be sound, so nobody must leave it out.
+            raise
         name = source if isinstance(source, Path) else "an image"
         raise UnreadableImageError(f"{name}: cannot be read as an image ({error})") from error
 

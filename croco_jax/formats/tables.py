@@ -158,11 +158,22 @@ def read_cells(path: Path, or_words: bool = False) -> list[Row]:
 
 def escape_formula(name: str) -> str:
     """Returns the relative path `name` in a form that a spreadsheet does not run as a formula."""
-    return f"./{name}" if name.lstrip().startswith(("=", "+", "-", "@")) else name
+    is_formula = name.startswith(("\t", "\r")) or name.lstrip().startswith(("=", "+", "-", "@"))
+    return f"./{name}" if is_formula else name
 
 
 def encode_csv(rows: Iterable[Iterable[object]]) -> bytes:
-    """Returns the bytes of a UTF-8 CSV file with these rows."""
-    text = io.StringIO()
-    csv.writer(text, lineterminator="\n").writerows(rows)
-    return text.getvalue().encode(errors="surrogateescape")
+    """Returns the bytes of a UTF-8 CSV file with these rows, each of which ends in a line feed."""
+
+    def line(row: Iterable[object]) -> str:
+        # Before Python 3.13, the writer quotes a carriage return only if its lines end in one.
+        text = io.StringIO()
+        csv.writer(text, lineterminator="\r\n").writerow(row)
+        return text.getvalue().removesuffix("\r\n") + "\n"
+
+    return "".join(map(line, rows)).encode(errors="surrogateescape")
+
+
+def decode_csv(text: str) -> Iterator[list[str]]:
+    """Yields the rows of the CSV `text` that `encode_csv` has made."""
+    return csv.reader(io.StringIO(text, newline=""))

@@ -5,12 +5,13 @@ import logging
 import os
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import NamedTuple, cast
+from typing import NamedTuple
 
 import cv2
 
 from croco_jax.errors import UnusableFileError
 from croco_jax.formats.images import Image
+from croco_jax.utils import files
 
 _log = logging.getLogger(__name__)
 
@@ -46,9 +47,10 @@ class VideoTags(NamedTuple):
 @contextlib.contextmanager
 def _opened(path: Path) -> Iterator[cv2.VideoCapture]:
     os.environ.setdefault("OPENCV_FFMPEG_LOGLEVEL", "0")
-    # The file is passed as a stream, because FFmpeg would take some names for patterns or URLs.
+    # FFmpeg would take some names for patterns or URLs, so it gets the file's descriptor. With a
+    # Python stream, OpenCV would crash at a read that fails.
     with path.open("rb") as file:
-        video = cv2.VideoCapture(cast(cv2.IStreamReader, file), cv2.CAP_FFMPEG, [])
+        video = cv2.VideoCapture(f"/dev/fd/{file.fileno()}", cv2.CAP_FFMPEG)
         try:
             yield video
         finally:
@@ -86,6 +88,8 @@ def read_frames(
                     raise UnusableFileError(f"{path}: frame {number} cannot be decoded")
                 yield VideoFrame(number, time, cv2.cvtColor(pixels, cv2.COLOR_BGR2RGB))
             number += 1
+    if number <= last and number < max(1, stated_count):
+        files.checksum(path)  # Raises if the disk is at fault, which FFmpeg takes for the end.
     if not number:
         raise UnusableFileError(f"{path}: cannot be read as a video")
     # The stated count may be the duration times a nominal frame rate, when the real rate varies.

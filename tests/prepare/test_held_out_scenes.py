@@ -46,9 +46,8 @@ def test_a_scene_that_0_4_0_held_out_stays_so_when_it_is_renamed(cli, tmp_path):
     cli("pairs", tmp_path / "in", out, "--hold_out_scenes=0.99")
     [manifest] = tmp_path.glob("out/parts/*-validation/part.json")
     stored = files.read_json(manifest)
-    files.write_json(
-        manifest, {k: stored[k] for k in stored.keys() - {"identity", "hold_out_scenes"}}
-    )
+    since_0_4_0 = {"identity", "hold_out_scenes", "checksums", "checksum"}
+    files.write_json(manifest, {k: stored[k] for k in stored.keys() - since_0_4_0})
     wall.rename(wall.with_name("renamed"))
     result = cli("pairs", tmp_path / "in", out)
     assert result["validation_pairs"] == result["pairs"] == 3

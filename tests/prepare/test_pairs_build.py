@@ -135,7 +135,7 @@ def test_shards_share_a_bucket(cli, gs):
 def test_commands_that_would_collide_are_refused(cli, tmp_path, held, flags):
     with output_folder.held(tmp_path, "dataset.json", [], held):
         assert "another croco-jax command" in cli.refuses(
-            "pairs", *ROOMS, f"--out={tmp_path}", *flags
+            "pairs", *ROOMS, f"--out={tmp_path}", *flags, code=1
         )
 
 

@@ -9,7 +9,7 @@ from jaxtyping import Float
 from scipy.spatial.transform import Rotation
 
 from croco_jax.data.rooms import renderer
-from croco_jax.errors import UnusableFileError
+from croco_jax.errors import UnusableFileError, system_failure
 from croco_jax.geometry import sampling
 
 _log = logging.getLogger(__name__)
@@ -81,6 +81,8 @@ def _read(path: Path) -> ColoredMesh:
     try:
         scene: Any = trimesh.load_scene(path, process=False)
     except Exception as error:  # Damage surfaces as almost any exception.
+        if system_failure(error):
+            raise
         raise UnusableFileError(f"{path}: cannot be read as a mesh ({error!r})") from error
     parts, textures, colored = [], {}, False  # type: ignore[var-annotated]
     for node in scene.graph.nodes_geometry:

@@ -5,8 +5,7 @@ person can judge the pairs. `render_rooms` builds the datasets of a config's `ro
 """
 
 import collections
-import csv
-import io
+import contextlib
 import logging
 import math
 import shutil
@@ -22,8 +21,8 @@ from croco_jax.data.pair_dataset import PairDataset, Part
 from croco_jax.data.records import scratch
 from croco_jax.data.sources import NERFSTUDIO
 from croco_jax.data.splits import TRAIN, VALIDATION
-from croco_jax.errors import InputError
-from croco_jax.formats import images, visualization
+from croco_jax.errors import DamagedFileError, InputError
+from croco_jax.formats import images, tables, visualization
 from croco_jax.geometry import sampling
 from croco_jax.prepare.pairs import parts
 from croco_jax.prepare.pairs.from_mesh import RoomSource
@@ -66,31 +65,38 @@ def build(
         The result that `croco-jax pairs` prints.
     """
     shard = shard or JobShard()
-    is_sharded, marker = shard.total > 1, out / pair_dataset.MARKER
+    is_sharded, unfinished = shard.total > 1, out / pair_dataset.UNFINISHED
     parts.part_specs(sources, settings)  # Refuses impossible settings before anything is written.
+    _restore_marker(out)
     with output_folder.held(out, pair_dataset.MARKER, _OUTPUTS, shard):
-        if not marker.exists():
-            files.write_json(marker, {"format": pair_dataset.FORMAT})
-        files.check_format(marker, files.read_json(marker), pair_dataset.FORMAT)
+        _require_marker(out)
         _refuse_nested_captures(out, sources.values())
         _refuse_split_projects(out, sources.values())
 
-        specs = parts.part_specs(sources, settings, pair_dataset.read_parts(out, whole=False))
+        was_interrupted = not is_sharded and unfinished.exists()
+        specs = parts.part_specs(sources, settings, *pair_dataset.survey_parts(out))
         shard_identities = set(shard.select(list(sources)))
         shard_specs = [spec for spec in specs if spec.identity in shard_identities]
         if is_sharded:
-            (out / pair_dataset.UNFINISHED).touch()
-        _update_parts(out, shard_specs, is_sharded)
+            unfinished.touch()
+        made = _update_parts(out, shard_specs, is_sharded)
+        incomplete = {"pairs": _count_pairs(made), "complete": False}
         if not shard.finish(out, [list(sources), settings.model_dump()]):
             _log.info("This shard is done. The last one to finish completes the dataset")
-            folders = (spec.folder(out) for spec in shard_specs)
-            made = [Part.read(f) for f in folders if (f / pair_dataset.MANIFEST).exists()]
-            return {"pairs": _count_pairs(made), "complete": False}
+            return incomplete
 
-        all_parts = _remove_replaced_parts(out, specs)
+        _remove_replaced_parts(out, specs, was_interrupted)
+        _refuse_damaged_others(out, specs)
+        try:
+            all_parts = pair_dataset.read_parts(out)
+            _write_summary(out, all_parts)
+        except DamagedFileError as error:
+            if not is_sharded:
+                raise
+            _log.warning(f"This shard is done, but a part of another shard is not. {error}")
+            return incomplete
         _report_splits(out, specs, all_parts)
-        _write_summary(out, all_parts)
-        (out / pair_dataset.UNFINISHED).unlink(missing_ok=True)
+        unfinished.unlink(missing_ok=True)
         scratch_folder = scratch(out, parts.SCRATCH)
         # A shard that has just been started again may be using the rest of the scratch folder.
         disposable = list(scratch_folder.glob("*.old")) if is_sharded else [scratch_folder]
@@ -100,6 +106,32 @@ def build(
     if is_sharded:
         result["complete"] = True
     return result
+
+
+def _restore_marker(out: Path) -> None:
+    """Writes `dataset.json` again if it is damaged or missing, and parts show `out` to be ours."""
+    marker = out / pair_dataset.MARKER
+    with contextlib.suppress(FileNotFoundError, NotADirectoryError, DamagedFileError):
+        if isinstance(files.read_record(marker).get("format"), int):
+            return
+    places = (place for place in (out / pair_dataset.PARTS, out / parts.SCRATCH) if place.is_dir())
+    if any(parts.is_part_folder(entry) for place in places for entry in files.list_folder(place)):
+        _log.warning(f"{marker}: is damaged or missing, so it is written again")
+        files.write_record(marker, {"format": pair_dataset.FORMAT})
+
+
+def _require_marker(out: Path) -> None:
+    """Writes `dataset.json` into a new dataset, and refuses the user's or a later release's."""
+    marker = out / pair_dataset.MARKER
+    if not marker.exists():
+        files.write_record(marker, {"format": pair_dataset.FORMAT})
+    try:
+        files.check_format(marker, files.read_record(marker), pair_dataset.FORMAT)
+    except DamagedFileError as error:
+        raise InputError(
+            f"{marker}: was not written by croco-jax, or is damaged; move it, or choose another "
+            "--out"
+        ) from error
 
 
 def _refuse_nested_captures(out: Path, sources: Collection[PairSource]) -> None:
@@ -131,8 +163,8 @@ def _refuse_split_projects(out: Path, sources: Collection[PairSource]) -> None:
                 )
 
 
-def _update_parts(out: Path, specs: Sequence[PartSpec], is_sharded: bool) -> None:
-    """Makes the parts of `specs`, and discards the earlier version of any that is now empty."""
+def _update_parts(out: Path, specs: Sequence[PartSpec], is_sharded: bool) -> list[Part]:
+    """Makes and returns the parts of `specs`, and discards the old version of any now empty."""
     results = list(parts.make_parts(out, specs))
     empty: list[tuple[Path, str]] = []
     for spec, result in zip(specs, results, strict=True):
@@ -147,19 +179,21 @@ def _update_parts(out: Path, specs: Sequence[PartSpec], is_sharded: bool) -> Non
     for folder, message in empty:
         _log.warning(message)
         parts.discard(out, folder)
+    return [result for result in results if isinstance(result, Part)]
 
 
-def _remove_replaced_parts(out: Path, specs: Sequence[PartSpec]) -> list[Part]:
-    """Discards the parts that those of `specs` replace, and returns all that remain.
+def _remove_replaced_parts(out: Path, specs: Sequence[PartSpec], was_interrupted: bool) -> None:
+    """Discards the parts that those of `specs` replace.
 
-    A scene must not stay in a split that it has left, nor be stored twice because it was moved.
+    A scene must not stay in a split that it has left, nor be stored twice because it was moved. If
+    an earlier command `was_interrupted`, a part that it had half uploaded goes too.
     """
     current = {spec.folder(out) for spec in specs}
     in_any_split = {f for spec in specs for f in parts.part_folders(out, spec.source.place)}
     with_strong_content = {
         spec.folder(out) for spec in specs if isinstance(spec.source, parts.RECOGNISED_BY_CONTENT)
     }
-    existing = pair_dataset.read_parts(out)
+    existing, unreadable = pair_dataset.survey_parts(out)
     identities = {spec.identity for spec in specs}
     digests = {part.digest for part in existing if part.folder in current}
     contents = {part.content for part in existing if part.folder in with_strong_content}
@@ -178,13 +212,30 @@ def _remove_replaced_parts(out: Path, specs: Sequence[PartSpec]) -> list[Part]:
     for part in existing:
         if part.folder not in current and (was_moved(part) or part.folder in in_any_split):
             parts.discard(out, part.folder)
-    remaining = pair_dataset.read_parts(out)
-    if buckets.is_bucket_path(out):  # An earlier command may have left a part half uploaded.
-        complete = {part.folder for part in remaining}
-        for folder in files.list_folder(out / pair_dataset.PARTS):
-            if folder not in complete and parts.is_part_folder(folder):
-                parts.discard(out, folder)
-    return remaining
+    may_be_uploads = was_interrupted and buckets.is_bucket_path(out)
+    for folder in unreadable.keys() - current:
+        is_upload = may_be_uploads and not (folder / pair_dataset.MANIFEST).exists()
+        if folder in in_any_split or (is_upload and parts.is_part_folder(folder)):
+            parts.discard(out, folder)
+
+
+def _refuse_damaged_others(out: Path, specs: Sequence[PartSpec]) -> None:
+    """Names the damaged parts that cannot be made again, because `specs` lack their sources.
+
+    They are kept, and the dataset counts as finished, since training can use most of their pairs.
+    """
+    current = {spec.folder(out) for spec in specs}
+    existing, unreadable = pair_dataset.survey_parts(out)
+    others = [part for part in existing if part.folder not in current]
+    errors = [error for folder, error in unreadable.items() if folder not in current]
+    errors += filter(None, host.map_in_threads(parts.damage_of, others))
+    if errors:
+        (out / pair_dataset.UNFINISHED).unlink(missing_ok=True)
+        raise DamagedFileError(
+            "\n".join(map(str, errors[:5]))
+            + f"\nThe given sources are done, but {len(errors)} of the other parts cannot be made "
+            "again without theirs. Give those sources too, or delete those parts' folders"
+        )
 
 
 def _report_splits(out: Path, specs: Sequence[PartSpec], all_parts: Sequence[Part]) -> None:
@@ -218,10 +269,10 @@ def _contact_sheet(dataset: PairDataset) -> images.Image:
 
 def _write_summary(out: Path, all_parts: list[Part]) -> None:
     """Writes the table of pairs in the order of the records, a contact sheet and a histogram."""
-    tables = host.map_in_threads(lambda part: (part.folder / _TABLE).read_bytes(), all_parts)
-    rows = "".join(table.decode().removeprefix(pair_dataset.CSV_HEADER) for table in tables)
+    stored = host.map_in_threads(lambda part: part.read_file(pair_dataset.TABLE), all_parts)
+    rows = "".join(table.decode().removeprefix(pair_dataset.CSV_HEADER) for table in stored)
     dataset = PairDataset(out, all_parts)
-    overlaps = np.array([float(row[2]) for row in csv.reader(io.StringIO(rows)) if row[2]])
+    overlaps = np.array([float(row[2]) for row in tables.decode_csv(rows) if row[2]])
     title = f"{len(dataset):,} pairs"
     if len(overlaps) < len(dataset):
         title += f", {len(dataset) - len(overlaps):,} of unknown overlap"
@@ -275,7 +326,7 @@ class RoomDatasets(NamedTuple):
 
 
 def render_rooms(section: Mapping[str, Any], folder: Path, write: bool = True) -> RoomDatasets:
-    """Renders the pairs that a config's `rooms` section asks for, unless they exist.
+    """Renders the pairs that a config's `rooms` section asks for, unless they are intact.
 
     Args:
         section: The values of `RoomSettings`.

@@ -130,7 +130,10 @@ def find_keyframes(frames: Iterable[tuple[int, Image]]) -> Iterator[KeyframeScan
 def _checksum(path: Path) -> int:
     """Hashes the start of a file, since sizes alone do not tell uncompressed frames apart."""
     # A file that cannot be opened is reported later, when it is read.
-    with contextlib.suppress(OSError), path.open("rb") as file:
+    with (
+        contextlib.suppress(FileNotFoundError, IsADirectoryError, PermissionError),
+        path.open("rb") as file,
+    ):
         return zlib.crc32(file.read(2**20))
     return 0
 

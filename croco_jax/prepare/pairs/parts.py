@@ -11,7 +11,7 @@ import json
 import logging
 import re
 import shutil
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -19,7 +19,7 @@ from croco_jax.data import pair_dataset, splits
 from croco_jax.data.pair_dataset import Part, WrittenShard
 from croco_jax.data.records import scratch
 from croco_jax.data.splits import TRAIN, VALIDATION
-from croco_jax.errors import InputError, UnusableFileError
+from croco_jax.errors import DamagedFileError, InputError, UnusableFileError
 from croco_jax.prepare.pairs import homography
 from croco_jax.prepare.pairs.from_colmap import ColmapSource
 from croco_jax.prepare.pairs.from_rgbd import RgbdSource
@@ -144,8 +144,20 @@ def _parts_by_content(
     return [part._replace(hold_out_scenes=settings.hold_out_scenes) for part in matching]
 
 
+def _guess_part(folder: Path, existing: Sequence[Part]) -> Part:
+    """Returns a stand-in for a part whose manifest is lost, with the split that its name shows."""
+    split = VALIDATION if folder.name.endswith(_VALIDATION_SUFFIX) else TRAIN
+    fraction = next((part.hold_out_scenes for part in existing if part.hold_out_scenes), None)
+    return Part(
+        folder, "", [], "", "", "", {"split": split}, identity="?", hold_out_scenes=fraction
+    )
+
+
 def part_specs(
-    sources: Mapping[str, PairSource], settings: PairSettings, existing: Sequence[Part] = ()
+    sources: Mapping[str, PairSource],
+    settings: PairSettings,
+    existing: Sequence[Part] = (),
+    damaged: Collection[Path] = (),
 ) -> list[PartSpec]:
     """Decides which parts the sources get, and in which splits.
 
@@ -154,11 +166,15 @@ def part_specs(
         settings: The user's settings.
         existing: The parts that the dataset already has. Their scenes keep their splits, unless
             `settings` hold out another fraction.
+        damaged: The folders of further parts, whose manifests cannot be read.
     """
     by_name, by_identity = collections.defaultdict(list), collections.defaultdict(list)
     for part in existing:
         by_name[base_name(part)].append(part)
         by_identity[part.identity].append(part)
+    for folder in damaged:
+        guess = _guess_part(folder, existing)
+        by_name[base_name(guess)].append(guess)
     names = {pair_dataset.part_name(source.place) for source in sources.values()}
     orphans = [part for part in existing if not part.identity and base_name(part) not in names]
     if not settings.hold_out_scenes and all(part.split == TRAIN for part in orphans):
@@ -206,14 +222,41 @@ def _warn_of_replacement(old: Part, new: Part) -> None:
     current = json.loads(json.dumps(new.settings))  # Tuples become lists, as they do when stored.
     previous = PairSettings().model_dump() | old.settings
     changed = [key for key in current | old.settings if current.get(key) != old.settings.get(key)]
-    reason = ", ".join(f"{key} was {previous[key]}" for key in changed) or "its files have changed"
+    reason = ", ".join(f"{key} was {previous.get(key)}" for key in changed) or (
+        "its files have changed" if old.signature != new.signature else "they were damaged"
+    )
     _log.warning(f"{new.scene}: replacing its {sum(old.shards)} earlier pairs ({reason})")
+
+
+def damage_of(part: Part) -> DamagedFileError | None:
+    """Returns the error that names a damaged or missing file of `part`, if it has one."""
+    try:
+        part.verify()
+    except DamagedFileError as error:
+        return error
+    return None
+
+
+def _warn_of_damage(error: DamagedFileError) -> None:
+    _log.warning(f"{str(error).partition(f'; {pair_dataset.REMEDY}')[0]}; making this part again")
+
+
+def _reuse(old: Part, spec: PartSpec) -> None:
+    """Brings the manifest of an intact part, which `spec` would make again, up to date."""
+    fraction = spec.settings.hold_out_scenes
+    updated = old._replace(identity=spec.identity, hold_out_scenes=fraction)
+    # A manifest of release 0.4.0 is left as it is, unless it must now record a split, or it is in a
+    # bucket, where checksums save each later command from downloading the part to verify it.
+    if not old.checksums and buckets.is_bucket_path(old.folder):
+        pair_dataset.write_manifest(pair_dataset.with_checksums(updated))
+    elif updated != old and (old.identity or fraction):
+        pair_dataset.write_manifest(updated)
 
 
 def _make_part(
     out: Path, threads: int, spec: PartSpec, report: Callable[[str], None] = lambda _: None
 ) -> Part | str:
-    """Makes a part unless it is up to date, and returns it or the reason why it has no pairs.
+    """Makes a part unless it is up to date and intact, and returns it or why it has no pairs.
 
     One unusable file among thousands must not stop the rest, so it only makes its part empty. It is
     an error if the part exists, whose pairs would otherwise be dropped.
@@ -221,7 +264,7 @@ def _make_part(
     out = files.any_path(out)  # A new process has yet to set up its access to a bucket.
     source, identity, settings = spec
     folder, stored_settings = spec.folder(out), settings.stored()
-    old = Part.read(folder) if (folder / pair_dataset.MANIFEST).exists() else None
+    old = pair_dataset.read_part(folder)
     try:
         plan = _plan_of(source, settings)
     except UnusableFileError as error:
@@ -231,12 +274,13 @@ def _make_part(
     signature = files.digest(
         [pair_dataset.FORMAT, source.name, plan.content, plan.freshness, stored_settings]
     )
-    if old and old.signature == signature:
-        updated = old._replace(identity=identity, hold_out_scenes=settings.hold_out_scenes)
-        # A manifest of release 0.4.0 is left as it is, unless it must now record a split.
-        if updated != old and (old.identity or settings.hold_out_scenes):
-            pair_dataset.write_manifest(updated)
-        return old
+    if isinstance(old, Part) and old.signature == signature:
+        if not (damage := damage_of(old)):
+            _reuse(old, spec)
+            return old
+        _warn_of_damage(damage)
+    elif isinstance(old, DamagedFileError):
+        _warn_of_damage(old)
 
     stage = Stage(scratch(out, SCRATCH) / folder.name, signature)
     draft = stage.folder / "part"
@@ -263,8 +307,8 @@ def _make_part(
         identity=identity,
         hold_out_scenes=settings.hold_out_scenes,
     )
-    pair_dataset.write_part_metadata(part, shards, plan.image_id)
-    if old:
+    part = pair_dataset.write_part_metadata(part, shards, plan.image_id)
+    if isinstance(old, Part) and (old.signature, old.digest) != (signature, part.digest):
         _warn_of_replacement(old, part)
     discard(out, folder)
     files.move_folder(draft, folder, last=pair_dataset.MANIFEST)
@@ -273,7 +317,7 @@ def _make_part(
 
 
 def make_parts(out: Path, specs: Sequence[PartSpec]) -> Iterator[Part | str]:
-    """Makes the parts of the dataset `out` that are missing or out of date, on all cores.
+    """Makes the parts of the dataset `out` that are missing, damaged or out of date, on all cores.
 
     Several parts get a process each. A single one is made in this process, with threads.
 
