@@ -6,6 +6,7 @@ derives flow and relative poses.
 """
 
 import collections
+import contextlib
 import functools
 import logging
 import re
@@ -27,6 +28,7 @@ from croco_jax.data.readers import (
     taskonomy,
 )
 from croco_jax.data.readers.folder import Folder
+from croco_jax.data.records import DamagedRecordError
 from croco_jax.data.samples import (
     KINDS,
     TASKONOMY,
@@ -151,6 +153,10 @@ class LabelledSource:
             raise InputError(f"{name}: {'is not a folder' if path.exists() else 'no such folder'}")
 
     @functools.cached_property
+    def _is_packed(self) -> bool:
+        return packed.is_packed(self._path)
+
+    @functools.cached_property
     def _folder(self) -> Folder:
         if buckets.is_bucket_path(self._path):
             raise InputError(
@@ -181,7 +187,7 @@ class LabelledSource:
             if kind not in dataset.KINDS:
                 return None
             return dataset.read(kind, self.rooms, self._room_size)
-        if (self._path / packed.MARKER).is_file():
+        if self._is_packed:
             return packed.read_collection(self._path, kind)
         if (self._path / classes.TFDS_INFO).is_file():
             return classes.read_tfds(self._path) if kind == "classes" else None
@@ -194,6 +200,11 @@ class LabelledSource:
             raise InputError(self._no_examples_message(kinds))
         return collection
 
+    @functools.cached_property
+    def besides_classes(self) -> list[Collection]:
+        """The examples of every kind but classes, for which any layout's folders would pass."""
+        return list(filter(None, (self._find(kind) for kind in KINDS if kind != "classes")))
+
     def all_of(self, kinds: Sequence[str]) -> list[Collection]:
         """Returns the examples of each of `kinds` or, if that is empty, of every kind there is.
 
@@ -201,17 +212,13 @@ class LabelledSource:
         """
         if unknown := set(kinds) - set(KINDS):
             raise InputError(f"{min(unknown)}: is no kind of example; these are {', '.join(KINDS)}")
-        if kinds:
-            by_kind = {kind: self._find(kind) for kind in kinds}
-            if missing := [kind for kind, collection in by_kind.items() if not collection]:
-                raise InputError(self._no_examples_message(missing))
-        else:
-            # Classes are the last resort: the folders of any other layout would pass for classes.
-            by_kind = {kind: self._find(kind) for kind in KINDS if kind != "classes"}
-            if not any(by_kind.values()):
-                by_kind["classes"] = self._find("classes")
-            if not any(by_kind.values()):
-                raise InputError(self._no_examples_message(list(by_kind)))
+        if not kinds:
+            if found := self.besides_classes or list(filter(None, [self._find("classes")])):
+                return found
+            raise InputError(self._no_examples_message(KINDS))
+        by_kind = {kind: self._find(kind) for kind in kinds}
+        if missing := [kind for kind, collection in by_kind.items() if not collection]:
+            raise InputError(self._no_examples_message(missing))
         return list(filter(None, by_kind.values()))
 
     def _no_examples_message(self, kinds: Sequence[str]) -> str:
@@ -220,6 +227,18 @@ class LabelledSource:
             f"{self.name}: has no examples of {' or '.join(kinds)}. These layouts are known "
             f"(docs/datasets.md): {', '.join(layouts)}"
         )
+
+
+def _intact_samples(entries: Sequence[Entry]) -> Iterator[Sample]:
+    """Yields the samples of `entries`, passing over damaged records unless all of them are."""
+    errors = []
+    for entry in entries:
+        try:
+            yield decode_sample(entry.name, entry.read(*entry.source))
+        except DamagedRecordError as error:
+            errors.append(error)
+    if errors and len(errors) == len(entries):
+        raise errors[0]
 
 
 def check_examples(path: str, collection: Collection, entries: Sequence[Entry]) -> None:
@@ -232,10 +251,7 @@ def check_examples(path: str, collection: Collection, entries: Sequence[Entry]) 
         collection: The collection that the examples belong to.
         entries: The examples to sample from.
     """
-    samples = [
-        decode_sample(entry.name, entry.read(*entry.source))
-        for entry in evenly_spaced(entries, _CHECKED_EXAMPLES)
-    ]
+    samples = list(_intact_samples(evenly_spaced(entries, _CHECKED_EXAMPLES)))
     if collection.kind == "depth" and collection.depth_scales:
         median = validation.check_depth(path, [sample["depth"] for sample in samples])
         validation.report_depth(path, validation.depth_unit(collection.depth_scales), median)
@@ -260,7 +276,10 @@ def _in_split(entries: Sequence[Entry], split: str) -> list[Entry]:
 
 
 def _image_id(entry: Entry) -> int:
-    return image_ids.image_id(entry.read(*entry.source)["first"])
+    try:
+        return image_ids.image_id(entry.read(*entry.source)["first"])
+    except DamagedRecordError:  # It is reported when it is needed.
+        return image_ids.name_id(entry.name)
 
 
 class Record(NamedTuple):
@@ -358,7 +377,9 @@ class LabelledDataset:
             return {image_ids.name_id(entry.name.partition("#")[0]) for entry in self.entries}
         subset = image_ids.sample(self.entries, lambda entry: entry.name, image_ids.MAX_FILES)
         names = {image_ids.name_id(self.collection.fingerprint, entry.name) for entry in subset}
-        is_file = isinstance(subset[0].read(*subset[0].source)["first"], Path)
+        is_file = False
+        with contextlib.suppress(DamagedRecordError):
+            is_file = isinstance(subset[0].read(*subset[0].source)["first"], Path)
         hashed = subset if is_file else subset[: image_ids.MAX_RECORDS]
         return names | set(host.map_in_threads(_image_id, hashed))
 
@@ -371,7 +392,7 @@ class LabelledDataset:
         if not by_camera:
             return [self.collection.camera] if self.collection.camera else []
         common = sorted(by_camera, key=lambda camera: -len(by_camera[camera]))[:_MAX_CAMERAS]
-        shapes = (by_camera[camera][0].read_field("first").shape for camera in common)
+        shapes = (next(_intact_samples(by_camera[camera]))["first"].shape for camera in common)
         return [(camera, (s[0], s[1])) for camera, s in zip(common, shapes, strict=True)]
 
     def __len__(self) -> int:

@@ -64,7 +64,7 @@ def parse_path(path: str) -> tuple[str, str | None]:
     """Parses `DIR@SPLIT` into the folder and the split. An existing folder keeps its @."""
     folder, _, split = path.rpartition("@")
     is_split = re.fullmatch(r"[\w+-]+", split) or split.lower().endswith(LISTS)
-    if folder and is_split and not files.any_path(path).exists():
+    if folder and is_split and ("://" in split or not files.any_path(path).exists()):
         return folder, split
     return path, None
 

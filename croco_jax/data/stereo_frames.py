@@ -61,6 +61,11 @@ class StereoFrame(NamedTuple):
         """Returns the left and the right frame of this frame's stereo pair."""
         return [self._replace(side=side) for side in (0, 1)]
 
+    def neighbours(self) -> list["StereoFrame"]:
+        """Returns this camera's previous and next frame. At an end, this frame stands in."""
+        last = len(self.scene.views) - 1
+        return [self._replace(position=min(max(self.position + n, 0), last)) for n in (-1, 1)]
+
 
 def open_footage(path: str) -> list[Scene]:
     """Opens and validates all stereo sequences in and below the folder `path`."""
@@ -148,7 +153,7 @@ def frames_of(
     `split` and `use` are as for `select`. Without a split list, only training includes right views.
     """
     if split and split.lower().endswith(splits.LISTS):
-        return split, _listed(files.local_path(split), scenes)
+        return split, _listed(files.any_path(split), scenes)
 
     def members(name: str) -> list[Scene]:
         return [scene for scene in scenes if _in_split(scene, name)]

@@ -74,8 +74,8 @@ class Rig:
             state += " from a fisheye"
         return f"baseline {self.baseline:.3g} m, {degrees:.0f} degrees across, {state}"
 
-    def read(self, path: Path, side: int) -> images.Image:
-        """Reads and rectifies the image `path` of the left (`side` 0) or the right (1) camera."""
+    def read(self, path: Path | bytes, side: int) -> images.Image:
+        """Reads and rectifies an image file, or its bytes, of the left (0) or right (1) `side`."""
         image = _read_stored(path, self.size)
         return sampling.sample_at(image, *_rectification_maps(self, side)) if self.lenses else image
 
@@ -89,12 +89,12 @@ class Rig:
         return undistort(points, *lens[:2], R=lens.rotation, P=self.camera.matrix)[:, 0]
 
 
-def _read_stored(path: Path, size: tuple[int, int]) -> images.Image:
+def _read_stored(path: Path | bytes, size: tuple[int, int]) -> images.Image:
     image = images.read_image(path)
     if image.shape[:2] != size:
         raise InputError(
-            f"{path}: is {image.shape[1]}x{image.shape[0]}, and its calibration is for "
-            f"{size[1]}x{size[0]}"
+            f"{path if isinstance(path, Path) else 'an image'}: is "
+            f"{image.shape[1]}x{image.shape[0]}, and its calibration is for {size[1]}x{size[0]}"
         )
     return image
 

@@ -1,10 +1,11 @@
-"""Computing depth hints for stereo footage, on all cores, where they are missing or stale.
+"""Computing depth hints for stereo footage, on all cores, where they are missing, stale or damaged.
 
 A hint is the disparity that semi-global matching finds (`matching/sgm.py`). The stored format is
 described in `data/hints.py`.
 """
 
 import functools
+import logging
 import math
 from collections.abc import Sequence
 from pathlib import Path
@@ -19,12 +20,14 @@ from croco_jax.data.scene import evenly_spaced
 from croco_jax.data.splits import TRAIN
 from croco_jax.data.stereo_frames import StereoFrame
 from croco_jax.data.stereo_rig import Rig
-from croco_jax.errors import InputError
+from croco_jax.errors import DamagedFileError, InputError, system_failure
 from croco_jax.formats import images, visualization
 from croco_jax.geometry import sampling
 from croco_jax.matching import sgm
 from croco_jax.utils import files, host, messages, output_folder
 from croco_jax.utils.output_folder import JobShard
+
+_log = logging.getLogger(__name__)
 
 _PREVIEW = "preview.png"
 
@@ -50,11 +53,16 @@ def _matching_size(size: tuple[int, int], max_width: int) -> sampling.Size:
     return min(height, 32 * math.ceil(height * max_width / width / 32)), max_width
 
 
+def _is_up_to_date(path: Path, settings: HintSettings, source_hash: str) -> bool:
+    is_current = hints.stored_source_hash(path, settings) == source_hash
+    return is_current and hints.is_intact(path.read_bytes())
+
+
 def _write_pair(out: Path, settings: HintSettings, frame: StereoFrame) -> int:
-    """Writes those of a stereo pair's two hints that are missing or stale, and counts them."""
+    """Writes those of a stereo pair's two hints that are not up to date, and counts them."""
     rig, source_hash = frame.rig, hints.source_hash(frame)
     paths = [out / hints.hint_name(view.name) for view in frame.pair()]
-    stale = [n for n in (0, 1) if hints.stored_source_hash(paths[n], settings) != source_hash]
+    stale = [n for n in (0, 1) if not _is_up_to_date(paths[n], settings, source_hash)]
     if not stale:
         return 0
     for side in stale:
@@ -78,6 +86,8 @@ def _write_pair_or_error(out: Path, settings: HintSettings, frame: StereoFrame) 
     try:
         return _write_pair(out, settings, frame)
     except InputError as error:
+        if system_failure(error):
+            raise
         return error
 
 
@@ -100,25 +110,36 @@ def _write_hints(out: Path, settings: HintSettings, frames: Sequence[StereoFrame
     return sum(result for result in results if isinstance(result, int))
 
 
+def _has_hints(out: Path, frames: list[StereoFrame]) -> bool:
+    """Tells whether `out` has a hint, of any footage, under the name of one of `frames`."""
+    paths = (out / hints.hint_name(view.name) for frame in frames for view in frame.pair())
+    return any(path.is_file() and hints.is_marked(path) for path in paths)
+
+
 def _source_folders(out: Path, frames: list[StereoFrame]) -> list[str]:
     """Returns the folders of footage that `out` has hints for, including that of `frames`.
 
     Raises:
         InputError: If the new hints would replace those of other footage with the same file names.
     """
-    root, earlier = str(frames[0].scene.root), []
-    if (out / hints.MARKER).exists():
-        stored = files.read_json(out / hints.MARKER)
-        files.check_format(out / hints.MARKER, stored, hints.FORMAT)
-        earlier = stored.get("sources", [])
-    if earlier and root not in earlier:
-        for frame in frames:
-            stored_hash = hints.stored_source_hash(out / hints.hint_name(frame.name))
-            if stored_hash and stored_hash != hints.source_hash(frame):
-                raise InputError(
-                    f"{out}: has hints of {earlier[0]} under the same names; choose another --out, "
-                    "or give a folder above both as the source"
-                )
+    root, marker = str(frames[0].scene.root), out / hints.MARKER
+    earlier: list[str] = []
+    try:
+        earlier = hints.read_marker(marker)[1] if marker.exists() else []
+    except DamagedFileError:
+        if not _has_hints(out, frames):  # It may be the user's own file.
+            raise output_folder.not_ours(out, hints.MARKER) from None
+        _log.warning(f"{marker}: is damaged, so it is written again")
+    if root not in earlier:
+        stored = ((f, hints.stored_source_hash(out / hints.hint_name(f.name))) for f in frames)
+        fitting = (found == hints.source_hash(frame) for frame, found in stored if found)
+        # Without a list of sources, one hint that fits shows that the others are merely stale.
+        is_ours = all(fitting) if earlier else (next(fitting, True) or any(fitting))
+        if not is_ours:
+            raise InputError(
+                f"{out}: has hints of {earlier[0] if earlier else 'other footage'} under the same "
+                "names; choose another --out, or give a folder above both as the source"
+            )
     return list(dict.fromkeys([*earlier, root]))
 
 
@@ -159,9 +180,11 @@ def build(
     if out.resolve() == root or root in out.resolve().parents:
         raise InputError(f"--out={out}: lies in {root}, where hints would pass for images")
     top_folders = {view.name.partition("/")[0] for frame in frames for view in frame.pair()}
-    with output_folder.held(out, hints.MARKER, [_PREVIEW, *top_folders], shard):
+    # A folder with hints is ours even if it has lost its marker.
+    outputs = [] if _has_hints(out, frames) else [_PREVIEW, *top_folders]
+    with output_folder.held(out, hints.MARKER, outputs, shard):
         marker = {"format": hints.FORMAT, "settings": settings.model_dump()}
-        files.write_json(out / hints.MARKER, marker | {"sources": _source_folders(out, frames)})
+        files.write_record(out / hints.MARKER, marker | {"sources": _source_folders(out, frames)})
         shard_frames = shard.select(frames)
         written = _write_hints(out, settings, shard_frames)
         if not shard.finish(out, [[frame.name for frame in frames], marker]):

@@ -1,30 +1,273 @@
-"""Packing labelled datasets into shards, on all cores, where they are missing or stale.
+"""Packing datasets into shards, on all cores, where they are missing, stale or damaged.
 
-The stored format is described in `data/packed.py`.
+The stored format is described in `data/packed.py`. `pack_footage.py` supplies the records of stereo
+footage, and this module those of labelled datasets.
 """
 
+import functools
+import io
 import logging
 import math
 import shutil
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple, TypeVar
 
 from croco_jax.data import packed, records
 from croco_jax.data.labelled import LabelledSource
 from croco_jax.data.samples import Collection, Entry, decode_sample
-from croco_jax.errors import InputError
+from croco_jax.errors import DamagedFileError, InputError
 from croco_jax.utils import buckets, files, host, locks, messages, output_folder
 from croco_jax.utils.stage import Stage, run_once
 
 _log = logging.getLogger(__name__)
 
+_Item = TypeVar("_Item")
+
 _SCRATCH = ".scratch"
 _EXAMPLES_PER_SHARD = 400  # Shards grow beyond this if there would be more than `_MAX_SHARDS`.
 _MAX_SHARDS = 512
+_RECORDS_PER_READ = 8
+_TFDS_METADATA = ("dataset_info.json", "features.json")
 
 
-def _signature(collection: Collection, entries: list[Entry]) -> str:
+class Shard(NamedTuple):
+    """A shard that is to be written. It is sent to a worker process.
+
+    Attributes:
+        serialize: Yields each record, with a JSON value that the index needs to know of it.
+        length: The number of records.
+        signature: A hash that changes when one of their source files is touched.
+    """
+
+    serialize: Callable[[], Iterator[tuple[bytes, Any]]]
+    length: int
+    signature: str
+
+
+class Contents(NamedTuple):
+    """The examples of one kind, ready for packing.
+
+    Attributes:
+        kind: One of `packed.ALL_KINDS`.
+        index_type: The type of the kind's index.
+        layout: See `packed.Index`.
+        fingerprint: See `packed.Index`.
+        stamp: See `packed.Index`.
+        names: The names of the examples.
+        shards: The shards, in order.
+        features: Returns the TFDS features of a record.
+        describe: Returns what `index_type` adds to `packed.Index`, given the values that came with
+            the records.
+        check_replaces: Refuses the index of an earlier command whose data must not be replaced.
+    """
+
+    kind: str
+    index_type: type[packed.Index]
+    layout: str
+    fingerprint: str
+    stamp: str
+    names: Sequence[str]
+    shards: Sequence[Shard]
+    features: Callable[[], Any]
+    describe: Callable[[list[Any]], dict[str, Any]]
+    check_replaces: Callable[[Any], None] = lambda _: None
+
+
+def in_shards(items: Sequence[_Item]) -> list[Sequence[_Item]]:
+    """Divides `items`, one for each record, among shards."""
+    size = max(_EXAMPLES_PER_SHARD, math.ceil(len(items) / _MAX_SHARDS))
+    return [items[start : start + size] for start in range(0, len(items), size)]
+
+
+def _write_shard(path: Path, shard: Shard) -> list[Any]:
+    """Writes a shard unless an interrupted command has, and returns its records' values."""
+
+    def write() -> dict[str, Any]:
+        values = []
+
+        def serialized() -> Iterator[bytes]:
+            for record, value in shard.serialize():
+                values.append(value)
+                yield record
+
+        with files.atomic_file(path) as partial:
+            records.write_shard(partial, serialized())
+        return {"values": values}
+
+    record = path.parent.with_name(f"{path.name}.json")
+    return run_once(record, shard.signature, write, lambda _: [path])["values"]
+
+
+def _write_shards(contents: Contents, numbers: Sequence[int], draft: Path) -> list[Any]:
+    """Writes these shards into the local folder `draft`, and returns their records' values."""
+    count, values = len(contents.shards), []
+    paths = [records.shard_path(draft, packed.TFDS_NAME, n, count) for n in numbers]
+    shards = [contents.shards[n] for n in numbers]
+    draft.mkdir(exist_ok=True)
+    for leftover in set(draft.iterdir()) - set(paths):  # From a command that was killed.
+        leftover.unlink()
+    total = sum(shard.length for shard in shards)
+    with (
+        messages.progress_bar(f"pack {contents.kind}", "example", total=total) as bar,
+        host.process_map(max(1, min(host.cores(), len(shards)))) as run,
+    ):
+        for of_shard in run(_write_shard, paths, shards):
+            values += of_shard
+            bar.update(len(of_shard))
+    return values
+
+
+def _write_tfds_metadata(contents: Contents, draft: Path, **size: int) -> None:
+    description = (
+        f"{contents.layout}. The splits are in {packed.INDEX}. Read images with SkipDecoding."
+    )
+    lengths = [shard.length for shard in contents.shards]
+    records.write_tfds_metadata(
+        draft, packed.TFDS_NAME, packed.FORMAT, contents.features(), description, lengths, **size
+    )
+
+
+def _write_all(contents: Contents, draft: Path, target: Path) -> None:
+    """Writes all files of a kind in the local folder `draft`, and then moves them to `target`."""
+    values = _write_shards(contents, range(len(contents.shards)), draft)
+    _write_tfds_metadata(contents, draft)
+    contents.index_type(
+        layout=contents.layout,
+        fingerprint=contents.fingerprint,
+        stamp=contents.stamp,
+        shards=[shard.length for shard in contents.shards],
+        checksums=records.folder_checksums(draft),
+        **contents.describe(values),
+    ).write(draft / packed.INDEX)
+    (target / packed.INDEX).unlink(missing_ok=True)
+    if target.exists():
+        for path in list(target.iterdir()):  # An earlier command may have had more shards.
+            if path.name.startswith(packed.TFDS_NAME):
+                path.unlink()
+    _move_files(draft, target)
+
+
+def _move_files(draft: Path, target: Path) -> None:
+    """Moves the files of `draft` among those of `target`. The index goes last."""
+    if buckets.is_bucket_path(target) or not target.exists():
+        files.move_folder(draft, target, last=packed.INDEX)
+        return
+    for path in sorted(draft.iterdir(), key=lambda path: path.name == packed.INDEX):
+        path.replace(target / path.name)
+
+
+def _damage(path: Path, index: packed.Index, length: int | None) -> str | None:
+    """Describes the damage to a shard of `length` records or to a JSON file, if there is any."""
+    remedy = "it is made again"
+    try:
+        records.require_shard(path, remedy)
+        if path.name in index.checksums:
+            records.require_intact(path.parent, {path.name: index.checksums[path.name]}, remedy)
+        elif length:  # Release 0.4.0 stored no checksums, but each record has one.
+            reader = records.ExampleReader({str(path): length}, str(path.parent), remedy)
+            for start in range(0, length, _RECORDS_PER_READ):
+                reader.read(start, min(start + _RECORDS_PER_READ, length))
+        else:
+            files.read_record(path, remedy)
+    except DamagedFileError as error:
+        return str(error)
+    return None
+
+
+def _damaged_files(folder: Path, index: packed.Index) -> list[Path]:
+    """Returns the files of the kind in `folder` that are missing or damaged, and names them."""
+    lengths = dict(zip(index.shard_paths(folder), index.shards, strict=True))
+    paths = [*lengths, *(folder / name for name in _TFDS_METADATA)]
+    found = host.map_in_threads(lambda path: _damage(path, index, lengths.get(path)), paths)
+    for description in filter(None, found):
+        _log.warning(description)
+    return [path for path, description in zip(paths, found, strict=True) if description]
+
+
+def _size(path: Path) -> int:
+    with path.open("rb") as file:  # `stat` has other fields in a bucket.
+        return file.seek(0, io.SEEK_END)
+
+
+def _repair(
+    contents: Contents, index: packed.Index, damaged: list[Path], draft: Path, target: Path
+) -> None:
+    """Writes the `damaged` files of `target` again. A run may go on reading the others."""
+    paths = index.shard_paths(target)
+    _write_shards(contents, [n for n, path in enumerate(paths) if path in damaged], draft)
+    if set(damaged) - set(paths):
+        present = (draft / path.name if path in damaged else path for path in paths)
+        _write_tfds_metadata(contents, draft, size=sum(host.map_in_threads(_size, present)))
+    # Another release of a library may write other bytes for the same examples.
+    checksums = index.checksums | records.folder_checksums(draft)
+    index.model_copy(update={"checksums": checksums}).write(draft / packed.INDEX)
+    _move_files(draft, target)
+
+
+def _current_index(folder: Path, contents: Contents) -> packed.Index | None:
+    """Returns the index in `folder` if it is that of `contents`. Other data there is refused."""
+    if not (folder / packed.INDEX).exists():
+        return None
+    try:
+        index = contents.index_type.read(folder / packed.INDEX)
+    except DamagedFileError:
+        _log.warning(f"{folder / packed.INDEX}: is damaged, so its folder is packed again")
+        return None
+    if index.fingerprint != contents.fingerprint:
+        raise InputError(
+            f"{folder}: holds other data, or this dataset before it changed; choose another --out, "
+            "or delete that folder"
+        )
+    contents.check_replaces(index)
+    is_current = index.stamp == contents.stamp
+    return index if is_current and index.shards == [s.length for s in contents.shards] else None
+
+
+def _listed_kinds(out: Path, found: list[str]) -> list[str]:
+    """Returns the kinds that `packed.json` lists, given those that were `found` beside it."""
+    try:
+        return packed.Marker.read(out / packed.MARKER).kinds
+    except DamagedFileError:
+        if (out / packed.MARKER).exists():
+            if not found and not records.scratch(out, _SCRATCH).exists():
+                raise output_folder.not_ours(out, packed.MARKER) from None
+            _log.warning(f"{out / packed.MARKER}: is damaged, so it is written again")
+        return []
+
+
+def pack(all_contents: Sequence[Contents], out: Path) -> None:
+    """Packs each kind of example into a subfolder that is named for it, such as `flow`.
+
+    Args:
+        all_contents: No two of them may be of the same kind.
+        out: A local folder, or one in a bucket. Other kinds that it already holds are kept.
+    """
+    kinds, found = [contents.kind for contents in all_contents], packed.kinds_in(out)
+    # A folder with shards is ours even if it has lost its marker.
+    with output_folder.held(out, packed.MARKER, [] if found else [*kinds, _SCRATCH]):
+        listed = _listed_kinds(out, found)
+        output_folder.require_ours(out, kinds, listed=[*listed, *found])
+        indexes = [_current_index(out / contents.kind, contents) for contents in all_contents]
+        if listed != (now := sorted({*listed, *found, *kinds})):
+            packed.Marker(kinds=now).write(out / packed.MARKER)
+        scratch = records.scratch(out, _SCRATCH)
+        for contents, index in zip(all_contents, indexes, strict=True):
+            target = out / contents.kind
+            if index and not (damaged := _damaged_files(target, index)):
+                continue
+            # Finished shards are kept under the examples' names, and not under the fingerprint,
+            # which changes when the user mends the file that stopped an earlier command.
+            names = files.digest([contents.layout, contents.names])
+            draft = Stage(scratch / contents.kind, names).folder / "part"
+            if index:
+                _repair(contents, index, damaged, draft, target)
+            else:
+                _write_all(contents, draft, target)
+        shutil.rmtree(scratch, ignore_errors=True)
+
+
+def _signature(collection: Collection, entries: Sequence[Entry]) -> str:
     """Returns a hash of some entries that changes when one of their files is touched."""
     stats = (path.stat() for entry in entries for path in collection.files_of(entry))
     numbers = [part for entry in entries for part in entry.source if isinstance(part, int | float)]
@@ -33,89 +276,34 @@ def _signature(collection: Collection, entries: list[Entry]) -> str:
     return files.digest([state, numbers])
 
 
-def _write_shard(path: Path, fields: packed.Fields, entries: list[Entry], signature: str) -> int:
-    """Writes one shard, unless an interrupted command has finished it, and returns its length."""
-
-    def write() -> dict[str, Any]:
-        features = packed.features(fields)
-        examples = (packed.serialize(features, e.name, e.read(*e.source)) for e in entries)
-        with files.atomic_file(path) as partial:
-            records.write_shard(partial, examples)
-        return {}
-
-    run_once(path.parent.with_name(f"{path.name}.json"), signature, write, lambda _: [path])
-    return len(entries)
+def _fields(first: Entry) -> packed.Fields:
+    return packed.fields_of(decode_sample(first.name, first.read(*first.source)))
 
 
-def _write_collection(collection: Collection, draft: Path) -> None:
-    """Writes a collection's shards, TFDS metadata and index into the local folder `draft`."""
+def _serialize(first: Entry, entries: Sequence[Entry]) -> Iterator[tuple[bytes, None]]:
+    """Yields the records of `entries`, which must have the fields of the dataset's `first`."""
+    features = packed.features(_fields(first))
+    return ((packed.serialize(features, e.name, e.read(*e.source)), None) for e in entries)
+
+
+def labelled_contents(collection: Collection) -> Contents:
+    """Returns a collection of labelled examples, ready for packing."""
     entries, first = collection.entries, collection.entries[0]
-    fields = packed.fields_of(decode_sample(first.name, first.read(*first.source)))
-    size = max(_EXAMPLES_PER_SHARD, math.ceil(len(entries) / _MAX_SHARDS))
-    shards = [entries[start : start + size] for start in range(0, len(entries), size)]
-    count = len(shards)
-    signatures = [_signature(collection, shard) for shard in shards]
-    paths = [records.shard_path(draft, packed.TFDS_NAME, n, count) for n in range(count)]
-    with (
-        messages.progress_bar(f"pack {collection.kind}", "example", total=len(entries)) as bar,
-        host.process_map(min(host.cores(), count)) as run,
-    ):
-        for length in run(_write_shard, paths, [fields] * count, shards, signatures):
-            bar.update(length)
-    for leftover in draft.glob(".*.partial"):  # A process that was killed leaves these.
-        leftover.unlink()
-    lengths = [len(shard) for shard in shards]
-    description = (
-        f"{collection.layout}. The splits are in {packed.INDEX}. Read images with SkipDecoding."
+    shards = [
+        Shard(functools.partial(_serialize, first, part), len(part), _signature(collection, part))
+        for part in in_shards(entries)
+    ]
+    return Contents(
+        collection.kind,
+        packed.LabelledIndex,
+        collection.layout,
+        collection.fingerprint,
+        _signature(collection, entries),
+        [entry.name for entry in entries],
+        shards,
+        features=lambda: packed.features(_fields(first)),
+        describe=lambda _: packed.describe(collection, _fields(first)),
     )
-    records.write_tfds_metadata(
-        draft, packed.TFDS_NAME, packed.FORMAT, packed.features(fields), description, lengths
-    )
-    packed.write_index(draft, collection, fields, lengths, _signature(collection, entries))
-
-
-def _is_up_to_date(folder: Path, collection: Collection) -> bool:
-    """Returns whether `folder` holds the collection as it is now. Other data there is refused."""
-    if not (folder / packed.INDEX).exists():
-        return False
-    index = files.read_json(folder / packed.INDEX)
-    if index["fingerprint"] != collection.fingerprint:
-        raise InputError(
-            f"{folder}: holds other data, or this dataset before it changed; choose another --out, "
-            "or delete that folder"
-        )
-    return index["stamp"] == _signature(collection, collection.entries)
-
-
-def pack(collections: Sequence[Collection], out: Path) -> None:
-    """Packs each collection into a subfolder that is named for its kind, such as `flow`.
-
-    Args:
-        collections: No two of them may be of the same kind.
-        out: A local folder, or one in a bucket. Other kinds that it already holds are kept.
-    """
-    kinds, marker = [collection.kind for collection in collections], out / packed.MARKER
-    with output_folder.held(out, packed.MARKER, [*kinds, _SCRATCH]):
-        stored: Any = {"format": packed.FORMAT, "kinds": []}
-        if marker.exists():
-            stored = files.read_json(marker)
-        files.check_format(marker, stored, packed.FORMAT)
-        output_folder.require_ours(out, kinds, listed=stored["kinds"])
-        stale = [c for c in collections if not _is_up_to_date(out / c.kind, c)]
-        files.write_json(marker, stored | {"kinds": sorted({*stored["kinds"], *kinds})})
-        scratch = records.scratch(out, _SCRATCH)
-        for collection in stale:
-            # Finished shards are kept under the examples' names, and not under the fingerprint,
-            # which changes when the user mends the file that stopped an earlier command.
-            names = files.digest([collection.layout, [entry.name for entry in collection.entries]])
-            draft = Stage(scratch / collection.kind, names).folder / "part"
-            _write_collection(collection, draft)
-            target = out / collection.kind
-            (target / packed.INDEX).unlink(missing_ok=True)
-            if not buckets.is_bucket_path(out) and target.exists():
-                shutil.rmtree(target)
-            files.move_folder(draft, target, last=packed.INDEX)
-        shutil.rmtree(scratch, ignore_errors=True)
 
 
 def find_examples(name: str, kinds: Sequence[str], room_size: int) -> Collection:
@@ -141,7 +329,7 @@ def find_examples(name: str, kinds: Sequence[str], room_size: int) -> Collection
     with locks.locked(folder.with_suffix(".lock"), timeout=-1):
         if not (folder / kind / packed.INDEX).exists():
             _log.info(f"Rendering {name} into {folder}")
-            pack([source.first_of([kind])], folder)
+        pack([labelled_contents(source.first_of([kind]))], folder)  # It also repairs the cache.
     collection = packed.read_collection(folder, kind)
     assert collection
     return collection

@@ -24,7 +24,8 @@ PUBLISHED = (KITTI, SCENE_FLOW)
 CAMERAS, SCANNER = "calib_cam_to_cam.txt", "calib_velo_to_cam.txt"
 # The part of a file's name that tells its camera.
 _SIDE = re.compile(r"(?i)left|right|image_0[23]|^[lr](?=[\d_-])|(?<=[\d_-])[lr]$")
-_IMAGE = re.compile(rf"[^.].*{IMAGE}", re.IGNORECASE)
+_SCENE_FLOW_PASS = re.compile(r"(?i)/frames_(clean|final)pass")
+_IMAGE = re.compile(rf"[^.].*{IMAGE}", re.IGNORECASE | re.DOTALL)
 
 
 def _image_files(folder: Path | None) -> list[Path]:
@@ -81,14 +82,26 @@ def _calibration_files(folder: Path) -> list[Path]:
     return [path for path in files.list_folder(folder) if calibration.is_stereo_calibration(path)]
 
 
+def _calibration_folder(folder: Path, root: Path) -> Path | None:
+    """Returns the nearest folder with a calibration, up to one above `root`."""
+    parents = (folder, *(p for p in folder.parents if p not in root.parent.parents))
+    return next(filter(_calibration_files, parents), None)
+
+
+def is_calibrated(folder: Path, root: Path) -> bool:
+    """Tells a sequence in or below `root` from two classes that are named "left" and "right"."""
+    is_published = _cameras(files.list_folder(folder))[0] or _SCENE_FLOW_PASS.search(str(folder))
+    return bool(is_published or _calibration_folder(folder, root))
+
+
 def _custom_rig(
     folder: Path, root: Path, size: tuple[int, int], sampled_pairs: list[tuple[Path, Path]]
 ) -> Rig:
     """Returns the rig of the nearest calibration, up to one folder above `root`."""
-    for parent in (folder, *(p for p in folder.parents if p not in root.parent.parents)):
-        if paths := _calibration_files(parent):
-            stored, markers = calibration.read_stereo(paths, size), files.by_lowercase_name(parent)
-            return stereo_rig.rig_from_calibration(folder, stored, size, sampled_pairs, markers)
+    if parent := _calibration_folder(folder, root):
+        stored = calibration.read_stereo(_calibration_files(parent), size)
+        markers = files.by_lowercase_name(parent)
+        return stereo_rig.rig_from_calibration(folder, stored, size, sampled_pairs, markers)
     raise InputError(
         f"{folder}: has no stereo calibration; put OpenCV's (.yml, .xml or .json) or ROS's "
         "left.yaml and right.yaml beside left/ and right/"
@@ -116,7 +129,7 @@ def _rig(
         if tuple(sides[::-1]) != size:
             raise InputError(f"{sampled_pairs[0][0]}: is not of the size S_rect_02 in {path}")
         return KITTI, stereo_rig.rig_from_projections(path, projections[0], projections[1], size)
-    if re.search(r"(?i)/frames_(clean|final)pass", str(folder)) and size == (540, 960):
+    if _SCENE_FLOW_PASS.search(str(folder)) and size == (540, 960):
         focal = 450.0 if "15mm_focallength" in str(folder) else 1050.0
         return SCENE_FLOW, Rig(Camera(focal, focal, 479.5, 269.5), 1.0, size)
     return CUSTOM, _custom_rig(folder, root, size, sampled_pairs)

@@ -13,7 +13,7 @@ import numpy as np
 
 from croco_jax.data.hints import StereoDataset
 from croco_jax.data.pipeline import Example
-from croco_jax.data.splits import TRAIN
+from croco_jax.data.splits import TEST, TRAIN
 from croco_jax.data.stereo_frames import StereoFrame
 from croco_jax.data.stereo_rig import Rig
 from croco_jax.errors import InputError
@@ -54,17 +54,14 @@ class FootageExamples(Task):
     def open(
         self, path: str, split: str | None = None, use: str = TRAIN, hints: str = ""
     ) -> StereoDataset:
-        """Opens stereo footage. `hints` is `data.hints`, the folder from `croco-jax hints`."""
+        """Opens stereo footage, in a folder or packed.
+
+        `hints` is `data.hints`, the folder from `croco-jax hints`. Packed footage has its own.
+        """
         uses_stored_hints = self.settings.hint_loss != "none" and self.settings.hints == "fused"
-        if uses_stored_hints and use == TRAIN and not hints:
-            raise InputError(
-                f"data.hints is not set. Run `croco-jax hints {path} --out=DIR` and give "
-                "--config.data.hints=DIR, or set --config.task.hints=random or "
-                "--config.task.hint_loss=none"
-            )
-        return StereoDataset(
-            path, split, use, self.size, self._temporal, hints if uses_stored_hints else ""
-        )
+        # `evaluate` scores a folder without hints, and must score its packed copy alike.
+        hints_path = hints if uses_stored_hints and (hints or use != TEST) else None
+        return StereoDataset(path, split, use, self.size, self._temporal, hints_path)
 
     def settings_from_data(self, datasets: Sequence[StereoDataset]) -> dict[str, Any]:
         """Returns the training cameras, and the median unit and focal length unless set."""
@@ -129,11 +126,7 @@ class FootageExamples(Task):
         )
         maps = {"target": target, "other": other, "hint": hint[..., None]}
         if self._temporal:
-            last = len(frame.scene.views) - 1
-            positions = (min(max(frame.position + n, 0), last) for n in (-1, 1))
-            maps["neighbours"] = np.stack(
-                [footage.image(frame._replace(position=n)) for n in positions]
-            )
+            maps["neighbours"] = np.stack([footage.image(view) for view in frame.neighbours()])
         if mirror:
             maps = {name: array[..., ::-1, :] for name, array in maps.items()}
             if not settings.shared_focal_y:

@@ -15,7 +15,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
-from croco_jax.data import photometric, pipeline, stereo_frames
+from croco_jax.data import photometric, pipeline
 from croco_jax.data.hints import StereoDataset
 from croco_jax.data.pipeline import Example
 from croco_jax.data.readers import stereo_footage
@@ -276,18 +276,19 @@ class DepthHints(FootageExamples):
                 return True
             return any(one.is_like(frame.rig.camera, frame.rig.size) for one in self._cameras)
 
-        def through_training_camera(frame: StereoFrame) -> np.ndarray:
-            image = frame.rig.read(frame.files[frame.side], frame.side)
+        def through_training_camera(footage: StereoDataset, frame: StereoFrame) -> np.ndarray:
+            image = footage.full_image(frame)
             return 1 / self._depth(predict, image[None], list(frame.rig.camera), flip)[0][0]
 
         def inverse_metres(
             footage: StereoDataset, frames: Sequence[StereoFrame]
         ) -> list[np.ndarray]:
-            inverse = self.inverse_depths(predict, np.stack(list(map(footage.image, frames))), flip)
+            batch = np.stack(host.map_in_threads(footage.image, frames))
+            inverse = self.inverse_depths(predict, batch, flip)
             return [
                 x / self.metres_for(frame.rig)
                 if has_training_camera(frame)
-                else through_training_camera(frame)
+                else through_training_camera(footage, frame)
                 for x, frame in zip(inverse, frames, strict=True)
             ]
 
@@ -369,7 +370,7 @@ def evaluate_depth(
     rows, crops = [], set()
     for footage in datasets:
         readers = (
-            (frame, stereo_frames.ground_truth_reader(frame, settings.improved_truth))
+            (frame, footage.source.ground_truth_reader(frame, settings.improved_truth))
             for frame in footage.frames
         )
         known = [(frame, read) for frame, read in readers if read]
