@@ -17,7 +17,11 @@ from croco_jax.errors import InputError
 
 
 def _two_frames(text: str) -> list[str]:
-    if len(names := next(csv.reader([text]), [])) != 2:
+    try:
+        names = next(csv.reader([text])) if '"' in text else text.split(",")
+    except csv.Error:  # A line break outside the quotes.
+        names = []
+    if len(names) != 2:
         raise argparse.ArgumentTypeError(f"'{text}' is not two frames' names or numbers")
     return names
 

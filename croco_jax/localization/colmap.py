@@ -1,11 +1,10 @@
-"""Structure from motion with COLMAP: feature tracks, its database, mapping and bundle adjustment.
+"""Structure from motion with COLMAP: feature tracks, mapping and bundle adjustment.
 
 Two conventions change at this border. COLMAP has the first pixel's centre at (0.5, 0.5), and its id
 of an image is the frame's position in the sequence plus one.
 """
 
 import collections
-import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
@@ -17,6 +16,7 @@ import scipy.sparse.csgraph
 
 from croco_jax.data.scene import evenly_spaced
 from croco_jax.geometry.cameras import Lens
+from croco_jax.localization import colmap_database
 from croco_jax.localization.view_graph import Pair, ViewGraph
 from croco_jax.matching.matcher import point_ids
 
@@ -30,8 +30,6 @@ _REFIT_POINTS_PER_FRAME = 40
 # If the global mapper triangulates a smaller fraction of the keypoints, the incremental mapper is
 # tried too. Its models are taken if their score is higher by the margin.
 _MIN_TRIANGULATED, _INCREMENTAL_MARGIN = 0.95, 1.1
-
-pycolmap.logging.minloglevel = int(pycolmap.logging.FATAL)
 
 
 class MapperOptions(NamedTuple):
@@ -72,12 +70,15 @@ def reconstruct(
     """
     if all(edge.stationary for edge in graph.values()):
         return []
-    with tempfile.TemporaryDirectory() as folder:
-        database = Path(folder, "database.db")
-        keypoints = _write_database(database, graph, names, lenses, options.matches_per_pair)
+    matches = {pair: edge.points() for pair, edge in graph.items()}
+    if options.matches_per_pair:
+        matches = _subsample_tracks(matches, options.matches_per_pair)
+    keypoints, indices = _index_keypoints(matches)
+    enough = _MIN_TRIANGULATED * sum(map(len, keypoints.values()))
+    with colmap_database.temporary(graph, keypoints, indices, names, lenses) as database:
         models = _run_mapper(database, options.mapper, options)
         triangulated = sum(model.compute_num_observations() for model in models)
-        if options.mapper != "global" or triangulated >= _MIN_TRIANGULATED * keypoints:
+        if options.mapper != "global" or triangulated >= enough:
             return models
         # The global mapper starts from the pairs' relative poses, which a plane can make wrong.
         incremental = _run_mapper(database, "incremental", options)
@@ -145,57 +146,18 @@ def _camera(lens: Lens, camera_id: int) -> pycolmap.Camera:
     return camera
 
 
-def _write_database(
-    path: Path,
-    graph: ViewGraph,
-    names: Sequence[str],
-    lenses: Sequence[Lens],
-    matches_per_pair: int | None,
-) -> int:
-    """Writes a view graph as a COLMAP database, and returns its number of keypoints."""
-    matches = {pair: edge.points() for pair, edge in graph.items()}
-    if matches_per_pair:
-        matches = _subsample_tracks(matches, matches_per_pair)
-    keypoints, indices = _index_keypoints(matches)
-    with pycolmap.Database.open(path) as database, pycolmap.DatabaseTransaction(database):
-        camera_ids: dict[Lens, int] = {}
-        for frame, points in keypoints.items():
-            lens = lenses[frame]
-            if lens not in camera_ids:
-                camera_ids[lens] = len(camera_ids) + 1
-                camera = _camera(lens, camera_ids[lens])
-                rig = pycolmap.Rig(rig_id=camera.camera_id)
-                rig.add_ref_sensor(camera.sensor_id)
-                database.write_camera(camera, True)
-                database.write_rig(rig, True)
-            image_id = frame + 1
-            image = pycolmap.Image(name=names[frame], camera_id=camera_ids[lens], image_id=image_id)
-            rig_frame = pycolmap.Frame(frame_id=image_id, rig_id=image.camera_id)
-            rig_frame.add_data_id(image.data_id)
-            database.write_image(image, True)
-            database.write_frame(rig_frame, True)
-            database.write_keypoints(image_id, points + 0.5)
-        kinds = pycolmap.TwoViewGeometryConfiguration
-        for (first, second), edge in graph.items():
-            geometry = pycolmap.TwoViewGeometry()
-            geometry.config = kinds.PANORAMIC if edge.stationary else kinds.CALIBRATED
-            geometry.inlier_matches = indices[first, second].astype(np.uint32)
-            geometry.cam2_from_cam1 = pycolmap.Rigid3d(edge.second_from_first[:3])
-            database.write_two_view_geometry(first + 1, second + 1, geometry)
-    return sum(map(len, keypoints.values()))
-
-
 def _run_mapper(
     database: Path, mapper: str, options: MapperOptions
 ) -> list[pycolmap.Reconstruction]:
     """Runs one mapper and a robust bundle adjustment, and returns the models, largest first."""
     pycolmap.set_random_seed(options.seed)
-    with tempfile.TemporaryDirectory() as unused_output:
-        paths = database, options.image_folder, unused_output
-        if mapper == "global":
-            mapped = pycolmap.global_mapping(*paths, _global_options(options))
-        else:
-            mapped = pycolmap.incremental_mapping(*paths, _incremental_options(options))
+    unused_output = database.with_name(mapper)
+    unused_output.mkdir()
+    paths = database, options.image_folder, unused_output
+    if mapper == "global":
+        mapped = pycolmap.global_mapping(*paths, _global_options(options))
+    else:
+        mapped = pycolmap.incremental_mapping(*paths, _incremental_options(options))
     models = [
         model
         for model in mapped.values()
@@ -314,9 +276,7 @@ def refit(
         if not copy.exists_camera(camera_id):
             copy.add_camera_with_trivial_rig(_camera(lens, camera_id))
         points = np.reshape([point.xy for point in image.points2D], (-1, 2))
-        copied = pycolmap.Image(
-            name=image.name, keypoints=points, camera_id=camera_id, image_id=image_id
-        )
+        copied = pycolmap.Image(keypoints=points, camera_id=camera_id, image_id=image_id)
         copy.add_image_with_trivial_frame(copied, image.cam_from_world())
     long_tracks = [n for n in sorted(model.point3D_ids()) if model.point3D(n).track.length() > 2]
     if not long_tracks:

@@ -1,6 +1,8 @@
 """The files that `localize` writes: motions, trajectory, COLMAP models and visualisations."""
 
-from collections.abc import Mapping, Sequence
+import contextlib
+import logging
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -9,6 +11,7 @@ from scipy.spatial.transform import Rotation
 
 from croco_jax.data.readers import colmap_models
 from croco_jax.data.scene import Scene
+from croco_jax.errors import DamagedFileError, InputError
 from croco_jax.formats import images, tables, trajectories, visualization
 from croco_jax.geometry import rigid
 from croco_jax.localization import plots
@@ -17,6 +20,8 @@ from croco_jax.localization.view_graph import ViewGraph
 from croco_jax.matching.matcher import MatchImage
 from croco_jax.matching.two_view import PairMatcher
 from croco_jax.utils import files, output_folder
+
+_log = logging.getLogger(__name__)
 
 FORMAT = colmap_models.LOCALIZE_FORMAT
 MANIFEST = colmap_models.LOCALIZE_MANIFEST
@@ -28,10 +33,27 @@ _COLUMNS = "first,second,qw,qx,qy,qz,tx,ty,tz,source,inliers"
 
 def claim_folder(out: Path) -> list[str]:
     """Marks `out` as a folder of `localize`, and returns the files that an earlier run wrote."""
-    if not (out / MANIFEST).exists():
-        files.write_json(out / MANIFEST, {"format": FORMAT, "files": []})
-    files.check_format(out / MANIFEST, stored := files.read_json(out / MANIFEST), FORMAT)
-    return stored["files"]
+    earlier: list[str] = []
+    try:
+        return list(colmap_models.read_manifest(out).get("files", ()))
+    except FileNotFoundError:
+        pass
+    except DamagedFileError as error:
+        earlier = sorted(_published_results(out))
+        if not earlier and not (out / STAGES).is_dir():
+            raise output_folder.not_ours(out, MANIFEST) from error
+        _log.warning(f"{out / MANIFEST}: is damaged, so it is written again")
+    files.write_record(out / MANIFEST, {"format": FORMAT, "files": earlier})
+    return earlier
+
+
+def _published_results(out: Path) -> Iterator[str]:
+    """Yields the results of `localize` that the folder's hidden list of files knows to be ours."""
+    names = MOTIONS, TUM, SUBMISSION, PLOT, ERRORS, MATCHES, WARP, f"{MODELS}/*/*.bin"
+    for name in (str(path.relative_to(out)) for pattern in names for path in out.glob(pattern)):
+        with contextlib.suppress(InputError):
+            output_folder.require_ours(out, [name], listed=())
+            yield name
 
 
 def publish(out: Path, results: Mapping[str, bytes | Path], metadata: Mapping[str, Any]) -> None:
@@ -45,9 +67,9 @@ def publish(out: Path, results: Mapping[str, bytes | Path], metadata: Mapping[st
     earlier = claim_folder(out)
     output_folder.require_ours(out, results, earlier)
     # Until all files are written, the manifest must not give the earlier run's result.
-    files.write_json(out / MANIFEST, {"format": FORMAT, "files": sorted({*earlier, *results})})
+    files.write_record(out / MANIFEST, {"format": FORMAT, "files": sorted({*earlier, *results})})
     output_folder.publish(out, results, replaces=earlier)
-    files.write_json(out / MANIFEST, {"format": FORMAT, **metadata, "files": sorted(results)})
+    files.write_record(out / MANIFEST, {"format": FORMAT, **metadata, "files": sorted(results)})
 
 
 def model_files(models: Sequence[Path]) -> dict[str, Path]:
@@ -130,6 +152,11 @@ def motion_files(
     return contents
 
 
+def _caption(name: str) -> str:
+    """Returns a frame's name on one line, without the characters that no font can draw."""
+    return "".join(character if character.isprintable() else "?" for character in name)
+
+
 def pair_visualizations(
     scene: Scene,
     match_images: Sequence[MatchImage],
@@ -151,7 +178,7 @@ def pair_visualizations(
     weakest = min(verified, key=lambda pair: graph[pair].inliers, default=(0, 1))
     pair = (min(chosen), max(chosen)) if chosen else weakest
     first, second = (match_images[n] for n in pair)
-    names = [files.printable(scene.views[n].name) for n in pair]
+    names = [_caption(scene.views[n].name) for n in pair]
     if pair in graph:
         points, remark = graph[pair].points(), ""
     else:

@@ -29,6 +29,7 @@ import numpy as np
 import croco_jax
 from croco_jax.data.scene import Scene
 from croco_jax.errors import InputError
+from croco_jax.formats import colmap_files
 from croco_jax.geometry.cameras import Lens
 from croco_jax.localization import (
     colmap,
@@ -68,6 +69,7 @@ def localize(
         The result that the command prints.
     """
     matchers.require_extras(settings)
+    colmap_files.configure_logging()
     with output_folder.held(out, outputs.MANIFEST, (outputs.MOTIONS, outputs.STAGES)):
         return _run_stages(inputs, out, settings, explicit)
 
@@ -181,8 +183,7 @@ class _Sfm:
     def __post_init__(self) -> None:
         settings, scene, first = self.settings, self.scene, self.images[0]
         # COLMAP names an image by its path from the image folder.
-        paths = (os.path.relpath(view.files[0], scene.root) for view in scene.views)
-        self._names = list(map(files.printable, paths))
+        self._names = [os.path.relpath(view.files[0], scene.root) for view in scene.views]
         distortion_missing = first.lens.origin == "given" and not scene.views[0].distortion.terms
         self._options = colmap.MapperOptions(
             mapper=settings.sfm.mapper or "incremental",

@@ -149,7 +149,7 @@ def _calibrate_lens(
 
 
 def _cache_key(lens: Lens, graph: ViewGraph) -> str:
-    return files.digest([lens, [edge.key for edge in graph.values()]])
+    return files.digest([lens, [edge.fingerprint for edge in graph.values()]])
 
 
 def _to_candidate(score: float, lens: Lens) -> _Candidate:

@@ -17,6 +17,7 @@ from pathlib import Path
 import numpy as np
 import pycolmap
 
+from croco_jax.formats import colmap_files
 from croco_jax.geometry import rigid
 from croco_jax.geometry.cameras import Lens
 from croco_jax.localization import colmap
@@ -55,10 +56,9 @@ def reconstruct_windows(
     def reconstruct(window: ViewGraph) -> list[Path]:
         def write_models(folder: Path) -> None:
             for number, model in enumerate(colmap.reconstruct(window, names, lenses, options)):
-                (folder / str(number)).mkdir()
-                model.write(folder / str(number))
+                colmap_files.write_model(model, folder / str(number))
 
-        key = files.digest([(pair, edge.key) for pair, edge in window.items()])
+        key = files.digest([(pair, edge.fingerprint) for pair, edge in window.items()])
         return files.list_folder(stage.subfolder(key, write_models))
 
     windows = list(_windows(graph, size, loop_closures)) if size else [graph]

@@ -12,6 +12,7 @@ import functools
 import itertools
 import logging
 import re
+import zlib
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -45,6 +46,8 @@ class Edge(NamedTuple):
     Attributes:
         stage: The cache that holds the geometry.
         key: Its name there, a hash of everything on which it depends.
+        fingerprint: A hash of that and of the geometry itself, under which later stages store
+            their results. A pair that is matched again, perhaps on another device, may differ.
         inliers: The number of inlier matches.
         second_from_first: The relative pose, whose translation has length 1 or 0.
         parallax: The median triangulation angle, in degrees.
@@ -53,6 +56,7 @@ class Edge(NamedTuple):
 
     stage: Stage
     key: str
+    fingerprint: str
     inliers: int
     second_from_first: Pose
     parallax: float
@@ -64,7 +68,9 @@ class Edge(NamedTuple):
         key = files.digest([stage.folder.name, inputs])
         stored = stage.arrays(key, lambda: compute()._asdict())
         parallax, ratio = float(stored["parallax"]), float(stored["share"])
-        return cls(stage, key, len(stored["points"]), stored["second_from_first"], parallax, ratio)
+        points, pose = stored["points"], stored["second_from_first"]
+        fingerprint = files.digest([key, zlib.crc32(points.tobytes() + pose.tobytes())])
+        return cls(stage, key, fingerprint, len(points), pose, parallax, ratio)
 
     def points(self) -> np.ndarray:
         """Reads the [n, 4] inlier matches, in pixels of the two stored images."""
@@ -257,7 +263,7 @@ def verify_again(
 
     def verify(pair: Pair) -> Edge:
         old, (first, second) = graph[pair], (images[frame] for frame in pair)
-        inputs = [old.key, first.lens, second.lens]
+        inputs = [old.fingerprint, first.lens, second.lens]
         new = Edge.cached(
             old.stage, inputs, lambda: pair_matcher.verify([old.points()], first, second)
         )

@@ -16,6 +16,7 @@ from jaxtyping import Bool, Float
 from scipy.spatial.transform import Rotation
 
 from croco_jax.config import Settings
+from croco_jax.formats import colmap_files
 from croco_jax.geometry import rigid
 from croco_jax.matching.matcher import Box, Matcher, MatchImage, one_to_one
 
@@ -300,7 +301,9 @@ def _fit_relative_pose(
     """
     try:
         matrix, mask = _ransac(a, b, threshold, calibrated, cv2.USAC_ACCURATE)
-    except cv2.error:  # USAC fails an assertion on some matches that one homography fits.
+    except cv2.error as error:  # USAC fails an assertion on some matches that one homography fits.
+        if error.code == cv2.Error.StsNoMem:  # The cached result must not depend on free memory.
+            raise
         matrix, mask = _ransac(a, b, threshold, calibrated, cv2.RANSAC)
     if matrix is None or mask is None or matrix.shape != (3, 3):
         return np.eye(4), np.zeros(len(a), bool)
@@ -389,6 +392,7 @@ def _refine_relative_pose(
 def _least_squares(pose: rigid.Pose, a: np.ndarray, b: np.ndarray) -> rigid.Pose:
     import pycolmap
 
+    colmap_files.configure_logging()
     initial, inliers = pycolmap.Rigid3d(pose[:3]), np.ones(len(a), bool)
     result = pycolmap.refine_relative_pose(initial, rays(a), rays(b), inliers)
     return np.vstack([result["cam2_from_cam1"].matrix(), pose[3]]) if result else pose

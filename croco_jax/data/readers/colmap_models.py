@@ -10,19 +10,19 @@ import numpy as np
 from croco_jax.data.readers import photos
 from croco_jax.data.scene import ReadOptions, Scene, View
 from croco_jax.errors import InputError
+from croco_jax.formats import colmap_files
 from croco_jax.utils import files
 
 LOCALIZE_MANIFEST, LOCALIZE_FORMAT = "localize.json", 1
 _MODEL_FOLDERS = ("sparse", "colmap")
-# The bytes of a record before its list of observations, and those of one observation.
-_RECORD_BYTES = {"images": (64, 24), "points3D": (43, 8)}
 
 
-def _is_model(folder: Path) -> bool:
-    return any(
-        all((folder / f"{name}{suffix}").is_file() for name in ("cameras", "images", "points3D"))
-        for suffix in (".bin", ".txt")
-    )
+def read_manifest(folder: Path) -> dict[str, Any]:
+    """Reads the `localize.json` in an output folder of `localize`."""
+    path = folder / LOCALIZE_MANIFEST
+    stored = files.read_record(path, "run the `localize` command that wrote it again")
+    files.check_format(path, stored, LOCALIZE_FORMAT)
+    return stored
 
 
 class Project(NamedTuple):
@@ -41,9 +41,7 @@ class Project(NamedTuple):
         candidates = []
         for folder in (real := self.folder.resolve(), *real.parents[:2]):
             if (folder / LOCALIZE_MANIFEST).is_file():
-                stored = files.read_json(folder / LOCALIZE_MANIFEST)
-                files.check_format(folder / LOCALIZE_MANIFEST, stored, LOCALIZE_FORMAT)
-                candidates.append(folder / stored.get("images", ""))
+                candidates.append(folder / read_manifest(folder).get("images", ""))
             candidates += [folder / "images", folder]
         for candidate in candidates:
             if all((candidate / name).is_file() for name in names):
@@ -57,48 +55,16 @@ def find(folder: Path) -> Project | None:
     That is a model or a folder of numbered models, directly or in `sparse` or `colmap`.
     """
     for parent in (folder, *(folder / name for name in _MODEL_FOLDERS)):
-        if _is_model(parent):
+        if colmap_files.suffix_of_model(parent):
             return Project(folder, [parent])
         entries = files.list_folder(parent) if parent.is_dir() else []
-        if models := [entry for entry in entries if entry.name.isdecimal() and _is_model(entry)]:
+        numbered = [entry for entry in entries if entry.name.isdecimal()]
+        if models := list(filter(colmap_files.suffix_of_model, numbered)):
             return Project(folder, models)
     return None
 
 
-def _is_complete(path: Path) -> bool:
-    """Tells whether a binary file holds all that its counts promise.
-
-    COLMAP would allocate that much, and read beyond the end.
-    """
-    content = path.read_bytes()
-    offset, fixed, item = 8, *_RECORD_BYTES.get(path.stem, (0, 0))
-    count = int.from_bytes(content[:8], "little")
-    if len(content) < 8 + count:
-        return False
-    if not fixed:
-        return True
-    for _ in range(count):
-        offset += fixed
-        if path.stem == "images":  # Skip the image's name.
-            offset = content.find(b"\0", offset) + 1 or len(content)
-        offset += 8 + item * int.from_bytes(content[offset : offset + 8], "little")
-        if offset > len(content):
-            return False
-    return True
-
-
-def read(folder: Path) -> Any:
-    """Reads the model in `folder` as a `pycolmap.Reconstruction`, and refuses a damaged one."""
-    import pycolmap
-
-    for path in (folder / f"{name}.bin" for name in ("cameras", "rigs", "frames", *_RECORD_BYTES)):
-        if path.is_file() and not _is_complete(path):
-            raise InputError(f"{path}: is cut short or damaged")
-    pycolmap.logging.minloglevel = int(pycolmap.logging.FATAL)
-    try:
-        return pycolmap.Reconstruction(folder)
-    except (ValueError, RuntimeError, LookupError, MemoryError) as error:
-        raise InputError(f"{folder}: is a damaged COLMAP model ({error})") from error
+read = colmap_files.read_model
 
 
 def recognizes(folder: Path, entries: list[Path]) -> bool:
@@ -122,7 +88,8 @@ def read_scene(
             pose = None
             if image.has_pose:
                 pose = np.vstack([image.cam_from_world().matrix(), [0, 0, 0, 1]])
-            attributes.setdefault(image.name, {"cam_from_world": pose, "sequence": model.name})
+            name = colmap_files.image_name(image)
+            attributes.setdefault(name, {"cam_from_world": pose, "sequence": model.name})
     names = natsort.natsorted(attributes, alg=natsort.ns.IGNORECASE)
     images = project.images(names[:1])
     views = [
