@@ -11,7 +11,7 @@ import PIL.Image
 import pytest
 
 from croco_jax import config, tasks
-from croco_jax.errors import InputError
+from croco_jax.errors import InputError, RunError
 from croco_jax.utils import files
 from croco_jax.weights import downloads
 
@@ -193,7 +193,7 @@ def fetched(repository):
     try:
         downloads.hub_file(repository, "config.json")
         return downloads.hub_file(repository, "model.safetensors").parent
-    except InputError as error:
+    except (InputError, RunError) as error:
         if not _is_network_failure(error.__cause__):
             raise
         pytest.skip(str(error))

@@ -1,7 +1,6 @@
 """`croco-jax VERB`: messages go to stderr, and the result to stdout as one line of JSON."""
 
 import argparse
-import errno
 import json
 import sys
 import traceback
@@ -22,7 +21,7 @@ from croco_jax.cli import (
     predict,
     train,
 )
-from croco_jax.errors import DivergedError, InputError, RunError, StoppedError, system_failure
+from croco_jax.errors import DivergedError, RunError, StoppedError, is_bad_input, system_failure
 from croco_jax.utils import host, messages
 
 # A verb's module imports its work inside `run`, so that --help answers at once.
@@ -39,16 +38,6 @@ _VERBS = {
     "plan": plan,
     "configs": configs,
 }
-
-# What the operating system reports of a wrong path.
-_PATH_ERRORS = (
-    FileNotFoundError,
-    FileExistsError,
-    IsADirectoryError,
-    NotADirectoryError,
-    PermissionError,
-)
-_PATH_CODES = (errno.ENAMETOOLONG, errno.ELOOP, errno.EROFS, errno.EINVAL)
 
 
 def parse(arguments: Sequence[str] | None) -> argparse.Namespace:
@@ -96,9 +85,9 @@ def _explain(error: Exception) -> tuple[str, int] | None:
         return str(error), error.exit_code
     if cause := system_failure(error):
         return f"{cause}; when the cause is gone, run the same command again", 1
-    if isinstance(error, OSError):
-        return str(error), 2 if isinstance(error, _PATH_ERRORS) or error.errno in _PATH_CODES else 1
-    return (str(error), 2) if isinstance(error, InputError) else None
+    if is_bad_input(error):
+        return str(error), 2
+    return (str(error), 1) if isinstance(error, OSError) else None
 
 
 def report(name: str, command: Callable[[], dict[str, Any]]) -> None:

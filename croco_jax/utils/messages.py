@@ -22,8 +22,10 @@ def is_verbose() -> bool:
 
 def show_messages() -> None:
     """Sends this package's log to stderr and, with `--verbose`, that of Orbax and Grain."""
-    # Orbax warns of what is routine, and logs the tracebacks of errors that it then raises.
-    for name, quiet_level in (("croco_jax", logging.INFO), ("absl", logging.CRITICAL)):
+    # Orbax, through absl, warns of what is routine. All three log the tracebacks of errors that
+    # are raised too, asyncio once for each array of a checkpoint that could not be written.
+    libraries = dict.fromkeys(("absl", "asyncio", "gcsfs"), logging.CRITICAL)
+    for name, quiet_level in {"croco_jax": logging.INFO, **libraries}.items():
         logger = logging.getLogger(name)
         logger.handlers = [logging.StreamHandler(sys.stderr)]
         logger.setLevel(logging.INFO if is_verbose() else quiet_level)

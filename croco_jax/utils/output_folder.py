@@ -146,6 +146,11 @@ def _our_names(folder: Path, listed: Iterable[str] | None) -> set[str] | None:
     return None if listed is None else set(listed)
 
 
+def published(folder: Path) -> set[str]:
+    """Returns the relative paths of the results that all verbs have published in `folder`."""
+    return _our_names(folder, None) or set()
+
+
 def _write_file_list(folder: Path, names: Iterable[str]) -> None:
     # A name may hold a line break and bytes that are not UTF-8, but never a null.
     lines = sorted(name.replace("\n", "\0") for name in names)

@@ -6,7 +6,9 @@ import multiprocessing
 import os
 import signal
 
+import aiohttp
 import pytest
+from gcsfs.retry import HttpError
 
 from croco_jax.cli import configs
 from croco_jax.errors import DamagedFileError, InputError, RunError, system_failure
@@ -37,6 +39,10 @@ def caused(error, cause):
         (RuntimeError("RESOURCE_EXHAUSTED: write() failed: No space left on device"), 1, "write()"),
         (OSError("64 requested and 0 written"), 1, "requested"),
         (ConnectionResetError("by peer"), 1, "connection failed"),
+        (HttpError({"code": 503, "message": "Backend Error"}), 1, "Backend Error"),
+        (HttpError({"code": 401, "message": "Invalid Credentials"}), 2, "Invalid Credentials"),
+        (OSError("Forbidden: b/bucket/o"), 2, "Forbidden"),
+        (aiohttp.ServerDisconnectedError(), 1, "connection failed"),
         (MemoryError(), 1, "memory ran out"),
         (RunError("it diverged"), 1, "diverged"),
     ],

@@ -80,7 +80,7 @@ def test_an_interrupted_localize_does_not_report_the_earlier_result(tmp_path):
     outputs.publish(tmp_path, {"a": b"1"}, {"result": "first"})
     with pytest.raises(FileNotFoundError):
         outputs.publish(tmp_path, {"a": b"2", "b": tmp_path / "missing"}, {"result": "second"})
-    assert files.read_json(tmp_path / outputs.MANIFEST) == {"format": 1, "files": ["a", "b"]}
+    assert files.read_record(tmp_path / outputs.MANIFEST) == {"format": 1, "files": ["a", "b"]}
 
 
 def test_an_unreadable_video_does_not_claim_the_folder_of_frames(cli, tmp_path):
