@@ -38,7 +38,7 @@ if ((SLURM_JOB_NUM_NODES > 1)); then
   export JAX_COORDINATOR_ADDRESS=${nodes[0]}:$((20000 + SLURM_JOB_ID % 10000))
   export JAX_NUM_PROCESSES=$SLURM_JOB_NUM_NODES
 fi
-# Without JAX_PLATFORMS, JAX falls back on the CPU when it finds no GPU.
+# With this, croco-jax fails on a node without GPUs instead of training on the CPU.
 export JAX_PLATFORMS=${JAX_PLATFORMS:-cuda,cpu}
 
 # --signal reaches only the trainers. This script gets SIGTERM too when Slurm itself ends the job:

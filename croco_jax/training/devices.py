@@ -1,4 +1,4 @@
-"""JAX's configuration for the hardware at hand: XLA flags, precision and the compilation cache."""
+"""JAX's configuration for the hardware at hand: XLA flags, the platform and precision."""
 
 import importlib.util
 import logging
@@ -7,9 +7,9 @@ from pathlib import Path
 
 import jax
 
-from croco_jax.errors import InputError
+from croco_jax.errors import InputError, RunError
 from croco_jax.models.compute import Compute, Target, avoid_faulty_cpu_kernels
-from croco_jax.training import distributed
+from croco_jax.training import compilation_cache, distributed
 from croco_jax.training.settings import TrainSettings
 from croco_jax.utils import host
 
@@ -55,18 +55,31 @@ def _check_accelerator_extras() -> None:
                 _log.warning(f"This machine's accelerator is not used; {advice}")
 
 
+def _require_asked_platform() -> None:
+    """Refuses to go on unless the first platform in JAX_PLATFORMS is the one in use."""
+    asked = jax.config.values["jax_platforms"] or ""
+    if (first := asked.partition(",")[0]) in ("", "cpu"):
+        return
+    try:
+        in_use = jax.default_backend()
+    except AssertionError:  # JAX skips CUDA on a machine without a GPU, and had nothing else.
+        in_use = "cpu"
+    except RuntimeError as error:
+        kind = InputError if "known backends" in str(error) else RunError
+        raise kind(f"JAX_PLATFORMS={asked}: {error}") from error
+    if in_use == "cpu":
+        raise InputError(
+            f"JAX_PLATFORMS={asked}: this machine has no {first} device. On Slurm, ask for GPUs "
+            "with --gpus-per-node; to use the CPU, set JAX_PLATFORMS=cpu"
+        )
+
+
 def _initialize_jax(deterministic: bool) -> None:
     set_flags(deterministic)
     _check_accelerator_extras()
     distributed.join()
-    if jax.config.values["jax_compilation_cache_dir"] is None:
-        jax.config.update("jax_compilation_cache_dir", str(host.cache_folder() / "xla"))
-    if host.in_cluster() and jax.default_backend() == "cpu":
-        # Only the first CPU host ever finds its program in the cache. With JAX 0.12, that program
-        # and the others' newly compiled ones then hang in their first all-reduce.
-        jax.config.update("jax_enable_compilation_cache", False)
-    # cuDNN's partitioning rule puts a memory address into the program, which no cache would match.
-    jax.config.update("jax_remove_custom_partitioning_ptr_from_cache_key", True)
+    _require_asked_platform()
+    compilation_cache.enable()
 
 
 def matmul_precision() -> str | None:

@@ -2,7 +2,11 @@
 
 import functools
 import os
+import subprocess
+import sys
 import types
+from pathlib import Path
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -13,7 +17,7 @@ from jax._src.cudnn import fused_attention_stablehlo as cudnn
 from jax.flatten_util import ravel_pytree
 
 from croco_jax import tasks
-from croco_jax.errors import InputError
+from croco_jax.errors import InputError, RunError
 from croco_jax.models import attention, layers
 from croco_jax.models.compute import Target
 from croco_jax.training import devices, step
@@ -188,3 +192,35 @@ def test_the_one_pass_variance_of_bfloat16_is_within_its_rounding(offset):
     norm = layers.LayerNorm(dtype=jnp.float32)
     expected = scipy.stats.zscore(np.float64(x), axis=-1)
     np.testing.assert_allclose(norm.apply(norm.init(KEY, x), x), expected, atol=2e-3)
+
+
+@pytest.mark.parametrize(
+    ("asked", "failure", "expected", "shown"),
+    [
+        ("cuda,cpu", None, InputError, "has no cuda device"),
+        ("cuda", AssertionError(), InputError, "has no cuda device"),
+        ("tpu,cpu", RuntimeError("The TPU is already in use"), RunError, "already in use"),
+    ],
+)
+def test_the_platform_in_use_must_be_the_one_asked_for(
+    monkeypatch, asked, failure, expected, shown
+):
+    monkeypatch.setattr(devices, "_EXTRAS", {})  # As if they were installed.
+    values = jax.config.values | {"jax_platforms": asked}
+    backend = mock.Mock(return_value="cpu", side_effect=failure)
+    pretend = types.SimpleNamespace(config=mock.Mock(values=values), default_backend=backend)
+    monkeypatch.setattr(devices, "jax", pretend)
+    with pytest.raises(expected, match=f"JAX_PLATFORMS={asked}: .*{shown}"):
+        devices.configure()
+
+
+@pytest.mark.cuda
+@pytest.mark.skipif(Path("/dev/nvidiactl").exists(), reason="needs a machine without a GPU")
+@pytest.mark.parametrize("asked", ["cuda,cpu", "cuda"])
+def test_a_job_without_its_gpus_does_not_train(tmp_path, asked):
+    pytest.importorskip("jax_plugins")
+    command = [sys.executable, "-m", "croco_jax", "train", "--config=demo"]
+    environment = os.environ | {"JAX_PLATFORMS": asked}
+    done = subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True, text=True)
+    assert done.returncode == 2, done.stderr
+    assert "this machine has no cuda device" in done.stderr
