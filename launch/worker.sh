@@ -63,7 +63,8 @@ install() {
 
 train() {
   echo "$BASHPID" >trainer.pid
-  [[ -f installed ]] || { echo "Installing" && install; } || exit
+  # uv exits with 2 when the network fails, which the watcher would take for bad input.
+  [[ -f installed ]] || { echo "Installing" && install; } || exit $(($? == 2 ? 1 : $?))
   exec "$PWD/venv/bin/croco-jax" train "${arguments[@]}"
 }
 
@@ -84,15 +85,21 @@ supervise() {
   {
     trap : TERM
     (train) &>>"$attempt/log"
-    echo "$? $(date +%s.%N)" >"$attempt/exit"
+    code=$? # It is written twice, so that a damaged report cannot pass for a success.
+    echo "$code $(date +%s.%N) $code" >"$attempt/exit"
   } &
   until [[ -s $attempt/exit ]]; do
     touch -d "+$idle_seconds seconds" "$files.deadline"
     upload log
     for ((waited = 0; waited < poll_seconds; waited++)); do [[ -s $attempt/exit ]] || sleep 1; done
   done
+  # The trainer may have exited because the bucket is out of reach. The deadline bounds this wait.
+  local give_up=$((SECONDS + idle_seconds))
+  until upload log && upload exit; do
+    ((SECONDS < give_up)) || return
+    sleep "$poll_seconds"
+  done
   touch -d "+$((idle_seconds / 4)) seconds" "$files.deadline"
-  for _ in 1 2 3; do upload log && upload exit && break; done
 }
 
 case ${1:-} in

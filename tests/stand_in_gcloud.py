@@ -134,6 +134,9 @@ def main(words):
     match words:
         case ["config", "get-value", "project"]:
             print("test-project")
+        case ["compute", "regions", "describe", "us-west4", _, "--format=json", "--quiet"]:
+            quota = {"metric": "IN_USE_ADDRESSES", "limit": 8.0, "usage": 0.0}
+            print(json.dumps({"quotas": [quota]}))
         case ["compute", "tpus", kind, verb, *rest]:
             tpus(kind, verb, rest)
         case ["storage", "cp", source, target, "--quiet"]:

@@ -4,6 +4,8 @@ The learning rate scales with the batch size, to 2.4e-3. MAE (arXiv:2111.06377) 
 this batch size, with the same base rate, betas, weight decay and warm-up. No published CroCo run
 has a batch this large.
 
+The 64 hosts of this slice need a raised quota of external addresses; see docs/pods.md.
+
 launch/tpu.sh run --name=b16 --zone=us-west4-a --accelerator=v5litepod-256 --spot -- \\
     --config=pretrain/pod_b16 --workdir=gs://BUCKET/runs/b16 --config.data.path=gs://BUCKET/pairs
 """

@@ -2,6 +2,8 @@
 
 The learning rate scales with the batch size, as in `pretrain/pod_b16`.
 
+The 64 hosts of this slice need a raised quota of external addresses; see docs/pods.md.
+
 launch/tpu.sh run --name=l16 --zone=us-west4-a --accelerator=v5litepod-256 --spot -- \\
     --config=pretrain/pod_l16 --workdir=gs://BUCKET/runs/l16 --config.data.path=gs://BUCKET/pairs
 """

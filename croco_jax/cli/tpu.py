@@ -1,13 +1,14 @@
 """Train on a Cloud TPU slice, and resume after preemptions. See docs/pods.md.
 
-  launch/tpu.sh run --name=b16 --zone=us-west4-a --accelerator=v5litepod-256 --spot -- \\
-      --config=pretrain/pod_b16 --workdir=gs://BUCKET/runs/b16 --config.data.path=gs://BUCKET/pairs
+  launch/tpu.sh run --name=b16 --zone=us-west4-a --accelerator=v5litepod-16 --spot -- \\
+    --config=pretrain/croco_b16 --workdir=gs://BUCKET/runs/b16 --config.data.path=gs://BUCKET/pairs
   launch/tpu.sh status|logs|stop --name=b16 --zone=us-west4-a
 
 The flags after -- go to `croco-jax train` on every worker.
 """
 
 import argparse
+import contextlib
 import json
 import logging
 import sys
@@ -18,7 +19,7 @@ from croco_jax.errors import InputError, RunError
 from croco_jax.pods import gcloud
 from croco_jax.pods.job import Job, JobFolder, LaunchRequest, SliceId, read_log, reports_folder
 from croco_jax.training.accelerators import Accelerator
-from croco_jax.utils import files
+from croco_jax.utils import files, messages
 
 _log = logging.getLogger("croco_jax.cli.tpu")
 
@@ -35,7 +36,7 @@ def _add_run_flags(parser: argparse.ArgumentParser) -> None:
         "--ignore",
         action="append",
         default=[],
-        choices=("memory", "region"),
+        choices=("memory", "quota", "region"),
         help="continue although this check fails",
     )
     add("--runtime_version", help="the TPU's software version (default: by accelerator)")
@@ -77,6 +78,7 @@ def _parse(arguments: list[str]) -> argparse.Namespace:
         verb.add_argument("--name", required=True, help="the name of a new or existing TPU")
         verb.add_argument("--zone", required=True, help="its zone, such as us-west4-a")
         verb.add_argument("--project", help="the Google Cloud project (default: gcloud's)")
+        verb.add_argument("--verbose", action="store_true", help="as for `croco-jax train`")
         if name == "run":
             _add_run_flags(verb)
         if name == "logs":
@@ -102,10 +104,12 @@ def _summary(job: Job) -> dict[str, Any]:
 
 
 def _latest_metrics(job: Job) -> dict[str, Any]:
-    """Returns the last complete line of the run's metrics, or nothing if there is none yet."""
+    """Returns the last readable line of the run's metrics, or nothing if there is none."""
     metrics = files.any_path(job.workdir) / "metrics.jsonl"
-    lines = metrics.read_text().rpartition("\n")[0].splitlines() if metrics.exists() else []
-    return json.loads(lines[-1]) if lines else {}
+    for line in reversed(metrics.read_bytes().splitlines() if metrics.exists() else []):
+        with contextlib.suppress(ValueError, TypeError):
+            return dict(json.loads(line))
+    return {}
 
 
 def _refuse_other_flags(job: Job, request: LaunchRequest) -> None:
@@ -124,6 +128,8 @@ def _run(flags: argparse.Namespace, folder: JobFolder) -> dict[str, Any]:
 
     if not flags.train_flags:
         raise InputError("give the flags of `croco-jax train` after --")
+    if flags.verbose:
+        flags.train_flags.append("--verbose")
     train = commands.parse(["train", *flags.train_flags])
     flags.accelerator = Accelerator.named(flags.accelerator).name
     request = LaunchRequest.checked(
@@ -200,6 +206,7 @@ _VERBS = {"run": _run, "status": _status, "logs": _logs, "stop": _stop, "watch":
 def main(arguments: list[str]) -> None:
     """Runs `launch/tpu.sh` with these command-line `arguments`."""
     flags = _parse(arguments)
+    messages.set_verbose(flags.verbose)
 
     def command() -> dict[str, Any]:
         folder = JobFolder(SliceId.checked({"name": flags.name, "zone": flags.zone}, "--"))

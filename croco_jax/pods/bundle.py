@@ -17,32 +17,40 @@ from croco_jax.errors import InputError
 from croco_jax.pods.job import Job, JobFolder
 from croco_jax.training import run
 from croco_jax.training.accelerators import Accelerator
+from croco_jax.utils import files
 
 _CHECKOUT = Path(__file__).parents[2]
 # Only these are sent, so that data, runs and credentials in the checkout stay on this machine.
 _SHIPPED = ("croco_jax", "configs", "launch", "setup.cfg", "pyproject.toml", "README.md", "LICENSE")
 
-# These overlap collectives with computation. Google's MaxText sets the same on v4 and on v5e.
-_V4_FLAGS = "--xla_enable_async_all_gather=true"
-_V5_AND_LATER_FLAGS = " ".join(
-    [
-        _V4_FLAGS,
-        "--xla_tpu_enable_data_parallel_all_reduce_opt=true",
-        "--xla_tpu_data_parallel_opt_different_sized_ops=true",
-        "--xla_tpu_enable_async_collective_fusion=true",
-        "--xla_tpu_enable_async_collective_fusion_fuse_all_gather=true",
-        "--xla_tpu_enable_async_collective_fusion_multiple_steps=true",
-        "--xla_tpu_overlap_compute_collective_tc=true",
-    ]
+# These overlap collectives with computation, as MaxText's do (benchmarks/xla_flags_library.py).
+_ASYNC_ALL_GATHER = "--xla_enable_async_all_gather=true"
+_OVERLAP = (
+    _ASYNC_ALL_GATHER,
+    "--xla_tpu_enable_data_parallel_all_reduce_opt=true",
+    "--xla_tpu_data_parallel_opt_different_sized_ops=true",
+    "--xla_tpu_overlap_compute_collective_tc=true",
 )
+_FUSION = (
+    "--xla_tpu_enable_async_collective_fusion=true",
+    "--xla_tpu_enable_async_collective_fusion_fuse_all_gather=true",
+    "--xla_tpu_enable_async_collective_fusion_multiple_steps=true",
+)
+# With that fusion, libtpu refuses to start on v5p and v6e, and asks for this flag.
+_NO_FUSION = "--xla_tpu_enable_async_collective_fusion=false"
+_LIBTPU_FLAGS = {
+    "v4": (_ASYNC_ALL_GATHER,),
+    "v5litepod": (*_OVERLAP, *_FUSION),
+    "v5p": (*_OVERLAP, _NO_FUSION),
+    "v6e": (*_OVERLAP, _NO_FUSION),
+}
 
 
 def libtpu_flags(job: Job) -> str:
-    """Returns the job's `LIBTPU_INIT_ARGS`: the user's, or the default for its TPU generation."""
+    """Returns the job's `LIBTPU_INIT_ARGS`: the user's, or ours for its TPU generation, if any."""
     if job.request.libtpu_flags is not None:
         return job.request.libtpu_flags
-    is_v4 = Accelerator.named(job.request.accelerator).kind == "v4"
-    return _V4_FLAGS if is_v4 else _V5_AND_LATER_FLAGS
+    return " ".join(_LIBTPU_FLAGS.get(Accelerator.named(job.request.accelerator).kind, ()))
 
 
 def _shell_variables(**values: Any) -> str:
@@ -82,7 +90,7 @@ def _python_literal(values: dict[str, Any]) -> str:
 
 
 def write(folder: JobFolder, job: Job, config_name: str, values: dict[str, Any]) -> None:
-    """Writes the bundle and the guard script.
+    """Writes the bundle and the guard script, and gives `job` their checksums.
 
     Args:
         folder: Where both files go.
@@ -115,3 +123,6 @@ def write(folder: JobFolder, job: Job, config_name: str, values: dict[str, Any])
             member.size = len(content)
             archive.addfile(member, io.BytesIO(content))
     (folder.path / folder.GUARD).write_text(_guard_script(job))
+    job.checksums = {
+        name: files.checksum(folder.path / name) for name in (folder.BUNDLE, folder.GUARD)
+    }

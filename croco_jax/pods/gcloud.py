@@ -3,6 +3,7 @@
 import enum
 import json
 import os
+import re
 import subprocess
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -13,6 +14,9 @@ from croco_jax.training.accelerators import Accelerator
 
 _LABEL = "croco-jax"  # The key of the label whose value is a job's token.
 _LOST_NODE_STATES = ("PREEMPTED", "TERMINATED", "STOPPED", "UNKNOWN")
+# Of google.rpc.Code: INVALID_ARGUMENT, NOT_FOUND, PERMISSION_DENIED, FAILED_PRECONDITION,
+# OUT_OF_RANGE, UNIMPLEMENTED and UNAUTHENTICATED.
+_REFUSAL_CODES = (3, 5, 7, 9, 11, 12, 16)
 
 
 class GcloudError(RunError):
@@ -28,6 +32,14 @@ class Health(enum.Enum):
     REMOVED = "removed"  # Somebody is deleting it.
 
 
+class Failure(enum.Enum):
+    """The reason why a queued resource is FAILED."""
+
+    UNAVAILABLE = "unavailable"  # No capacity, a preemption, or an error of Google's own.
+    QUOTA = "quota"
+    REFUSED = "refused"  # A permission is missing, or an argument is wrong.
+
+
 class Slice(NamedTuple):
     """A TPU slice, as gcloud describes it.
 
@@ -37,6 +49,8 @@ class Slice(NamedTuple):
         token: The token of the job that created it, or None if no job did.
         accelerator: Its type and size, such as `v4-16`.
         addresses: Each worker's internal IP address.
+        failure: Why the request for it has failed, if it has.
+        suspending: Whether Google is taking it down. Only afterwards does it give a failure.
     """
 
     health: Health
@@ -44,6 +58,8 @@ class Slice(NamedTuple):
     token: str | None
     accelerator: str | None
     addresses: list[str]
+    failure: Failure | None
+    suspending: bool
 
 
 def _ssh_key() -> Path:
@@ -116,6 +132,20 @@ def _health(queue_state: dict[str, Any], node: dict[str, Any]) -> Health:
     return Health.READY if ready else Health.WAITING
 
 
+def _failure(status: dict[str, Any]) -> Failure:
+    """Classifies a `google.rpc.Status`.
+
+    Its code is not enough: 8 is for both quota and capacity, and a slice that is preempted while it
+    is being created gets 3.
+    """
+    message = status.get("message", "").lower()
+    if re.search(r"\bquota\b|\blimit\b", message):
+        return Failure.QUOTA
+    if status.get("code") in _REFUSAL_CODES and not re.search("capacity|preempted", message):
+        return Failure.REFUSED
+    return Failure.UNAVAILABLE
+
+
 def _parse_slice(resource: dict[str, Any], node: dict[str, Any]) -> Slice | None:
     """Combines the queued resource and the node of one name, either of which may be empty."""
     if not resource and not node:
@@ -123,15 +153,18 @@ def _parse_slice(resource: dict[str, Any], node: dict[str, Any]) -> Slice | None
     queue_state = resource.get("state", {})
     [node_spec, *_] = resource.get("tpu", {}).get("nodeSpec") or [{}]
     requested_node = node_spec.get("node", {})
-    failure = queue_state.get("failedData", {}).get("error", {}).get("message")
+    error = queue_state.get("failedData", {}).get("error", {})
+    words = [queue_state.get("state"), node.get("state"), error.get("message")]
     endpoints_per_worker = len(node.get("networkConfigs", [])) or 1
     endpoints = node.get("networkEndpoints", [])[::endpoints_per_worker]
     return Slice(
         health=_health(queue_state, node),
-        state=", ".join(filter(None, [queue_state.get("state"), node.get("state"), failure])),
+        state=", ".join(filter(None, words)),
         token=(node.get("labels", {}) | requested_node.get("labels", {})).get(_LABEL),
         accelerator=(node or requested_node).get("acceleratorType"),
         addresses=[endpoint.get("ipAddress", "") for endpoint in endpoints],
+        failure=_failure(error) if queue_state.get("state") == "FAILED" else None,
+        suspending=queue_state.get("state") == "SUSPENDING",
     )
 
 
@@ -143,6 +176,22 @@ def find_slice(request: LaunchRequest) -> Slice | None:
         return next((item for item in items if item["name"].endswith(f"/{request.name}")), {})
 
     return _parse_slice(*map(named_item, list_commands(request)))
+
+
+def free_addresses(request: LaunchRequest) -> int | None:
+    """Returns how many more external IP addresses the project may use in the request's region.
+
+    The result is None if this account may not read the quota.
+    """
+    flags = [f"--project={request.project}", "--format=json", "--quiet"]
+    try:
+        region = json.loads(
+            run(["gcloud", "compute", "regions", "describe", request.region, *flags])
+        )
+    except GcloudError:
+        return None
+    quotas = (each for each in region.get("quotas", []) if each["metric"] == "IN_USE_ADDRESSES")
+    return next((int(quota["limit"] - quota.get("usage", 0)) for quota in quotas), None)
 
 
 def _command(request: LaunchRequest, *words: str, **flags: str | bool | None) -> list[str]:

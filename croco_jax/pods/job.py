@@ -4,19 +4,22 @@ A job is one `launch/tpu.sh run`. An attempt is one start of its workers, and a 
 a new attempt. Each worker uploads `N.log` while it trains, and `N.exit` when it has exited.
 """
 
+import contextlib
 import enum
 import os
+import re
 from pathlib import Path
 from typing import IO, Annotated, Any, Literal, NamedTuple
 
 import pydantic
 
 from croco_jax.config import Settings
-from croco_jax.errors import InputError, StoppedError
+from croco_jax.errors import DamagedFileError, InputError, StoppedError
 from croco_jax.utils import files, host, locks
 
 FORMAT = 1
 SIGTERM_EXIT_CODE = StoppedError.exit_code
+BAD_INPUT_EXIT_CODE = 2
 SILENT_POLLS = 10  # A worker that uploads nothing for this many polls is taken to be gone.
 _GRACE_POLLS = 3  # A preemption can break the trainers before the API reports it.
 
@@ -28,6 +31,11 @@ class SliceId(Settings):
 
     name: Annotated[str, pydantic.Field(pattern=r"^[a-z]([a-z0-9-]{0,61}[a-z0-9])?$")]
     zone: Annotated[str, pydantic.Field(pattern=r"^[a-z]+-[a-z]+\d+-[a-z0-9-]+$")]
+
+    @property
+    def region(self) -> str:
+        """The zone's region, such as "us-west4"."""
+        return "-".join(self.zone.split("-")[:2])
 
 
 class LaunchRequest(SliceId):
@@ -62,6 +70,7 @@ class Job(pydantic.BaseModel):
         request: The user's flags.
         workdir: The run's folder, in a bucket.
         token: The random label of the slices that this job creates. No other slice is deleted.
+        checksums: Those of the files that are sent to each slice, by their names.
         creates: Whether the job creates its slices. It is False on a TPU that existed before.
         requested: Whether a slice has been requested. If it is then missing, somebody deleted it.
         replacing: Whether the slice is to be deleted, and another one created.
@@ -70,6 +79,7 @@ class Job(pydantic.BaseModel):
         hosts: The number of workers.
         restarts: The number of attempts after the first.
         setbacks: The number of restarts since the run last saved a new checkpoint.
+        crashes: How many of those followed a trainer's failure.
         step: The step of that checkpoint.
         outcome: How the run ended, or None while it goes on.
         message: The explanation of the outcome, for the user.
@@ -80,6 +90,7 @@ class Job(pydantic.BaseModel):
     request: LaunchRequest
     workdir: str
     token: str
+    checksums: dict[str, str] = {}
     creates: bool = True
     requested: bool = False
     replacing: bool = False
@@ -88,6 +99,7 @@ class Job(pydantic.BaseModel):
     hosts: int = 0
     restarts: int = 0
     setbacks: int = 0
+    crashes: int = 0
     step: int = 0
     outcome: Outcome | None = None
     message: str = ""
@@ -128,13 +140,30 @@ class JobFolder:
             raise InputError(
                 f"no run named {self.slice_id.name} in {self.slice_id.zone} was launched from here"
             )
-        stored = files.read_json(self._job)
+        remedy = (
+            "if its slice is still up, delete that with `gcloud compute tpus queued-resources "
+            f"delete {self.slice_id.name} --zone={self.slice_id.zone} --force`. Then delete this "
+            "file, and `run` again to continue from the last checkpoint"
+        )
+        stored = files.read_record(self._job, remedy)
         files.check_format(self._job, stored, FORMAT)
-        return Job.model_validate(stored)
+        try:
+            return Job.model_validate(stored)
+        except pydantic.ValidationError as error:
+            raise DamagedFileError(
+                f"{self._job}: is damaged (it holds no job); {remedy}"
+            ) from error
 
     def write(self, job: Job) -> None:
         """Stores `job` atomically."""
-        files.write_json(self._job, {"format": FORMAT, **job.model_dump()})
+        files.write_record(self._job, {"format": FORMAT, **job.model_dump()})
+
+    def damaged_file(self, job: Job) -> Path | None:
+        """Returns a file for the slice that is missing, or has changed since `job` was launched."""
+        for name, checksum in job.checksums.items():
+            if not (file := self.path / name).exists() or files.checksum(file) != checksum:
+                return file
+        return None
 
     def all_jobs(self) -> list[Job]:
         """Returns the jobs of every name and zone that were launched from this machine."""
@@ -202,13 +231,17 @@ class AttemptMonitor:
         self._polls_since_exit = 0
 
     def _read_report(self, worker: int) -> WorkerExit | int:
-        """Returns the worker's exit or, until then, the time of its last upload."""
-        try:
-            code, time = (reports_folder(self._job) / f"{worker}.exit").read_text().split()
-            return WorkerExit(float(time), worker, int(code))
-        except FileNotFoundError:
-            log: Any = reports_folder(self._job) / f"{worker}.log"
-            return log.stat().mtime if log.exists() else 0
+        """Returns the worker's exit or, until then, the time of its last upload.
+
+        A worker whose report is damaged counts as silent, which leads to a new attempt.
+        """
+        with contextlib.suppress(FileNotFoundError):
+            report = (reports_folder(self._job) / f"{worker}.exit").read_bytes()
+            # Workers of release 0.4.0 do not repeat the code.
+            if match := re.fullmatch(rb"(\d+) (\d+\.\d+)( \1)?\n", report):
+                return WorkerExit(float(match[2]), worker, int(match[1]))
+        log: Any = reports_folder(self._job) / f"{worker}.log"
+        return log.stat().mtime if log.exists() else 0
 
     def poll(self) -> AttemptStatus:
         """Reads the reports of the workers that have not exited, and returns the status."""

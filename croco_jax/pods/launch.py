@@ -11,13 +11,14 @@ import subprocess
 import sys
 import time
 from collections.abc import Collection
+from pathlib import Path
 from typing import IO, Any, NamedTuple, Self
 
 import jax
 import numpy as np
 
 from croco_jax import config, tasks
-from croco_jax.data import pipeline
+from croco_jax.data import pipeline, splits
 from croco_jax.errors import InputError, RunError
 from croco_jax.pods import bundle, gcloud
 from croco_jax.pods.job import Job, JobFolder, LaunchRequest
@@ -32,7 +33,7 @@ from croco_jax.training.plan import (
 )
 from croco_jax.training.settings import TrainSettings
 from croco_jax.utils import buckets, files, output_folder
-from croco_jax.weights import checkpoints, model_files
+from croco_jax.weights import checkpoints, downloads, model_files
 
 _log = logging.getLogger(__name__)
 
@@ -46,6 +47,23 @@ def _dataset_paths(settings: TrainSettings) -> list[tuple[str, str]]:
     return [
         (key, path) for key, paths in values.items() for path, _ in pipeline.split_paths(paths, key)
     ]
+
+
+def _require_in_bucket(settings: TrainSettings, key: str, path: str) -> None:
+    """Refuses a dataset, or a list of its frames, that only this machine can read."""
+    reason = "must be on gs://, since a slice's disks start empty and go with it"
+    if not buckets.is_bucket_path(path):
+        task = settings.task["name"]
+        if task == "completion":
+            remedy = f"copy it with `gcloud storage rsync --recursive {path} gs://BUCKET/pairs`"
+        else:
+            hints = settings.data.task_paths.get("hints") or "HINTS"
+            options = f" --hints={hints}" if task == "depth_hints" else ""
+            remedy = f"pack it with `croco-jax pack {path}{options} --out=gs://BUCKET/DATASET`"
+        raise InputError(f"{key}={path}: {reason}; {remedy}")
+    _, at, split = path.rpartition("@")
+    if at and split.lower().endswith(splits.LISTS) and not buckets.is_bucket_path(split):
+        raise InputError(f"{key}={path}: the list {split} {reason}; copy it to the bucket")
 
 
 def _check_config(settings: TrainSettings, workdir: str | None, accelerator: Accelerator) -> str:
@@ -62,13 +80,10 @@ def _check_config(settings: TrainSettings, workdir: str | None, accelerator: Acc
         )
     checkpoints.check_folder(workdir)
     for key, path in _dataset_paths(settings):
-        if not buckets.is_bucket_path(path):
-            raise InputError(
-                f"{key}={path}: must be on gs://, since a slice's disks start empty and go with "
-                f"it; copy it with `gcloud storage rsync --recursive {path} gs://BUCKET/pairs`"
-            )
+        _require_in_bucket(settings, key, path)
     init_from = settings.init_from
-    reachable = buckets.is_bucket_path(init_from) or init_from.startswith("hf:")
+    on_hub = downloads.hub_repository(init_from) and not Path(init_from).exists()
+    reachable = buckets.is_bucket_path(init_from) or on_hub
     if init_from and (model_files.needs_torch(init_from) or not reachable):
         raise InputError(
             f"init_from={init_from}: workers can read a run or a .safetensors file on gs://, or "
@@ -92,7 +107,11 @@ def _check_data(settings: TrainSettings, workdir: str) -> tuple[run.RunSetup, in
     """Opens everything that the trainer will, and returns it with the run's last saved step."""
     setup = run.RunSetup(settings, files.any_path(workdir), tasks.Compute())
     with output_folder.held(setup.workdir, run.MARKER, run.OUTPUTS):
+        if setup.latest()["step"] >= setup.total_steps:
+            setup.recover()  # If it is intact, no trainer will start and look at it.
         step = setup.stored()["step"]
+    if setup.resumes and not step:  # Its only checkpoint is damaged, so `init_from` is not read.
+        return setup, step
     for mixture in filter(None, (setup.data, setup.validation)):
         for dataset in mixture.datasets:
             setup.task.training_example(dataset[0], np.random.default_rng(0))
@@ -177,7 +196,7 @@ def dry_run(pending: PendingJob, ignored: Collection[str]) -> dict[str, Any]:
     _log.info(
         f"Each worker would run: LIBTPU_INIT_ARGS={shlex.quote(bundle.libtpu_flags(job))} "
         f"croco-jax train {shlex.join(job.request.train_flags)}\n"
-        "A dry run does not open the datasets or the run's folder."
+        "A dry run does not open the datasets or the run's folder, and reads no quota."
     )
     return {"name": job.request.name, "state": "dry run", "plan": plan}
 
@@ -200,6 +219,17 @@ def _use_existing(job: Job) -> None:
         raise InputError(f"{label}: exists, and is {tpu.state}; delete it, or choose a new --name")
     job.creates = False
     _log.info(f"{label} exists. It is used as it is, and will not be deleted.")
+
+
+def _check_addresses(request: LaunchRequest) -> None:
+    """Refuses a slice that has more hosts than the project has external IP addresses left."""
+    hosts, free = Accelerator.named(request.accelerator).hosts, gcloud.free_addresses(request)
+    if free is not None and free < hosts:
+        raise InputError(
+            f"--accelerator={request.accelerator}: needs {hosts} external IP addresses, and the "
+            f"quota IN_USE_ADDRESSES has {max(free, 0)} left in {request.region}. Ask Google to "
+            "raise it, use --internal_ips, or pass --ignore=quota"
+        )
 
 
 def _refuse_shared_workdir(job: Job, folder: JobFolder) -> None:
@@ -235,6 +265,8 @@ def launch(pending: PendingJob, folder: JobFolder, ignored: Collection[str]) -> 
     _refuse_shared_workdir(job, folder)
     gcloud.check_ssh()
     _use_existing(job)
+    if job.creates and not job.request.internal_ips and "quota" not in ignored:
+        _check_addresses(job.request)
     _check_memory(TrainSettings.of(setup.config), pending.simulator, setup.data.size, ignored)
 
     lock = folder.lock()

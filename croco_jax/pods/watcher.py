@@ -5,13 +5,15 @@ import logging
 import time
 
 from croco_jax.pods import gcloud
-from croco_jax.pods.gcloud import GcloudError, Health, Slice
+from croco_jax.pods.gcloud import Failure, GcloudError, Health, Slice
 from croco_jax.pods.job import (
+    BAD_INPUT_EXIT_CODE,
     SIGTERM_EXIT_CODE,
     AttemptMonitor,
     AttemptStatus,
     JobFolder,
     Outcome,
+    WorkerExit,
     read_log,
     reports_folder,
 )
@@ -21,6 +23,9 @@ from croco_jax.weights import checkpoints
 _log = logging.getLogger(__name__)
 
 MAX_RESTARTS = 10  # In a row, without a new checkpoint.
+MAX_CRASHES = (
+    3  # Likewise. It is lower, since a bug or a divergence would recur at a slice's price.
+)
 MAX_FAILED_CALLS = 10  # In a row, to start the workers or to create a slice again.
 _MAX_STOP_POLLS = 8  # The time that the workers get to save after `launch/tpu.sh stop`.
 _CRASH_LOG_LINES = 60
@@ -81,7 +86,9 @@ class Watcher:
     def _bring_up(self, tpu: Slice | None) -> None:
         """Requests a slice, and starts the workers once it is ready."""
         job = self.job
-        if tpu is None and job.creates and not job.requested:
+        if damaged := self._folder.damaged_file(job):
+            self._end("failed", f"{damaged}: is damaged. The same command writes it again.")
+        elif tpu is None and job.creates and not job.requested:
             self._report("event", f"Asking for a {job.request.accelerator} in {job.request.zone}")
             # If the first request fails, the user has made a mistake. A later one may fail only
             # because the quota of the lost slice has not been returned yet.
@@ -89,7 +96,12 @@ class Watcher:
             job.requested = self._call(gcloud.create_command(job), max_failures)
         elif tpu is None or tpu.health is Health.REMOVED:
             self._end_as_deleted()
-        elif tpu.health is Health.LOST:
+        # Once the job has had a slice, the quota suffices, and the lost slice may still hold it.
+        elif tpu.failure is Failure.REFUSED or (tpu.failure is Failure.QUOTA and not job.attempt):
+            self._end("failed", f"Google refused the request: {tpu.state}")
+        elif tpu.failure:
+            self._restart(tpu, f"Google could not provide the slice ({tpu.state})", replace=True)
+        elif tpu.health is Health.LOST and not tpu.suspending:
             self._restart(tpu, f"The slice is lost ({tpu.state})", replace=True)
         elif tpu.health is Health.READY:
             self._start_workers(tpu)
@@ -123,24 +135,43 @@ class Watcher:
         elif status is AttemptStatus.SILENT:
             self._restart(tpu, "A worker has gone silent", replace=True)
         elif status is AttemptStatus.CRASHED and tpu.health is Health.READY:
-            self._end_as_crashed()
+            self._retry_after_crash(tpu)
         elif status is not AttemptStatus.RUNNING:
             self._restart(tpu, "The run was interrupted", replace=tpu.health is not Health.READY)
+
+    def _note_progress(self) -> None:
+        """Forgets the job's setbacks if its run has saved a new checkpoint."""
+        job = self.job
+        step = max(checkpoints.saved_steps(files.any_path(job.workdir)), default=0)
+        if step > job.step:
+            job.setbacks = job.crashes = 0
+        job.step = step  # It falls when the trainer has set a damaged checkpoint aside.
+
+    def _retry_after_crash(self, tpu: Slice) -> None:
+        """Restarts the workers, unless their input is at fault or they keep failing."""
+        self._note_progress()
+        cause = self._cause_of_crash()
+        if cause.code == BAD_INPUT_EXIT_CODE or self.job.crashes + 1 >= MAX_CRASHES:
+            self._end_as_crashed()
+        else:
+            self._restart(tpu, self._describe_crash(cause), replace=False)
+            self.job.crashes += 1
 
     def _restart(self, tpu: Slice, reason: str, replace: bool) -> None:
         """Prepares another attempt, on a new slice if `replace`, unless that is hopeless."""
         job = self.job
-        step = max(checkpoints.saved_steps(files.any_path(job.workdir)), default=0)
-        job.setbacks = 1 if step > job.step else job.setbacks + 1
-        job.step = step
+        self._note_progress()
+        job.setbacks += 1
         if tpu.health is Health.LOST and not job.creates:
             self._end("failed", f"{reason}. It was not created here, so it is not created again.")
+        elif job.setbacks > MAX_RESTARTS and tpu.failure:
+            self._end("failed", f"{reason}. Try again later, or in another zone.")
         elif job.setbacks > MAX_RESTARTS:
             self._end("failed", f"{reason}, after {MAX_RESTARTS} restarts with no new checkpoint.")
         else:
             job.phase, job.replacing = "waiting", replace and job.creates
             job.restarts += 1
-            self._report("event", f"{reason}; the run will resume at step {step:,}")
+            self._report("event", f"{reason}; trying again, with step {job.step:,} saved")
 
     def _stop(self, health: Health) -> None:
         """Gives the workers a few polls to save, and then ends the job whether or not they have."""
@@ -160,12 +191,21 @@ class Watcher:
             self._end("failed", "The workers did not answer, and may still be training.")
         self._end("stopped", "Stopped on request.")
 
+    def _cause_of_crash(self) -> WorkerExit:
+        """Returns the first exit for bad input or, if there is none, the first exit."""
+        exits = self._monitor.exits
+        return next((each for each in exits if each.code == BAD_INPUT_EXIT_CODE), exits[0])
+
+    def _describe_crash(self, cause: WorkerExit) -> str:
+        last_line = read_log(self.job, cause.worker).rpartition("\n")[2]
+        return f"Worker {cause.worker} failed with exit code {cause.code}: {last_line}"
+
     def _end_as_crashed(self) -> None:
-        _, worker, code = self._monitor.exits[0]
-        lines = read_log(self.job, worker).split("\n")[-_CRASH_LOG_LINES:]
-        self.job.failed_worker = worker
-        _log.info("\n".join([f"The end of worker {worker}'s log:", *lines]))
-        self._end("failed", f"Worker {worker} failed with exit code {code}: {lines[-1]}")
+        cause = self._cause_of_crash()
+        lines = read_log(self.job, cause.worker).split("\n")[-_CRASH_LOG_LINES:]
+        self.job.failed_worker = cause.worker
+        _log.info("\n".join([f"The end of worker {cause.worker}'s log:", *lines]))
+        self._end("failed", self._describe_crash(cause))
 
     def _end_as_deleted(self) -> None:
         self._end(

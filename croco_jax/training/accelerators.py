@@ -84,7 +84,10 @@ class Accelerator(NamedTuple):
         match = re.fullmatch(r"(\w+)-([1-9]\d*)", name.lower().replace("v5e-", "v5litepod-"))
         if not match or match[1] not in CHIPS:
             kinds = ", ".join(f"{kind}-N" for kind in CHIPS)
-            raise InputError(f"--accelerator={name}: must be one of {kinds}")
+            raise InputError(
+                f"--accelerator={name}: must be one of {kinds}. docs/pods.md says how to train on "
+                "other hardware"
+            )
         chip, size = CHIPS[match[1]], int(match[2])
         if chip.runtime and chip.cores == 1 and size not in _FLAT_SLICES:
             raise InputError(f"--accelerator={name}: its sizes are {_FLAT_SLICES}")

@@ -9,8 +9,15 @@ from croco_jax.pods import gcloud, watcher
 from croco_jax.pods import launch as launch_module
 from croco_jax.pods.job import JobFolder, SliceId
 from tests.helpers import SMALL, flags
+from tests.rigs import write_rig
 
 SLICE = SliceId(name="pod", zone="us-west4-a")
+
+
+def largest_file(checkpoint):
+    """Returns the file with most of the weights of a checkpoint in the bucket."""
+    found = [*checkpoint.glob("variables/d/*"), *checkpoint.glob("variables/*/d/*")]
+    return max(found, key=lambda file: file.stat().length)
 
 
 class Cloud:
@@ -18,8 +25,16 @@ class Cloud:
 
     def __init__(self):
         self.resource, self.node, self.verbs, self.failing = {}, {}, [], set()
+        self.addresses = {"limit": 8.0, "usage": 1.0}
 
     def run(self, command, folder=None, seconds=None):
+        if command[2:5] == ["regions", "describe", "us-west4"]:
+            if not self.addresses:
+                raise gcloud.GcloudError("Required 'compute.regions.get' permission")
+            quotas = [{"metric": "CPUS", "limit": 0.0, "usage": 0.0}]
+            return json.dumps(
+                {"quotas": [*quotas, {"metric": "IN_USE_ADDRESSES"} | self.addresses]}
+            )
         kind, verb = command[3:5]
         if verb in self.failing:
             raise gcloud.GcloudError(f"{verb} was refused")
@@ -63,17 +78,26 @@ def cloud(monkeypatch, tmp_path):
 
 
 @pytest.fixture
+def gs_footage(gs, tmp_path, cli):
+    """Returns stereo footage with its hints, packed in the bucket."""
+    write_rig(tmp_path / "rig")
+    cli("hints", tmp_path / "rig", f"--out={tmp_path / 'hints'}")
+    cli("pack", tmp_path / "rig", f"--hints={tmp_path / 'hints'}", f"--out={gs}-footage")
+    return f"{gs}-footage"
+
+
+@pytest.fixture
 def launch(cloud, gs, gs_pairs, capfd):
     """Returns the job's watcher or, if `refused`, the message."""
 
-    def run(*launcher_flags, changes=None, workdir=gs, refused=False):
+    def run(*launcher_flags, changes=None, workdir=gs, refused=False, config=None):
         words = ["run", "--name=pod", "--zone=us-west4-a", "--accelerator=v4-16", "--project=p"]
-        settings = SMALL | {"data.path": gs_pairs} | (changes or {})
+        settings = changes if config else SMALL | {"data.path": gs_pairs} | (changes or {})
         words += [
             "--detach",
             *launcher_flags,
             "--",
-            "--config=pretrain/tiny",
+            f"--config={config or 'pretrain/tiny'}",
             f"--workdir={workdir}",
         ]
         if not refused:

@@ -1,14 +1,19 @@
 """What the launcher refuses before it creates a slice, and what it sends to one."""
 
+import json
 import shutil
 import subprocess
 
 import pytest
 
+from croco_jax.cli import tpu
 from croco_jax.pods import bundle, gcloud
 from croco_jax.pods.job import JobFolder
-from tests.helpers import copy_folder
-from tests.pods.conftest import SLICE
+from croco_jax.utils import files
+from croco_jax.weights import checkpoints
+from tests import damage
+from tests.helpers import copy_folder, fetched
+from tests.pods.conftest import SLICE, largest_file
 
 
 @pytest.mark.parametrize(
@@ -42,6 +47,69 @@ def test_the_runs_folder_is_checked_on_the_laptop(launch, cloud, gs, finished_ru
     assert not launch(changes=same)  # It has finished.
 
 
+@pytest.mark.parametrize("kind", damage.KINDS)
+def test_a_run_whose_last_checkpoint_is_damaged_has_not_finished(
+    launch, gs, finished_run, gs_unseen, kind
+):
+    run = copy_folder(finished_run, gs)
+    *_, before, last = checkpoints.saved_steps(run)
+    damage.apply(kind, largest_file(checkpoints.step_folder(run, last)))
+    job = launch(changes={"data.validation_path": gs_unseen}).job
+    assert (job.step, job.ended) == (before, False)
+
+
+def test_a_slice_needs_an_external_address_for_each_host(launch, cloud):
+    cloud.addresses["usage"] = 7.0
+    shown = launch(refused=True)
+    assert "needs 2 external IP addresses, and the quota IN_USE_ADDRESSES has 1 left" in shown
+
+
+@pytest.mark.parametrize(
+    ("usage", "launcher_flags"),
+    [(6.0, []), (8.0, ["--internal_ips"]), (8.0, ["--ignore=quota"]), (None, [])],
+)
+def test_the_quota_of_addresses_blocks_nobody_else(launch, cloud, usage, launcher_flags):
+    cloud.addresses = usage and cloud.addresses | {"usage": usage}
+    assert launch(*launcher_flags).job.creates
+
+
+@pytest.mark.parametrize(
+    ("path", "shown"),
+    [
+        ("drive", "`croco-jax pack drive --hints=my-hints --out=gs://"),
+        ("gs://test-bucket/kitti@splits/train.txt", "the list splits/train.txt must be on gs://"),
+    ],
+)
+def test_local_footage_is_refused_with_the_remedy(launch, path, shown):
+    changes = {"data.path": path, "data.hints": "my-hints", "data.batch_size": 8}
+    assert shown in launch(config="depth_hints/own_rig", changes=changes, refused=True)
+
+
+@pytest.mark.long
+def test_depth_hints_may_start_from_imagenet_weights(launch, gs_footage):
+    fetched("timm/resnet18.tv_in1k")
+    changes = {"data.path": gs_footage, "data.batch_size": 8, "task.image_size": (64, 64)}
+    assert not launch(config="depth_hints/own_rig", changes=changes).job.ended
+
+
+@pytest.mark.parametrize("kind", damage.KINDS)
+def test_a_damaged_job_is_named_with_the_way_to_delete_its_slice(launch, capfd, kind):
+    launch()
+    damage.apply(kind, JobFolder(SLICE).path / "job.json")
+    with pytest.raises(SystemExit, match="2"):
+        tpu.main(["stop", "--name=pod", "--zone=us-west4-a"])
+    shown = capfd.readouterr().err
+    assert "job.json: is damaged" in shown
+    assert "queued-resources delete pod --zone=us-west4-a" in shown
+
+
+def test_status_skips_a_damaged_line_of_the_metrics(launch, gs, capfd):
+    launch()
+    (files.any_path(gs) / "metrics.jsonl").write_bytes(b'{"step": 2}\n{"st\xe5p": 4}\n{"step": ')
+    tpu.main(["status", "--name=pod", "--zone=us-west4-a"])
+    assert json.loads(capfd.readouterr().out.splitlines()[-1])["step"] == 2
+
+
 def test_another_launchers_slice_and_a_tpu_of_another_size_are_refused(launch, cloud):
     cloud.queue("theirs")
     assert "launched from elsewhere" in launch(refused=True)
@@ -72,6 +140,13 @@ def test_each_generation_gets_its_runtime(launch, accelerator, runtime):
     command = gcloud.create_command(launch(f"--accelerator={accelerator}", "--reserved").job)
     assert {f"--runtime-version={runtime}", "--reserved"} < set(command)
     assert "--spot" not in command
+
+
+@pytest.mark.parametrize("accelerator", ["v4-16", "v5litepod-8", "v5p-16", "v6e-8"])
+def test_only_v5e_gets_the_fusion_of_collectives(launch, accelerator):
+    given = bundle.libtpu_flags(launch(f"--accelerator={accelerator}").job).split()
+    fusion = [flag for flag in given if "async_collective_fusion" in flag and "=true" in flag]
+    assert len(fusion) == (3 if accelerator == "v5litepod-8" else 0)
 
 
 def test_two_jobs_cannot_share_a_folder(launch, capfd):

@@ -16,8 +16,17 @@ from croco_jax import config
 from croco_jax.training.run import ENVIRONMENT_FILE, git_commit
 from croco_jax.utils import files
 from croco_jax.weights import checkpoints
-from tests import hosts
-from tests.helpers import SMALL, assert_trees_equal, flags, losses, wait_until, write_program
+from tests import damage, hosts
+from tests.helpers import (
+    SMALL,
+    assert_trees_equal,
+    flags,
+    losses,
+    read_metrics,
+    wait_until,
+    write_program,
+)
+from tests.pods.conftest import largest_file
 
 CHECKOUT = Path(__file__).parents[2]
 AWKWARD = """a "b" 'c' (d) $HOME $(touch x) `e` ; \\ ü"""
@@ -40,7 +49,10 @@ class Laptop:
             "XDG_STATE_HOME": str(folder / "state"),
             "JAX_PLATFORMS": "cpu",
             "UV_OVERRIDE": str(folder / "overrides.txt"),
+            # As the disk images of a real slice would not, workers share what is slow to make.
+            "PYTHONPYCACHEPREFIX": str(folder.parent / "bytecode"),
         }
+        self.environment.pop("PYTHONDONTWRITEBYTECODE", None)
 
     def start(self, verb, *words):
         arguments = [CHECKOUT / "launch/tpu.sh", verb, "--name=pod", "--zone=us-west4-a", *words]
@@ -88,8 +100,8 @@ def laptop(tmp_path):
     laptop.cloud("power-off")
 
 
-def run_flags(workdir, data, changes=None, config="pretrain/tiny", idle=600):
-    settings = SMALL | {"data.path": data} | (changes or {})
+def run_flags(workdir, data, changes=None, config="pretrain/tiny", idle=600, base=SMALL):
+    settings = base | {"data.path": data} | (changes or {})
     return [
         *("--accelerator=v4-16", "--spot", "--poll_seconds=2", f"--idle_seconds={idle}", "--"),
         *(f"--config={config}", f"--workdir={workdir}", *flags(settings)),
@@ -97,10 +109,7 @@ def run_flags(workdir, data, changes=None, config="pretrain/tiny", idle=600):
 
 
 @pytest.mark.long
-def test_a_preempted_run_ends_as_an_undisturbed_one_and_leaves_no_slice(laptop, gs, gs_pairs):
-    # As the disk images of a real slice would not, workers share what is slow to make.
-    laptop.environment.pop("PYTHONDONTWRITEBYTECODE", None)
-    laptop.environment["PYTHONPYCACHEPREFIX"] = str(laptop.folder / "bytecode")
+def test_a_preempted_run_with_a_damaged_checkpoint_ends_as_an_undisturbed_one(laptop, gs, gs_pairs):
     run = files.any_path(f"{gs}/{AWKWARD}")
     changes = {"steps": 150, "checkpoint_every": 30, "eval_every": 150, "log_every": 5, "fsdp": 2}
     words = run_flags(run, gs_pairs, changes | {"task.image_size": "(32, 32)"})
@@ -108,11 +117,12 @@ def test_a_preempted_run_ends_as_an_undisturbed_one_and_leaves_no_slice(laptop, 
     assert "so it fits" in laptop.err
 
     second = laptop.start("run", *words)
-    wait_until(lambda: checkpoints.saved_steps(run) or second.poll() is not None, every=0.2)
+    wait_until(lambda: checkpoints.saved_steps(run)[1:] or second.poll() is not None, every=0.2)
     assert second.poll() is None, second.stderr.read()
     laptop.cloud("preempt")
-    saved = checkpoints.saved_steps(run)[-1]
-    assert saved < 150
+    *_, saved, newest = checkpoints.saved_steps(run)
+    assert newest < 150
+    damage.apply("flipped", largest_file(checkpoints.step_folder(run, newest)))
     result = laptop.finish(second)
     assert "Reattaching" in laptop.err
     assert (result["state"], result["step"], result["restarts"]) == ("finished", 150, 1)
@@ -121,6 +131,7 @@ def test_a_preempted_run_ends_as_an_undisturbed_one_and_leaves_no_slice(laptop, 
 
     laptop("logs")
     assert "Installing" in laptop.out
+    assert "is set aside" in laptop.out
     assert f"Resuming at step {saved}: " in laptop.out
     assert "2 x cpu in 2 hosts" in laptop.out
     starts = files.read_json(run / ENVIRONMENT_FILE)["starts"]
@@ -130,6 +141,21 @@ def test_a_preempted_run_ends_as_an_undisturbed_one_and_leaves_no_slice(laptop, 
     hosts.finish(["train", *words[words.index("--") + 1 :]], hosts=2)
     assert_trees_equal(*(checkpoints.read_run(r).variables for r in (run, straight)))
     assert losses(run) == losses(straight)
+
+
+@pytest.mark.long
+def test_depth_hints_trains_from_the_bucket(laptop, gs, gs_footage, cli):
+    small = {"task.image_size": (64, 64), "model.resnet.width": 4, "data.batch_size": 8}
+    small |= {"steps": 2, "log_every": 1}
+    result = laptop("run", *run_flags(gs, gs_footage, config="depth_hints/tiny", base=small))
+    assert (result["state"], result["step"], result["restarts"]) == ("finished", 2, 0)
+    assert not laptop.has_slice
+
+    local = laptop.folder / "local"
+    folders = {"data.path": laptop.folder / "rig", "data.hints": laptop.folder / "hints"}
+    cli("train", "--config=depth_hints/tiny", f"--workdir={local}", *flags(small | folders))
+    on_pod, expected = (read_metrics(run)[0]["loss"] for run in (files.any_path(gs), local))
+    assert on_pod == pytest.approx(expected, rel=1e-4)
 
 
 @pytest.mark.long

@@ -4,6 +4,7 @@ import pytest
 
 from croco_jax.pods import gcloud, job, watcher
 from croco_jax.pods.job import JobFolder
+from tests import damage
 from tests.pods.conftest import SLICE
 
 
@@ -35,11 +36,95 @@ def exits(watching, *codes):
         (job.reports_folder(watching.job) / f"{worker}.exit").write_text(f"{code} {time}.5\n")
 
 
-def test_a_crash_shows_the_first_workers_log_and_is_not_tried_again(training, cloud, caplog):
-    exits(training, 1, 134)
+def test_bad_input_shows_the_workers_log_and_is_not_tried_again(training, cloud, caplog):
+    exits(training, 2, 134)
     advance(training, 5)
     assert (training.job.outcome, training.job.ended, cloud.verbs) == ("failed", True, ["delete"])
     assert "The end of worker 1's log:\n50%\nlast of 1" in caplog.text
+
+
+def test_another_failure_is_tried_again_while_the_run_makes_progress(training, cloud, monkeypatch):
+    for saved in (0, 10, 20, 30, *[30] * (watcher.MAX_CRASHES - 1)):
+        assert not training.job.outcome
+        monkeypatch.setattr(watcher.checkpoints, "saved_steps", lambda _, saved=saved: [saved])
+        exits(training, 1, 134)
+        advance(training, 4)
+    assert cloud.verbs == ["scp", "ssh"] * (watcher.MAX_CRASHES + 2) + ["delete"]
+    assert training.job.message == "Worker 1 failed with exit code 1: last of 1"
+
+
+ADDRESSES = 8, "You have reached IN_USE_ADDRESSES limit. [EID: 0x1]"
+
+
+def fail(watching, cloud, code, message):
+    """Fails the request as Google does, which gives its reason only after suspending it."""
+    cloud.become("SUSPENDING", None, stateInitiator="SERVICE")
+    advance(watching, 2)
+    cloud.become("FAILED", None, failedData={"error": {"code": code, "message": message}})
+    advance(watching, 3)
+
+
+@pytest.mark.parametrize(
+    ("code", "message"),
+    [
+        ADDRESSES,
+        (8, "Quota 'TPUV5sPreemptibleLitepodPerProjectPerRegionForTPUAPI' exhausted."),
+        (7, "User does not have permission to submit requests for accelerator type v4-16"),
+        (3, "Cloud TPU received a bad request. The subnetwork does not exist"),
+    ],
+)
+def test_a_refused_request_ends_the_job_with_googles_reason(launch, cloud, code, message):
+    watching = launch()
+    advance(watching)
+    fail(watching, cloud, code, message)
+    assert (watching.job.outcome, watching.job.ended) == ("failed", True)
+    assert message in watching.job.message
+    assert cloud.verbs == ["create", "delete"]
+
+
+@pytest.mark.parametrize(
+    ("code", "message"),
+    [
+        (8, 'There is no more capacity in the zone "us-west4-a"; you can try in another zone'),
+        (3, "Cloud TPU received a bad request. update is not supported while in state PREEMPTED"),
+        (13, "an internal error has occurred"),
+    ],
+)
+def test_a_request_that_google_could_not_meet_is_repeated(launch, cloud, code, message):
+    watching = launch()
+    advance(watching)
+    for _ in range(watcher.MAX_RESTARTS + 1):
+        fail(watching, cloud, code, message)
+    assert cloud.verbs == ["create", "delete"] * (watcher.MAX_RESTARTS + 1)
+    assert message in watching.job.message
+    assert "checkpoint" not in watching.job.message
+
+
+def test_quota_that_a_preempted_slice_still_holds_does_not_end_the_job(training, cloud):
+    cloud.become("SUSPENDED", None, stateInitiator="SERVICE")
+    advance(training, 3)
+    fail(training, cloud, *ADDRESSES)
+    assert (training.job.outcome, cloud.verbs) == (None, ["delete", "create"] * 2)
+
+
+@pytest.mark.parametrize("report", [b"", b"1 17", b"0 17.5 1\n", b"\xb1 17.5 1\n"])
+def test_a_damaged_exit_report_brings_a_restart(training, cloud, report):
+    for worker in (0, 1):
+        (job.reports_folder(training.job) / f"{worker}.exit").write_bytes(report)
+    advance(training, job.SILENT_POLLS + 3)
+    assert (training.job.outcome, cloud.verbs) == (None, ["delete", "create"])
+
+
+@pytest.mark.parametrize("kind", damage.KINDS)
+@pytest.mark.parametrize("name", [JobFolder.BUNDLE, JobFolder.GUARD])
+def test_a_damaged_file_is_never_sent_to_a_slice(launch, cloud, name, kind):
+    watching = launch()
+    damage.apply(kind, JobFolder(SLICE).path / name)
+    advance(watching, 2)
+    assert (watching.job.ended, cloud.verbs) == (True, [])
+    assert f"{name}: is damaged" in watching.job.message
+    advance(launch())
+    assert cloud.verbs == ["create"]
 
 
 @pytest.mark.parametrize(
@@ -81,7 +166,7 @@ def test_a_strangers_slice_of_the_same_name_is_not_deleted(training, cloud):
 
 
 @pytest.mark.parametrize(
-    ("codes", "state"), [([0, 0], "READY"), ([1, 1], "READY"), ([], "PREEMPTED")]
+    ("codes", "state"), [([0, 0], "READY"), ([2, 2], "READY"), ([], "PREEMPTED")]
 )
 def test_an_existing_tpu_is_used_and_never_deleted(launch, cloud, codes, state):
     cloud.become(None, "READY")
