@@ -14,6 +14,8 @@ from croco_jax.errors import InputError
 
 _log = logging.getLogger(__name__)
 
+_MAX_STEPS = 100_000
+
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     """Adds the flags of `croco-jax benchmark` to `parser`."""
@@ -30,8 +32,8 @@ def run(flags: argparse.Namespace) -> dict[str, Any]:
     from croco_jax.training.settings import TrainSettings
     from croco_jax.utils import files
 
-    if flags.steps < 1:
-        raise InputError(f"--steps={flags.steps}: must be positive")
+    if not 0 < flags.steps <= _MAX_STEPS:
+        raise InputError(f"--steps={flags.steps}: must be positive, and at most {_MAX_STEPS:,}")
     settings = warm_start.with_inherited_sizes(TrainSettings.resolve(flags.config, flags.overrides))
     trace = None if flags.trace is None else str(files.local_path(flags.trace))
     result = benchmark.benchmark(settings, flags.steps, flags.with_input, trace)

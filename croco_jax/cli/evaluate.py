@@ -35,7 +35,7 @@ def run(flags: argparse.Namespace) -> dict[str, Any]:
     """Scores the model, and returns its metrics."""
     from croco_jax.data.pipeline import Mixture
     from croco_jax.inference.model import open_model
-    from croco_jax.training import devices, evaluation, sharding
+    from croco_jax.training import devices, evaluation, memory, sharding
     from croco_jax.training.evaluation import Evaluator, predictor
 
     if flags.batch_size < 1:
@@ -50,8 +50,9 @@ def run(flags: argparse.Namespace) -> dict[str, Any]:
         raise InputError(f"{flags.model}: is an encoder alone, which has no task to be scored on")
     data = Mixture.open(flags.data, lambda path: task.open(path, flags.split, "test"), "--data")
     mesh, batch_size = sharding.make_mesh(), flags.batch_size
-    variables = sharding.place(saved.variables, sharding.replicated(mesh))
-    score = functools.partial(Evaluator(task, mesh, min(batch_size, data.size)), variables)
-    predict = predictor(task, variables, mesh, batch_size)
-    result = task.evaluate(data.datasets, score, predict)
+    with memory.explained("Lower --batch_size, or use --dtype=bfloat16"):
+        variables = sharding.place(saved.variables, sharding.replicated(mesh))
+        score = functools.partial(Evaluator(task, mesh, min(batch_size, data.size)), variables)
+        predict = predictor(task, variables, mesh, batch_size)
+        result = task.evaluate(data.datasets, score, predict)
     return result | evaluation.describe_split(saved, data.datasets) | {"step": saved.step}

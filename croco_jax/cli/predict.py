@@ -16,6 +16,8 @@ from croco_jax.errors import InputError
 
 _log = logging.getLogger(__name__)
 
+_ON_THE_CPU = "With JAX_PLATFORMS=cpu, the model uses the host's memory"
+
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     """Adds the flags of `croco-jax predict` to `parser`."""
@@ -42,7 +44,7 @@ def run(flags: argparse.Namespace) -> dict[str, Any]:
     """Writes the model's results for the images, and returns the files."""
     from croco_jax.inference import model, results
     from croco_jax.inference.model import open_model
-    from croco_jax.training import devices
+    from croco_jax.training import devices, memory
     from croco_jax.utils import files
 
     if (flags.seed or 0) < 0:
@@ -52,7 +54,8 @@ def run(flags: argparse.Namespace) -> dict[str, Any]:
     views, _ = model.read_views(*paths)
     compute = devices.configure("float32")
     opened = open_model(flags.model, model_settings(flags), compute, flags.overrides)
-    loaded = model.Model(opened, compute)
+    with memory.explained(_ON_THE_CPU):
+        loaded = model.Model(opened, compute)
     given = {
         name: value
         for name in ("intrinsics", "seed")
@@ -61,7 +64,8 @@ def run(flags: argparse.Namespace) -> dict[str, Any]:
     options = {name: value for name, value in given.items() if name in loaded.options}
     if "intrinsics" in loaded.options:
         options["intrinsics"] = loaded.intrinsics_of(paths[0], flags.intrinsics)
-    outputs = loaded.predict(*views, **options)
+    with memory.explained(f"Shrink the images. {_ON_THE_CPU}"):
+        outputs = loaded.predict(*views, **options)
     assert loaded.task is not None
     for name in given.keys() - set(loaded.options):
         _log.info(f"--{name} is not used by {loaded.config['task']['name']}")

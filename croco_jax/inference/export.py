@@ -1,17 +1,21 @@
 """The export of a model for PyTorch, with the names of the official code or of timm."""
 
 import logging
+import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from croco_jax.errors import InputError
+from croco_jax.errors import DamagedFileError, InputError
 from croco_jax.inference.model import OpenedModel, open_model
 from croco_jax.models.compute import Compute
 from croco_jax.weights import croco, monodepth, name_tables, tensor_files
 from croco_jax.weights.checkpoints import EXPORT_FORMAT, EXPORT_KEY
 
 _log = logging.getLogger(__name__)
+
+# `EXPORT_KEY` in the header of a .safetensors file, and after its length in a pickle.
+_STORED_KEY = re.compile(rb'"croco_jax(_crc32)?":"|X\x09\0\0\0croco_jax')
 
 
 def export(
@@ -106,7 +110,12 @@ def _to_folder(opened: OpenedModel, model: str, out: Path) -> None:
 
 
 def _is_an_export(path: Path) -> bool:
+    """Tells whether `path` is an export, a damaged one, or empty."""
     try:
         return EXPORT_KEY in tensor_files.read(path).extras
+    except DamagedFileError:
+        with path.open("rb") as file:
+            start = file.read(2**20)
+        return not start or bool(_STORED_KEY.search(start))
     except InputError:
         return False

@@ -52,10 +52,10 @@ class DecoderSettings(StackSettings):
 class Architecture(Settings):
     """The validated `model` section of a ViT. `docs/config.md` describes each key."""
 
-    patch_size: pydantic.PositiveInt
+    patch_size: Side
     positions: Literal["cosine", "rope"]
     rope_base: pydantic.PositiveFloat
-    mlp_ratio: pydantic.PositiveFloat
+    mlp_ratio: Annotated[float, pydantic.Field(gt=0, le=64)]
     encoder: EncoderSettings
     decoder: DecoderSettings | None
     head: HeadSettings | None = None
@@ -63,12 +63,14 @@ class Architecture(Settings):
     drop_path: Annotated[float, pydantic.Field(ge=0, lt=1)] = 0.0
 
     @pydantic.model_validator(mode="after")
-    def _positions_fit(self) -> Self:
+    def _widths_fit(self) -> Self:
         for name, stack in (("encoder", self.encoder), ("decoder", self.decoder)):
             if stack and self.positions == "rope" and stack.width // stack.heads % 4:
                 raise ValueError(f"RoPE needs {name}.width / {name}.heads to be a multiple of 4")
             if stack and stack.width % 4:
                 raise ValueError(f"{name}.width must be a multiple of 4")
+            if stack and stack.width * self.mlp_ratio < 1:
+                raise ValueError(f"mlp_ratio={self.mlp_ratio} leaves the {name}'s MLP no channel")
         return self
 
     def unused_settings(self) -> dict[str, str]:

@@ -13,9 +13,8 @@ import numpy as np
 
 from croco_jax import tasks
 from croco_jax.data import pipeline
-from croco_jax.errors import InputError
 from croco_jax.tasks.task import Batch
-from croco_jax.training import costs, devices, logs, sharding
+from croco_jax.training import costs, devices, logs, memory, sharding
 from croco_jax.training.loop import StepBuilder
 from croco_jax.training.settings import TrainSettings
 from croco_jax.utils import host
@@ -32,13 +31,16 @@ def benchmark(settings: TrainSettings, steps: int, with_input: bool, trace: str 
         with_input: Whether to read `data.path` as training does.
         trace: A folder for a profile of three more steps, or None.
     """
-    with contextlib.closing(Bench(settings, with_input)) as bench:
+    with (
+        memory.explained(memory.TRAINING_REMEDY),
+        contextlib.closing(Bench(settings, with_input)) as bench,
+    ):
         # With input, the warm-up uses up the batches that were loaded during the first step.
         # Records come a block at a time, so only whole blocks show the wait for them.
         block = settings.data.block_size if with_input else 1
         bench.seconds(math.ceil((8 if with_input else 2) / block) * block)
         seconds = bench.seconds(math.ceil(steps / block) * block)
-        memory = devices.peak_memory()
+        peak_memory = devices.peak_memory()
         if trace:
             logs.start_trace(trace)
             try:
@@ -57,7 +59,7 @@ def benchmark(settings: TrainSettings, steps: int, with_input: bool, trace: str 
         "share_of_ceiling": flops / ceiling,
         "step_seconds": {"median": median, "p10": low, "p90": high},
         "compile_seconds": bench.compile_seconds,
-        "peak_memory_bytes": memory,
+        "peak_memory_bytes": peak_memory,
         "batch_size": settings.data.batch_size,
         "dtype": str(bench.compute.dtype),
         "devices": devices.describe(),
@@ -96,6 +98,7 @@ class Bench:
         self.builder = builder = StepBuilder(
             settings, task, sharding.make_mesh(settings.fsdp), _STEPS
         )
+        builder.require_inputs_fit()
         if with_input:
             data = pipeline.Mixture.open(
                 settings.data.path, settings.data.opener(task), "data.path"
@@ -106,13 +109,6 @@ class Bench:
         start = time.perf_counter()
         self._step = builder.compile_step()
         self.compile_seconds = time.perf_counter() - start
-        needed = sum(costs.memory(self._step).values()) * len(builder.mesh.local_devices)
-        # Otherwise the system would kill the process without a message.
-        if jax.default_backend() == "cpu" and needed > host.memory():
-            raise InputError(
-                f"data.batch_size={settings.data.batch_size}: needs {needed / 1e9:.0f} GB, and "
-                f"this machine has {host.memory() / 1e9:.0f} GB; try --config.data.batch_size=8"
-            )
         self._state = jax.block_until_ready(builder.new_state())
         host.release_memory()
 

@@ -10,6 +10,7 @@ import shutil
 import sys
 import tempfile
 import time
+import zlib
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
@@ -48,32 +49,24 @@ class Logs:
         self._mirror = _BucketMirror(run) if buckets.is_bucket_path(run) else None
         self._folder = self._mirror.folder if self._mirror else run
         self.profile_folder = self._folder / PROFILE
-        lines = (run / METRICS).read_bytes().splitlines() if (run / METRICS).exists() else []
-        kept = b"".join(line + b"\n" for line in lines if _is_up_to(line, step))
+        kept = _metrics_up_to(run, step)
         files.write_atomically(self._folder / METRICS, kept)
+        self._metrics_crc = zlib.crc32(kept)
         for sample in files.list_folder(run / SAMPLES) if (run / SAMPLES).is_dir() else ():
             if (number := re.fullmatch(r"step-(\d+)\.png", sample.name)) and int(number[1]) > step:
                 sample.unlink()
-        self._metrics = (self._folder / METRICS).open("a", encoding="utf-8")
-        self._start_events(step)
-
-    def _start_events(self, step: int) -> None:
-        self._image_bytes = 0
-        self._events = _summary_writer()(
-            str((self._folder / EVENTS).absolute()),
-            purge_step=step + 1,
-            filename_suffix=f".{step:08d}",
-        )
+        self._events = _EventsFile(self._folder / EVENTS, step)
 
     def scalars(self, step: int, values: dict[str, Any]) -> None:
         """Writes the named `values` of `step` to `metrics.jsonl` and to TensorBoard."""
-        print(json.dumps({"step": step, **values}), file=self._metrics, flush=True)
-        for name, value in values.items():
-            self._events.add_scalar(name, value, step)
-        self._events.flush()
-        if self._mirror and self._image_bytes > _EVENTS_FILE_BYTES:
+        line = json.dumps({"step": step, **values}).encode() + b"\n"
+        with _naming(self._folder / METRICS), (self._folder / METRICS).open("ab") as file:
+            file.write(line)
+        self._metrics_crc = zlib.crc32(line, self._metrics_crc)
+        self._events.scalars(step, values)
+        if self._mirror and self._events.image_bytes > _EVENTS_FILE_BYTES:
             self._events.close()  # Otherwise each upload would send all earlier images again.
-            self._start_events(step)
+            self._events = _EventsFile(self._folder / EVENTS, step)
         if self._mirror and self._mirror.due():
             self._mirror.start()
 
@@ -81,8 +74,17 @@ class Logs:
         """Writes the sample `image` of `step` to `samples/` and to TensorBoard."""
         encoded = images.encode_png(image)
         files.write_atomically(sample_path(self._folder, step), encoded)
-        self._events.add_image("samples", image, step, dataformats="HWC")
-        self._image_bytes += len(encoded)
+        self._events.image(step, encoded, image.shape)
+
+    def checksums(self, step: int, finished: bool) -> dict[str, Any]:
+        """Returns what the checkpoint of `step` holds of the logs, for `warn_of_damage`.
+
+        That is a CRC of the metrics so far and, once the run has `finished`, the checksums of its
+        last sample image and of the events files in this writer's folder.
+        """
+        paths = [sample_path(self._folder, step), *(self._folder / EVENTS).glob("events.*")]
+        whole = {str(p.relative_to(self._folder)): files.checksum(p) for p in paths if finished}
+        return {"metrics": self._metrics_crc, "files": whole}
 
     def flush(self) -> None:
         """Waits until everything that was logged is in the bucket, if the run is in one."""
@@ -92,32 +94,104 @@ class Logs:
 
     def close(self) -> None:
         """Closes the files, and finishes any upload."""
-        self._metrics.close()
         self._events.close()
         if self._mirror:
-            self.flush()
-            self._mirror.close()
+            with contextlib.closing(self._mirror):
+                self.flush()
 
 
-def _is_up_to(line: bytes, step: int) -> bool:
+def _metrics_up_to(run: Path, step: int) -> bytes:
+    """Returns the lines of `metrics.jsonl` up to `step`, except those that are torn or damaged."""
+
+    def is_kept(line: bytes) -> bool:
+        try:
+            return json.loads(line)["step"] <= step
+        except (ValueError, KeyError, TypeError):
+            return False
+
+    lines = (run / METRICS).read_bytes().splitlines() if (run / METRICS).exists() else []
+    return b"".join(line + b"\n" for line in filter(is_kept, lines))
+
+
+def _differs(run: Path, name: str, stored: dict[str, Any]) -> bool:
+    expected = stored.get("logs", {}).get("files", {}).get(name)
+    return bool(expected and (run / name).exists() and files.checksum(run / name) != expected)
+
+
+def warn_of_damage(run: Path, stored: dict[str, Any]) -> None:
+    """Names the logs that differ from what the checkpoint with the metadata `stored` records."""
+    if "logs" not in stored:  # Release 0.4.0 recorded nothing.
+        return
+    if zlib.crc32(_metrics_up_to(run, stored["step"])) != stored["logs"]["metrics"]:
+        _log.warning(
+            f"{run / METRICS}: is damaged, so some of its figures up to step {stored['step']:,} "
+            f"are wrong or missing. The model is not affected; read them from {EVENTS}/ instead."
+        )
+    for name in stored["logs"]["files"]:
+        if name.startswith(EVENTS) and _differs(run, name, stored):
+            _log.warning(
+                f"{run / name}: is damaged, so TensorBoard shows only a part of it. The model is "
+                f"not affected; read the figures from {METRICS} instead."
+            )
+
+
+def lacks_sample(run: Path, stored: dict[str, Any]) -> bool:
+    """Tells whether the sample image of the checkpoint `stored` is missing or damaged."""
+    name = str(sample_path(Path(), stored["step"]))
+    return not (run / name).exists() or _differs(run, name, stored)
+
+
+@contextlib.contextmanager
+def _naming(path: Path) -> Iterator[None]:
+    """Adds `path` to the error of a failed write, which names no file."""
     try:
-        return json.loads(line)["step"] <= step
-    except ValueError:  # The line that was being written when the run was killed.
-        return False
+        yield
+    except OSError as error:
+        error.filename = error.filename or str(path)
+        raise
 
 
-def _summary_writer() -> Any:
-    """Imports tensorboardX's writer without PyTorch, which it would load for a type hint.
+class _EventsFile:
+    """A TensorBoard file in `folder`, which replaces what earlier ones hold beyond `step`.
 
-    That import would take seconds.
+    tensorboardX's `SummaryWriter` is not used: on a full disk, its thread dies with a traceback,
+    and later calls wait for it for ever.
     """
-    sys.modules.setdefault("torch", None)  # type: ignore[arg-type]
-    try:
-        import tensorboardX
-    finally:
-        if sys.modules["torch"] is None:
-            del sys.modules["torch"]
-    return tensorboardX.SummaryWriter
+
+    def __init__(self, folder: Path, step: int):
+        # tensorboardX would load PyTorch for a type hint, which takes seconds.
+        sys.modules.setdefault("torch", None)  # type: ignore[arg-type]
+        try:
+            from tensorboardX import event_file_writer, summary
+            from tensorboardX.proto import event_pb2
+        finally:
+            if sys.modules["torch"] is None:
+                del sys.modules["torch"]
+        self._event, self._summary = event_pb2.Event, summary
+        self._folder, self.image_bytes = folder, 0
+        folder.mkdir(exist_ok=True)
+        prefix = str(folder.absolute() / "events")
+        self._writer = event_file_writer.EventsWriter(prefix, f".{step:08d}")
+        self._write(step + 1, session_log={"status": event_pb2.SessionLog.START})
+
+    def _write(self, step: int, **content: Any) -> None:
+        with _naming(self._folder):
+            self._writer.write_event(self._event(wall_time=time.time(), step=step, **content))
+            self._writer.flush()
+
+    def scalars(self, step: int, values: dict[str, Any]) -> None:
+        entries = [self._summary.scalar(name, value).value[0] for name, value in values.items()]
+        self._write(step, summary={"value": entries})
+
+    def image(self, step: int, png: bytes, shape: tuple[int, ...]) -> None:
+        image = dict(zip(("height", "width", "colorspace"), shape, strict=True))
+        entry = {"tag": "samples", "image": image | {"encoded_image_string": png}}
+        self._write(step, summary={"value": [entry]})
+        self.image_bytes += len(png)
+
+    def close(self) -> None:
+        with _naming(self._folder):
+            self._writer.close()
 
 
 class _BucketMirror:

@@ -17,13 +17,16 @@ import numpy as np
 
 from croco_jax.data import pipeline
 from croco_jax.errors import DivergedError, StoppedError
+from croco_jax.formats import images
 from croco_jax.tasks.task import Batch, TrainingTask, Variables
 from croco_jax.training import (
+    compilation_cache,
     costs,
     devices,
     distributed,
     evaluation,
     logs,
+    memory,
     run,
     sharding,
     warm_start,
@@ -61,7 +64,8 @@ def train(settings: TrainSettings, workdir: Path) -> dict[str, Any]:
         StoppedError: If SIGTERM has stopped the run, after a checkpoint was saved.
     """
     distributed.join()  # It has a time limit of its own.
-    with Watchdog(settings.hang_timeout) as watchdog:  # Starting a device can hang too.
+    # Starting a device can hang too.
+    with Watchdog(settings.hang_timeout) as watchdog, memory.explained(memory.TRAINING_REMEDY):
         return _Trainer(settings, workdir, watchdog).run()
 
 
@@ -82,8 +86,11 @@ class _Trainer:
         self.setup = setup = run.RunSetup(settings, workdir, self.compute)
         watchdog.feed()
         self.builder = StepBuilder(settings, setup.task, mesh, setup.total_steps)
+        self.builder.require_inputs_fit()
         micro_batch_size = data.batch_size // settings.optimizer.accumulate
-        self.evaluator = Evaluator(setup.task, mesh, micro_batch_size, data.validation_examples)
+        self.evaluator = Evaluator(
+            setup.task, mesh, micro_batch_size, data.validation_examples, strict=False
+        )
         self.visualizer = Visualizer(setup.task, (setup.validation or setup.data).datasets, mesh)
         self._stop, self._watchdog = StopRequest(mesh), watchdog
 
@@ -92,8 +99,11 @@ class _Trainer:
         total = self.setup.total_steps
         with self._stop, contextlib.ExitStack() as stack:
             if distributed.is_main_process():
-                stack.enter_context(output_folder.held(self.workdir, run.MARKER, run.OUTPUTS))
+                # Its checkpoints show a folder to be a run's, even if the marker is lost.
+                outputs = () if self.setup.resumes else run.OUTPUTS
+                stack.enter_context(output_folder.held(self.workdir, run.MARKER, outputs))
             distributed.wait_for_all("lock")
+            compilation_cache.share(self.workdir)
             stored = self._recover()
             step, self._last_scalars = stored["step"], stored["scalars"]
             # The wall time goes on counting after a resume.
@@ -105,6 +115,7 @@ class _Trainer:
                 step = self._loop(self._open_run(step, stack), step)
             else:
                 _log.info(f"{self.workdir} has finished its {step} steps")
+                self._mend_finished_run(stored)
         if step < total:
             raise StoppedError(
                 f"stopped by SIGTERM, and saved step {step}; run it again to continue"
@@ -132,8 +143,28 @@ class _Trainer:
         stored = self.setup.latest()
         if self.setup.resumes and not stored["step"]:  # It needs `init_from` after all.
             self.setup = run.RunSetup(self.settings, self.workdir, self.compute)
+        if distributed.is_main_process():
+            logs.warn_of_damage(self.workdir, stored)
         self._watchdog.feed()
         return stored
+
+    def _mend_finished_run(self, stored: dict[str, Any]) -> None:
+        """Writes the config and the last sample image again if they are damaged or missing."""
+        lacks_sample = logs.lacks_sample(self.workdir, stored)
+        distributed.wait_for_all("mend")  # All hosts must have looked before the first writes.
+        if distributed.is_main_process():
+            run.mend_records(self.workdir, stored["config"])
+        if lacks_sample:
+            outputs = self.visualizer.outputs(self._restore(stored["step"]).variables)
+            if distributed.is_main_process():
+                path = logs.sample_path(self.workdir, stored["step"])
+                files.write_atomically(path, images.encode_png(self.visualizer.visualize(outputs)))
+                _log.warning(f"{path}: was damaged or missing, and is written again")
+
+    def _restore(self, step: int) -> State:
+        _, *shapes = self.builder.state_shapes
+        folder = checkpoints.step_folder(self.workdir, step)
+        return self.builder.state_at(step, *checkpoints.restore(folder, *shapes))
 
     def _open_run(self, start: int, stack: contextlib.ExitStack) -> State:
         """Opens the run's checkpoints and logs, and returns the state at step `start`."""
@@ -151,9 +182,7 @@ class _Trainer:
         self._saver = checkpoints.Checkpoints(self.workdir, keep.last, keep.every)
         stack.callback(self._saver.close)
         if state is None:
-            _, *shapes = self.builder.state_shapes
-            folder = checkpoints.step_folder(self.workdir, start)
-            state = self.builder.state_at(start, *checkpoints.restore(folder, *shapes))
+            state = self._restore(start)
         if distributed.is_main_process():
             self._logs = stack.enter_context(contextlib.closing(logs.Logs(self.workdir, start)))
         self._log_start(start)
@@ -256,9 +285,10 @@ class _Trainer:
             self._logs.scalars(step, values)
         score = values.get("validation/loss") if self.setup.chooses_best else None
         if saved or self._saver.improves(score):
-            if self._logs:
-                self._logs.flush()  # A resumed run will not log these steps again.
             metadata = self.setup.metadata | {"scalars": values}
+            if self._logs:  # Orbax writes the metadata of the same host.
+                self._logs.flush()  # A resumed run will not log these steps again.
+                metadata["logs"] = self._logs.checksums(step, step == self.setup.total_steps)
             self._saver.save(step, state.variables, state.optimizer, metadata, score)
         self._watchdog.feed()
 
@@ -325,6 +355,19 @@ class StepBuilder:
         """The number of the model's parameters."""
         return sum(array.size for array in jax.tree.leaves(self.state_shapes.variables["params"]))
 
+    def require_inputs_fit(self) -> None:
+        """Refuses a state or a batch that this machine cannot hold, without allocating either."""
+        memory.require_fits(
+            memory.bytes_per_device(self.state_shapes),
+            f"model (of {self.parameters:,} parameters)",
+            "Make the model smaller, or raise fsdp",
+        )
+        memory.require_fits(
+            memory.bytes_per_device(self.batch_shapes),
+            f"data.batch_size={self.settings.data.batch_size}",
+            "Lower it, or task.image_size",
+        )
+
     def new_state(self) -> State:
         """Returns a randomly initialised state on the devices."""
         initialize = jax.jit(self._initialize, out_shardings=sharding.layout_of(self.state_shapes))
@@ -371,6 +414,11 @@ class StepBuilder:
         """Compiles the step to be run in this process."""
         compiled = self.lower_step().compile()
         host.release_memory()  # For ViT-B, the compiler leaves most of a gigabyte.
-        if jax.default_backend() == "cpu" and costs.memory(compiled)["working"] < _MAX_KEPT_BYTES:
-            host.keep_memory()  # XLA frees a step's working memory after each.
+        if jax.default_backend() == "cpu":  # An accelerator reports it when it runs out.
+            needed, size = costs.memory(compiled), self.settings.data.batch_size
+            memory.require_fits(
+                sum(needed.values()), f"data.batch_size={size}", memory.TRAINING_REMEDY
+            )
+            if needed["working"] < _MAX_KEPT_BYTES:
+                host.keep_memory()  # XLA frees a step's working memory after each.
         return compiled

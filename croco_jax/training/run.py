@@ -1,5 +1,6 @@
 """The set-up of a run: its config and datasets, whether it resumes, and its `environment.json`."""
 
+import contextlib
 import importlib.metadata
 import json
 import logging
@@ -244,14 +245,7 @@ def record_environment(run: Path, step: int, dtype: str) -> None:
             was lost.
         dtype: The type of the activations.
     """
-    starts = []
-    if (path := run / ENVIRONMENT_FILE).exists():
-        try:
-            stored = files.read_record(path, "it is begun again, without the earlier starts")
-            files.check_format(path, stored, _ENVIRONMENT_FORMAT)
-            starts = [start for start in stored["starts"] if start["step"] < step]
-        except DamagedFileError as error:
-            _log.warning(str(error))
+    starts = [start for start in _recorded_starts(run) if start["step"] < step]
     this_start = {
         "step": step,
         "commit": git_commit(),
@@ -262,7 +256,31 @@ def record_environment(run: Path, step: int, dtype: str) -> None:
         "matmul_precision": devices.matmul_precision(),
         "flags": {name: os.environ.get(name, "") for name in ("XLA_FLAGS", "LIBTPU_INIT_ARGS")},
     }
-    files.write_record(path, {"format": _ENVIRONMENT_FORMAT, "starts": [*starts, this_start]})
+    record = {"format": _ENVIRONMENT_FORMAT, "starts": [*starts, this_start]}
+    files.write_record(run / ENVIRONMENT_FILE, record)
+
+
+def _recorded_starts(run: Path) -> list[dict[str, Any]]:
+    """Returns the entries of `environment.json`, or none, with a warning, if it is damaged."""
+    if not (path := run / ENVIRONMENT_FILE).exists():
+        return []
+    try:
+        stored = files.read_record(path, "the earlier starts' record is lost, and nothing else")
+    except DamagedFileError as error:
+        _log.warning(str(error))
+        return []
+    files.check_format(path, stored, _ENVIRONMENT_FORMAT)
+    return stored["starts"]
+
+
+def mend_records(run: Path, values: dict[str, Any]) -> None:
+    """Verifies the JSON files of a finished `run`, whose checkpoint has the config `values`."""
+    _recorded_starts(run)
+    with contextlib.suppress(InputError, FileNotFoundError):
+        if files.read_json(run / CONFIG) == values:
+            return
+    files.write_json(run / CONFIG, values)
+    _log.warning(f"{run / CONFIG}: differed from the last checkpoint's, and is written again")
 
 
 def git_commit() -> str | None:

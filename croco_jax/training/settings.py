@@ -6,7 +6,7 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Annotated, Any, Literal, Self
 
 import pydantic
-from pydantic import NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
+from pydantic import NonNegativeFloat, PositiveFloat, PositiveInt
 
 from croco_jax import config as configs
 from croco_jax import tasks
@@ -14,6 +14,7 @@ from croco_jax.config import Settings
 from croco_jax.errors import InputError
 
 AUTO = "auto"  # As `data.validation_path`: the validation splits of the training datasets.
+_MAX_STEPS = 2**31 - 1  # The step is an int32.
 Fraction = Annotated[float, pydantic.Field(ge=0, lt=1)]
 Text = Annotated[str, pydantic.BeforeValidator(lambda text: text or "")]  # None is empty.
 
@@ -31,9 +32,9 @@ class DataSettings(Settings):
 
     path: Text
     validation_path: Text
-    batch_size: PositiveInt
+    batch_size: Annotated[int, pydantic.Field(gt=0, le=2**20)]
     validation_examples: PositiveInt | None
-    workers: NonNegativeInt | None
+    workers: Annotated[int, pydantic.Field(ge=0, le=1024)] | None
     block_size: Annotated[int, pydantic.Field(gt=0, le=256)] = 1
 
     @property
@@ -83,7 +84,7 @@ class TrainSettings(Settings):
 
     seed: Annotated[int, pydantic.Field(ge=0, lt=2**32)]
     epochs: PositiveInt | None
-    steps: Annotated[int, pydantic.Field(gt=0, lt=2**31)] | None
+    steps: Annotated[int, pydantic.Field(gt=0, le=_MAX_STEPS)] | None
     log_every: PositiveInt
     eval_every: PositiveInt
     checkpoint_every: PositiveInt
@@ -193,4 +194,10 @@ class TrainSettings(Settings):
 
         An epoch is the number of whole batches in the training set, and at least one step.
         """
-        return self.steps or (self.epochs or 1) * max(1, examples // self.data.batch_size)
+        steps = self.steps or (self.epochs or 1) * max(1, examples // self.data.batch_size)
+        if steps > _MAX_STEPS:
+            raise InputError(
+                f"epochs={self.epochs}: of {examples:,} examples are {steps:,} steps, and a run "
+                f"can have {_MAX_STEPS:,}"
+            )
+        return steps

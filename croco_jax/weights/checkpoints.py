@@ -8,6 +8,7 @@ whole model wherever it is copied.
 import concurrent.futures
 import contextlib
 import logging
+import os
 import re
 from collections.abc import Iterator
 from pathlib import Path
@@ -74,7 +75,10 @@ def _cause(error: BaseException) -> str:
     """Returns the innermost message, since Orbax wraps that of TensorStore in its own."""
     while error.__cause__:
         error = error.__cause__
-    return (str(error) or type(error).__name__).partition(" [")[0][:500]
+    if system_error := re.search(r"\[os_error_code='(\d+)'\]", str(error)):
+        return os.strerror(int(system_error[1]))
+    # TensorStore appends its source locations and its whole spec.
+    return re.split(r" \[(?:source loc|tensorstore_spec)", str(error) or repr(error))[0][:500]
 
 
 @contextlib.contextmanager
@@ -83,8 +87,8 @@ def _reading(folder: Path, verified: bool) -> Iterator[None]:
     try:
         yield
     except Exception as error:  # Orbax wraps what TensorStore reports in a bare Exception.
-        cause = system_failure(error) or _cause(error)
-        if system_failure(error) or _NOT_READ.search(cause) or _is_refusal(error):
+        cause = _cause(error)
+        if system_failure(error) or _NOT_READ.search(f"{error} {cause}") or _is_refusal(error):
             raise RunError(
                 f"{folder}: the checkpoint could not be read ({cause}); when the cause is gone, "
                 "run the same command again"
@@ -332,7 +336,6 @@ class Checkpoints:
             yield
         except Exception as error:
             raise RunError(
-                f"{self._run / FOLDER}: a checkpoint could not be saved "
-                f"({system_failure(error) or _cause(error)}). The earlier ones are intact; when "
-                "the cause is gone, run the same command again."
+                f"{self._run / FOLDER}: a checkpoint could not be saved ({_cause(error)}). The "
+                "earlier ones are intact; when the cause is gone, run the same command again."
             ) from error

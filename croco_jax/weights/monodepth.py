@@ -95,7 +95,9 @@ def read_folder(folder: Path) -> SavedModel:
     tensors = {f"{file}.{n}": t for file, part in parts.items() for n, t in part.tensors.items()}
     stated = parts["encoder"].extras
     if (folder / SETTINGS).is_file():
-        metadata = files.read_json(folder / SETTINGS)
+        metadata = files.read_record(
+            folder / SETTINGS, "export it again or, if you have edited it, remove its checksum"
+        )
     elif {"height", "width"} <= stated.keys():
         task = {"name": "depth_hints", "image_size": [stated["height"], stated["width"]], **_KITTI}
         metadata = {
@@ -155,5 +157,5 @@ def write_folder(folder: Path, saved: SavedModel) -> None:
         # Delete all files first, so that an interrupted export cannot mix with an earlier one.
         for name in all_names:
             (folder / name).unlink(missing_ok=True)
-        files.write_json(folder / SETTINGS, extras[EXPORT_KEY])
+        files.write_record(folder / SETTINGS, extras[EXPORT_KEY])
         output_folder.publish(folder, contents)

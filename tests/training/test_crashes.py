@@ -85,9 +85,9 @@ def test_a_full_disk_leaves_the_previous_checkpoint_usable(tmp_path, train, cli)
     script = ["sh", "-c", ON_A_SMALL_DISK, "sh", run, disk, after, *command(*train(disk, longer))]
     environment = os.environ | {"JAX_PLATFORMS": "cpu"}
     done = subprocess.run([*private, *script], capture_output=True, text=True, env=environment)
-    assert done.returncode in (1, 2), done.stderr
-    # Orbax's threads may print their own tracebacks around it.
-    assert re.search("croco-jax train: .*No space left", done.stderr), done.stderr
+    assert done.returncode == 1, done.stderr
+    assert re.match("croco-jax train: .*No space left", done.stderr.splitlines()[-1]), done.stderr
+    assert done.stderr.count("No space left") == 1, done.stderr
 
     assert_trees_equal(*(checkpoints.read_run(r).variables for r in (run, after)))
     assert cli(*train(after, longer | {"checkpoint_every": 100}))["step"] == 100

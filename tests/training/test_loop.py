@@ -191,4 +191,4 @@ def test_a_folder_of_somebody_elses_or_in_use_is_refused(run, tmp_path, train, c
     assert "did not write" in cli.refuses(*train(tmp_path))
     assert (tmp_path / "config.json").read_text() == "mine"
     with output_folder.held(run, "config.json", ()):
-        assert "another croco-jax command" in cli.refuses(*train(run))
+        assert "another croco-jax command" in cli.refuses(*train(run), code=1)
