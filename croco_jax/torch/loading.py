@@ -1,0 +1,148 @@
+"""Building the module that an export describes, with its weights."""
+
+import collections
+import os
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from . import exports, heads
+from .exports import Export
+from .models import Backbone, CroCo, Downstream, Monodepth
+from .transformer import Decoder, Encoder
+
+# How the encoders of other pre-training methods differ from CroCo's.
+_FAMILIES: dict[str, dict[str, Any]] = {
+    "croco": {},
+    "mae": {"positions": "learned", "class_token": True, "norm_epsilon": 1e-12},
+    "dinov2": {"positions": "learned", "class_token": True, "layer_scale": True},
+}
+# The settings that each kind of head takes.
+_HEAD_KEYS = {
+    "linear": (),
+    "dpt": ("widths", "features", "last"),
+    "convnext": ("width", "depth", "cells"),
+    "pose": ("token_width", "hidden", "unit"),
+    "probe": (),
+}
+
+
+def load(file: str | os.PathLike, *, drop_path: float = 0.0) -> nn.Module:
+    """Returns the model in an exported file, on the CPU and in evaluation mode.
+
+    It has an `encoder` and, where the model has them, a `decoder` and a `head`. Its `task` is the
+    `task` section of its config, as a dict.
+
+    Args:
+        file: A `.pth` or `.safetensors` file that `croco-jax export` wrote.
+        drop_path: The stochastic depth rate of the last blocks in training mode.
+
+    Raises:
+        ValueError: If the file is damaged, or holds a model that these modules cannot run.
+    """
+    path = Path(file).expanduser()
+    export = exports.read(path)
+    if (head := export.metadata.get("head")) and head.get("kind") not in _HEAD_KEYS:
+        raise ValueError(
+            f"{path}: has the head {head.get('kind')!r}, which these modules lack; they have "
+            f"{', '.join(_HEAD_KEYS)}. load_backbone loads the model without its head"
+        )
+    return _loaded(path, export, lambda: _model(export, drop_path))
+
+
+def load_backbone(file: str | os.PathLike, *, drop_path: float = 0.0) -> Backbone:
+    """Returns the encoder and any two-view decoder of an export, to be given a new head.
+
+    The arguments are those of `load`.
+    """
+    path = Path(file).expanduser()
+    export = exports.read(path)
+    if export.metadata.get("decoder") == "single":  # MAE's, which only pre-training uses.
+        export.metadata["decoder"] = None
+    export.state.pop("decoder.mask_token", None)
+    kept = ("encoder.", "decoder.") if export.metadata.get("decoder") else ("encoder.",)
+    export = export._replace(state={k: x for k, x in export.state.items() if k.startswith(kept)})
+    return _loaded(path, export, lambda: Backbone(*_stacks(export, drop_path)))
+
+
+def _loaded(path: Path, export: Export, build: Callable[[], nn.Module]) -> Any:
+    """Returns the module that `build` makes, with all the weights of `export`."""
+    try:
+        with torch.device("meta"):  # No time or memory is spent on random weights.
+            model = build()
+        model.load_state_dict(export.state, assign=True)
+        model.task = export.metadata["task"]
+    except (ArithmeticError, LookupError, RuntimeError, TypeError) as error:
+        raise ValueError(
+            f"{path}: its settings and tensors make no model that these modules know; export it "
+            f"again, or upgrade them ({type(error).__name__}: {error})"
+        ) from error
+    if not all(tensor.isfinite().all() for tensor in export.state.values()):
+        raise ValueError(f"{path}: some of its weights are not finite")
+    return model.eval()
+
+
+def _model(export: Export, drop_path: float) -> nn.Module:
+    encoder, decoder = _stacks(export, drop_path)
+    if decoder is not None and "head.weight" in export.state:
+        maps = len(export.state.get("maps.bias", ())) // encoder.patch_size**2
+        return CroCo(encoder, decoder, maps)
+    if not export.metadata.get("head"):
+        return nn.Sequential(collections.OrderedDict(encoder=encoder))
+    model = Monodepth if export.metadata["task"].get("name") == "depth_hints" else Downstream
+    return model(encoder, decoder, _head(export, encoder, decoder))
+
+
+def _stacks(export: Export, drop_path: float) -> tuple[Encoder, Decoder | None]:
+    """Returns the encoder, and the decoder if there is one."""
+    sizes, patch_size = export.sizes, export.sizes["patch_size"]
+    size = sizes["img_size"]
+    height, width = (size, size) if isinstance(size, int) else size
+    common = {
+        "grid": (height // patch_size, width // patch_size),
+        "mlp_ratio": sizes["mlp_ratio"],
+        "drop_path": drop_path,
+    }
+    if sizes["pos_embed"] != "cosine":
+        common |= {"positions": "rope", "rope_base": float(sizes["pos_embed"].removeprefix("RoPE"))}
+    encoder = Encoder(
+        sizes["enc_embed_dim"],
+        sizes["enc_depth"],
+        sizes["enc_num_heads"],
+        patch_size=patch_size,
+        **common | _FAMILIES[export.metadata["encoder"]],
+    )
+    if not export.metadata["decoder"]:
+        return encoder, None
+    return encoder, Decoder(
+        encoder.width,
+        sizes["dec_embed_dim"],
+        sizes["dec_depth"],
+        sizes["dec_num_heads"],
+        kind=export.metadata["decoder"],
+        masked="decoder.mask_token" in export.state,
+        normalize_reference=sizes.get("norm_im2_in_dec", True),
+        **common,
+    )
+
+
+def _head(export: Export, encoder: Encoder, decoder: Decoder | None) -> nn.Module:
+    """Returns the head. Its channels are read from its last layer, so any task will do."""
+    settings = export.metadata["head"]
+    kind, outputs = settings["kind"], len(export.state["head.out.bias"])
+    options = {key: settings[key] for key in _HEAD_KEYS[kind] if key in settings}
+    stacks = [encoder] if decoder is None else [encoder, decoder]
+    widths = [stack.width for stack in stacks for _ in stack.blocks]
+    if kind == "dpt":
+        taps = settings.get("taps") or heads.default_taps(*(len(stack.blocks) for stack in stacks))
+        return heads.DptHead(widths, outputs, taps, **options)
+    if kind == "convnext":
+        return heads.ConvNextHead(widths[-1], outputs, **options)
+    if kind == "pose":
+        return heads.PoseHead(widths[-1], encoder.grid[0] * encoder.grid[1], **options)
+    if kind == "linear":
+        return heads.LinearHead(widths[-1], outputs // encoder.patch_size**2, encoder.patch_size)
+    return heads.ProbeHead(widths[-1], outputs)
