@@ -271,12 +271,18 @@ def shard_path(folder: Path, index: int, count: int) -> Path:
     return records.shard_path(folder, _TFDS_NAME, index, count)
 
 
+def _with_printable_names(record: PairRecord) -> PairRecord:
+    """Replaces the bytes of file names that are not UTF-8, which TFDS's text cannot hold."""
+    scene, first, second = map(files.printable, record[2:5])
+    return record._replace(scene=scene, first_name=first, second_name=second)
+
+
 def write_shard(path: Path, pairs: Iterable[PairRecord]) -> WrittenShard:
     """Writes `pairs` to the shard `path`, and returns its summary."""
     digest, rows = hashlib.sha256(), []
 
     def serialized() -> Iterator[bytes]:
-        for record in pairs:
+        for record in map(_with_printable_names, pairs):
             digest.update(record.first + record.second)
             rows.append(_row(record))
             yield serialize(record)

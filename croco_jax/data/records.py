@@ -101,7 +101,13 @@ def write_shard(shard: Path, records: Iterable[bytes]) -> None:
 
 
 def write_tfds_metadata(
-    folder: Path, dataset: str, version: int, features: Any, description: str, lengths: list[int]
+    folder: Path,
+    dataset: str,
+    version: int,
+    features: Any,
+    description: str,
+    lengths: list[int],
+    size: int | None = None,
 ) -> None:
     """Writes the metadata that makes a folder of shards a TFDS dataset.
 
@@ -112,6 +118,7 @@ def write_tfds_metadata(
         features: The `tfds.features.FeaturesDict` of an example.
         description: The text that TFDS shows for the dataset.
         lengths: The number of records in each shard.
+        size: The shards' total bytes, if they are not all in `folder`.
     """
     import tensorflow_datasets as tfds
 
@@ -123,7 +130,7 @@ def write_tfds_metadata(
     template = tfds.core.ShardedFileTemplate(
         data_dir=folder, dataset_name=dataset, split=_SPLIT, filetype_suffix="array_record"
     )
-    size = sum(
+    size = size or sum(
         shard_path(folder, dataset, n, len(lengths)).stat().st_size for n in range(len(lengths))
     )
     split = tfds.core.SplitInfo(_SPLIT, lengths, size, filename_template=template)
@@ -169,7 +176,8 @@ class _Shard:
 class _OpenShards:
     """The open shards of this process. Of too many, the least recently read are closed.
 
-    They may take half of the process's limit on open files, up to `_MAX_DESCRIPTORS`.
+    They may take a third of the process's limit on open files, up to `_MAX_DESCRIPTORS`. Under a
+    limit of 1,024, the shards that the loader's threads are just opening can take another third.
     """
 
     def __init__(self) -> None:
@@ -179,8 +187,8 @@ class _OpenShards:
 
     @functools.cached_property
     def _limit(self) -> int:
-        host.allow_open_files(2 * _MAX_DESCRIPTORS)
-        return min(_MAX_DESCRIPTORS, resource.getrlimit(resource.RLIMIT_NOFILE)[0] // 2)
+        host.allow_open_files(3 * _MAX_DESCRIPTORS)
+        return min(_MAX_DESCRIPTORS, resource.getrlimit(resource.RLIMIT_NOFILE)[0] // 3)
 
     def use(self, shard: _Shard, descriptors: int) -> None:
         """Notes that `shard` is being read, and that it now holds at least so many descriptors."""

@@ -301,6 +301,8 @@ def _check_speed(scene: Scene) -> None:
 
 def _halves_match(image: images.Image) -> bool:
     """Tells whether the left and right halves show the same things on the same rows."""
+    if not image.size:  # A frame of one row has no halves above each other.
+        return False
     image = sampling.shrink(image, 240)
     height, half = len(image), image.shape[1] // 2
     if min(height, half) < 48:

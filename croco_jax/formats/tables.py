@@ -18,6 +18,9 @@ _PLAIN_NUMBER = re.compile(r"[-+]?\d+([.,]\d+)?([eE][-+]?\d+)?")
 _OVERLONG_NUMBER = re.compile(r"\d{201}")
 # A line that starts with "#" is a comment, unless the "#" starts the name of an image.
 _COMMENT = re.compile(r'[ \t"]*#(?![^\s,;]*\.(png|jpe?g)\b)', re.IGNORECASE)
+_LINE = re.compile(r"([^\r\n]*)(?:\r\n?|\n|\Z)")
+# A line of a CSV file goes on through the line breaks within a quoted cell.
+_CSV_LINE = re.compile(r'((?:(?<![^,\r\n])"(?:[^"]|"")*+"(?![^,\r\n])|[^\r\n])*+)(?:\r\n?|\n|\Z)')
 
 
 class Row(NamedTuple):
@@ -50,13 +53,18 @@ def _starts_with_number(row: Row) -> bool:
     return bool(re.match(r"""'?[-+\N{MINUS SIGN}]?([.,]?\d|(inf|nan)\b)""", start, re.IGNORECASE))
 
 
-def read_lines(path: Path) -> Iterator[tuple[str, str]]:
-    """Yields the location and the text of each line that is neither empty nor a `#` comment."""
+def read_lines(path: Path, as_csv: bool = False) -> Iterator[tuple[str, str]]:
+    """Yields the location and the text of each line that is neither empty nor a `#` comment.
+
+    Args:
+        path: The text file.
+        as_csv: Whether a quoted cell between commas may hold line breaks, as a file's name can.
+    """
     try:
-        text = path.read_text(encoding="utf-8-sig")
+        text = path.read_bytes().decode("utf-8-sig")
     except UnicodeDecodeError as error:
         raise InputError(f"{path}: is not UTF-8 text; save it as UTF-8") from error
-    for number, line in enumerate(text.splitlines(), start=1):
+    for number, line in enumerate((_CSV_LINE if as_csv else _LINE).findall(text), start=1):
         if _OVERLONG_NUMBER.search(line):
             raise InputError(f"{path}, line {number}: has a number of over 200 digits")
         if line.strip(' \t,;"') and not _COMMENT.match(line):
@@ -135,7 +143,9 @@ def read_cells(path: Path, or_words: bool = False) -> list[Row]:
         path: The text file.
         or_words: Whether to split a row that has only one cell at its spaces.
     """
-    lines = [(place, line) for place, line in read_lines(path) if not line.startswith("sep=")]
+    lines = [
+        (at, line) for at, line in read_lines(path, as_csv=True) if not line.startswith("sep=")
+    ]
     if not lines:
         raise InputError(f"{path}: is empty")
     last = re.sub(r'"[^"]*"', "", lines[-1][1])

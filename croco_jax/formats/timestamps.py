@@ -87,8 +87,10 @@ def _may_count_days(values: np.ndarray) -> bool:
 
     Such numbers could also be the seconds of a day.
     """
+    if len(values) < 2 or not 30_000 < values[0] < 80_000:
+        return False
     steps = np.abs(np.diff(values))
-    if not len(steps) or not 30_000 < values[0] < 80_000 or not 0 < np.median(steps) < 1:
+    if not 0 < np.median(steps) < 1:
         return False
     # As seconds, these would be over 100 frames a second, or oddly exact multiples of 1 / 86400.
     whole_seconds = np.abs(steps * _DAY - np.round(steps * _DAY)).max() < 0.1
@@ -98,6 +100,8 @@ def _may_count_days(values: np.ndarray) -> bool:
 
 def _seconds_from_numbers(cells: Cells, unit: float | None) -> np.ndarray:
     values = np.array([Row(place, [text]).numbers(1)[0] for place, text in cells])
+    # The caller refuses these by name. Until then, NaN passes through arithmetic without a warning.
+    values[np.abs(values) > 1e100] = np.nan
     if not unit and _may_count_days(values):
         raise InputError(
             f"{cells[0][0]}: '{cells[0][1]}' seems to be a spreadsheet's count of days; format "

@@ -7,6 +7,7 @@ Pose = Float[np.ndarray, "*b 4 4"]
 
 # Converts between the camera axes of OpenGL (y up, z backward) and OpenCV, either way.
 FLIP_YZ = np.diag([1.0, -1, -1, 1])
+_MAX_COORDINATE = 1e12  # No place is so far away, and far beyond it distances overflow.
 
 
 def pose(rotation: Float[np.ndarray, "*b 3 3"], translation: Float[np.ndarray, "*b 3"]) -> Pose:
@@ -28,7 +29,8 @@ def is_rigid(matrix: Float[np.ndarray, "4 4"], tolerance: float = 1e-2) -> bool:
     """
     rotation = matrix[:3, :3]
     return bool(
-        np.abs(rotation.T @ rotation - np.eye(3)).max() < tolerance
+        np.abs(matrix).max() < _MAX_COORDINATE
+        and np.abs(rotation.T @ rotation - np.eye(3)).max() < tolerance
         and np.linalg.det(rotation) > 0
         and np.abs(matrix[3] - [0, 0, 0, 1]).max() < tolerance
     )

@@ -44,14 +44,23 @@ class Evaluator:
         mesh: The device mesh.
         batch_size: The global batch size, which is rounded up to a multiple of the device count.
         limit: The most examples to score. By default all are scored.
+        strict: Whether an unreadable image or a damaged record is an error. If not, a few such
+            examples are left out with a warning, so that they do not end a training run.
     """
 
-    def __init__(self, task: EvaluationTask, mesh: Mesh, batch_size: int, limit: int | None = None):
+    def __init__(
+        self,
+        task: EvaluationTask,
+        mesh: Mesh,
+        batch_size: int,
+        limit: int | None = None,
+        strict: bool = True,
+    ):
         def example_metrics(variables: Variables, batch: Batch) -> tuple[Any, jax.Array]:
             with sharding.shard_activations(mesh):
                 return task.example_metrics(variables, batch), batch["real"]
 
-        self._task, self._mesh, self._sizes = task, mesh, (batch_size, limit)
+        self._task, self._mesh, self._options = task, mesh, (batch_size, limit, strict)
         self._example_metrics = jax.jit(example_metrics, out_shardings=sharding.replicated(mesh))
 
     def __call__(
@@ -61,7 +70,7 @@ class Evaluator:
         on_batch: Callable[[], None] = lambda: None,
     ) -> dict[str, float]:
         """Returns the metrics of `variables` on `datasets`. `on_batch` runs after each batch."""
-        local_batches, results = _LocalBatches(self._task, datasets, self._mesh, *self._sizes), []
+        local_batches, results = _LocalBatches(self._task, datasets, self._mesh, *self._options), []
         with contextlib.closing(
             sharding.prefetch_to_device(iter(local_batches), self._mesh)
         ) as batches:
@@ -77,6 +86,12 @@ class Evaluator:
                 results[-2:-1] = jax.device_get(results[-2:-1])  # While the last one runs.
                 on_batch()
         rows, real = pooling.joined(jax.device_get(results))
+        count = local_batches.count
+        if (lost := count - int(real.sum())) > pipeline.max_unreadable(count):
+            raise InputError(
+                f"{VALIDATION_KEY}: {lost} of its {count} scored examples cannot be read; mend the "
+                "files that the warnings name"
+            )
         return self._task.aggregate_metrics(jax.tree.map(lambda array: array[real], rows))
 
 
@@ -118,7 +133,7 @@ class Visualizer:
 
         on_every_host = functools.partial(jax.jit, out_shardings=sharding.replicated(mesh))
         [local_batch] = _LocalBatches(
-            task, datasets, mesh, _VISUALIZED_EXAMPLES, _VISUALIZED_EXAMPLES
+            task, datasets, mesh, _VISUALIZED_EXAMPLES, _VISUALIZED_EXAMPLES, strict=False
         )
         self._task, self._predict = task, on_every_host(predict)
         self._batch = sharding.to_devices(local_batch, mesh)
@@ -137,7 +152,8 @@ class Visualizer:
 class _LocalBatches:
     """This host's part of the batches that hold each example once, or `limit` of the examples.
 
-    The last batch is padded, and its key "real" marks the rows that are not padding.
+    The last batch is padded, and its key "real" marks the rows that are not padding. Unless
+    `strict`, an unreadable example becomes padding too.
     """
 
     def __init__(
@@ -147,12 +163,13 @@ class _LocalBatches:
         mesh: Mesh,
         batch_size: int,
         limit: int | None,
+        strict: bool,
     ):
         total, size = sum(map(len, datasets)), math.ceil(batch_size / mesh.size) * mesh.size
-        count = min(total, limit or total)
+        self.count = count = min(total, limit or total)
         self._starts, self._rows = range(0, count, size), sharding.local_rows(mesh, size)
         self._read = functools.partial(
-            pipeline.evaluation_batch, datasets, task.evaluation_example, count
+            pipeline.evaluation_batch, datasets, task.evaluation_example, count, strict=strict
         )
 
     def __len__(self) -> int:

@@ -8,6 +8,7 @@ import pytest
 from hypothesis import strategies as st
 
 from croco_jax.errors import InputError
+from croco_jax.formats import tables, timestamps
 from croco_jax.formats.timestamps import FrameNames
 from tests.texts import TEXTS, plain
 
@@ -136,3 +137,19 @@ def test_what_would_be_misread_is_refused(read, name, old, new, cause):
 )
 def test_other_headings_and_separators_are_read(read, name, content, meaning):
     assert read(BY_NAME[name], content) == plain(meaning or BY_NAME[name].meaning)
+
+
+@pytest.mark.parametrize("odd", [*'\r\n\t",;\x0b\x1c\x85\u2028', "\r\n"])
+def test_a_csv_file_gives_back_names_with_odd_characters(tmp_path, odd):
+    rows = [["name", "time"], [f"a{odd}b.jpg", "1"], ["c.jpg", "2"]]
+    (path := tmp_path / "table.csv").write_bytes(content := tables.encode_csv(rows))
+    assert content.startswith(b"name,time\n")
+    assert list(tables.decode_csv(content.decode())) == rows
+    assert [row.fields for row in tables.read_cells(path)] == rows
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("times", [["1e999", "1e999"], ["40000", "1e308", "-1e308"]])
+def test_infinite_times_are_refused_without_a_warning(times):
+    with pytest.raises(InputError, match="is not seconds"):
+        timestamps.parse_seconds([("times.txt", time) for time in times])

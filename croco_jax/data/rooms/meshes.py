@@ -88,12 +88,14 @@ def _read(path: Path) -> ColoredMesh:
     for node in scene.graph.nodes_geometry:
         placement, name = scene.graph[node]
         if isinstance(mesh := scene.geometry[name], trimesh.Trimesh) and len(mesh.faces):
+            if not (np.abs(mesh.vertices[mesh.faces]) < np.finfo("f4").max).all():
+                raise UnusableFileError(f"{path}: some of its vertices are not finite")
             triangles = trimesh.transform_points(mesh.vertices, placement)[mesh.faces]
             corner_values = _corner_values(mesh, textures)
             values, texture = corner_values or (np.full(triangles.shape, 128), -1)
-            parts.append(
-                (triangles.astype("f4"), values.astype("f4"), np.full(len(values), texture))
-            )
+            # Exporters give a degenerate face texture coordinates that are not finite.
+            values = np.nan_to_num(values.astype("f4"), posinf=0, neginf=0)
+            parts.append((triangles.astype("f4"), values, np.full(len(values), texture)))
             colored |= bool(corner_values)
     if not parts:
         raise UnusableFileError(f"{path}: has no faces; a point cloud cannot be rendered")

@@ -112,7 +112,11 @@ def _restore_marker(out: Path) -> None:
     """Writes `dataset.json` again if it is damaged or missing, and parts show `out` to be ours."""
     marker = out / pair_dataset.MARKER
     with contextlib.suppress(FileNotFoundError, NotADirectoryError, DamagedFileError):
-        if isinstance(files.read_record(marker).get("format"), int):
+        stored = files.read_record(marker)
+        is_later = (
+            isinstance(version := stored.get("format"), int) and version > pair_dataset.FORMAT
+        )
+        if is_later or stored == {"format": pair_dataset.FORMAT}:
             return
     places = (place for place in (out / pair_dataset.PARTS, out / parts.SCRATCH) if place.is_dir())
     if any(parts.is_part_folder(entry) for place in places for entry in files.list_folder(place)):

@@ -16,7 +16,7 @@ from croco_jax.data import image_ids, sources
 from croco_jax.data.pair_dataset import PairRecord
 from croco_jax.data.readers import colmap_models
 from croco_jax.data.scene import Scene
-from croco_jax.formats import images
+from croco_jax.formats import colmap_files, images
 from croco_jax.geometry import sampling
 from croco_jax.prepare.pairs import plan
 from croco_jax.prepare.pairs.overlap import covered_fraction, is_stationary
@@ -58,7 +58,11 @@ def _observations(model: Any) -> list[_Observations]:
         ids, first = np.unique([point.point3D_id for point in observed], return_index=True)
         keypoints = np.reshape([point.xy for point in observed], (-1, 2))[first]
         size, centre = (image.camera.height, image.camera.width), image.projection_center()
-        views.append(_Observations(image.name, size, centre, ids.astype(np.int64), keypoints))
+        views.append(
+            _Observations(
+                colmap_files.image_name(image), size, centre, ids.astype(np.int64), keypoints
+            )
+        )
     return views
 
 
@@ -166,7 +170,7 @@ class ColmapSource:
         paths = [path for folder in self.project.models for path in files.list_folder(folder)]
         names = [os.path.relpath(path, self.project.folder) for path in paths]
         # Opening the scene and mining its pairs both need every model, which is slow to parse.
-        read_model = functools.cache(colmap_models.read)
+        read_model = functools.cache(colmap_files.read_model)
         read_scene = functools.partial(colmap_models.read_scene, read_model=read_model)
         location = self.location._replace(layout=self.location.layout._replace(read=read_scene))
         scene = functools.cache(lambda: sources.open_scenes([location])[0])

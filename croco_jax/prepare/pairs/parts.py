@@ -296,7 +296,7 @@ def _make_part(
         return plan.empty_reason
     part = Part(
         folder=draft,
-        scene=source.name,
+        scene=files.printable(source.name),
         shards=[shard.length for shard in shards],
         digest=files.digest([shard.digest for shard in shards]),
         content=plan.content,
