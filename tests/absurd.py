@@ -12,10 +12,10 @@ import h5py
 import numpy as np
 import psutil
 
-from croco_jax.data.readers import colmap_models, nyu
+from croco_jax.data.readers import nyu
 from croco_jax.data.rooms import meshes
 from croco_jax.errors import InputError
-from croco_jax.formats import calibration, flow, images, kitti, video
+from croco_jax.formats import calibration, colmap_files, flow, images, kitti, video
 from croco_jax.weights import tensor_files
 
 SPARE_BYTES = 2**29
@@ -65,7 +65,7 @@ def colmap(path):
     path.with_stem("cameras").write_bytes(struct.pack("<QIiQQ3d", 1, 1, 0, 16, 16, 9, 8, 8))
     image = struct.pack("<QI7dI", 1, 1, 1, 0, 0, 0, 0, 0, 0, 1) + b"a.jpg\0"
     path.write_bytes(image + struct.pack("<Q", 10**8))
-    colmap_models.read(path.parent)
+    colmap_files.read_model(path.parent)
 
 
 def lidar(path):

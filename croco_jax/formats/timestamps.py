@@ -264,7 +264,7 @@ def _heading_and_rows(path: Path) -> tuple[list[str], list[Row]]:
 
     The data starts with the first row that has a timestamp where the last row has one.
     """
-    lines = dict(tables.read_lines(path))
+    lines = dict(tables.read_lines(path, as_csv=True))
     rows = [_resplit_row(row, lines[row.place]) for row in tables.read_cells(path)]
     if all(NUMBER.fullmatch(lines[row.place]) for row in rows[-3:]):
         rows = _with_decimal_commas(rows, lines)

@@ -1,8 +1,8 @@
 """The files that `localize` writes: motions, trajectory, COLMAP models and visualisations."""
 
-import contextlib
+import fnmatch
 import logging
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +11,7 @@ from scipy.spatial.transform import Rotation
 
 from croco_jax.data.readers import colmap_models
 from croco_jax.data.scene import Scene
-from croco_jax.errors import DamagedFileError, InputError
+from croco_jax.errors import DamagedFileError
 from croco_jax.formats import images, tables, trajectories, visualization
 from croco_jax.geometry import rigid
 from croco_jax.localization import plots
@@ -28,6 +28,7 @@ MANIFEST = colmap_models.LOCALIZE_MANIFEST
 MOTIONS, TUM, SUBMISSION = "motions.csv", "trajectory.tum", "submission.csv"
 PLOT, ERRORS, MATCHES, WARP = "trajectory.png", "errors.png", "matches.png", "warp.png"
 MODELS, FRAMES, STAGES = "colmap", "frames", "stages"
+_RESULTS = MOTIONS, TUM, SUBMISSION, PLOT, ERRORS, MATCHES, WARP, f"{MODELS}/*/*.bin"
 _COLUMNS = "first,second,qw,qx,qy,qz,tx,ty,tz,source,inliers"
 
 
@@ -39,21 +40,13 @@ def claim_folder(out: Path) -> list[str]:
     except FileNotFoundError:
         pass
     except DamagedFileError as error:
-        earlier = sorted(_published_results(out))
+        published = sorted(output_folder.published(out))  # With those of other verbs.
+        earlier = [name for pattern in _RESULTS for name in fnmatch.filter(published, pattern)]
         if not earlier and not (out / STAGES).is_dir():
             raise output_folder.not_ours(out, MANIFEST) from error
         _log.warning(f"{out / MANIFEST}: is damaged, so it is written again")
     files.write_record(out / MANIFEST, {"format": FORMAT, "files": earlier})
     return earlier
-
-
-def _published_results(out: Path) -> Iterator[str]:
-    """Yields the results of `localize` that the folder's hidden list of files knows to be ours."""
-    names = MOTIONS, TUM, SUBMISSION, PLOT, ERRORS, MATCHES, WARP, f"{MODELS}/*/*.bin"
-    for name in (str(path.relative_to(out)) for pattern in names for path in out.glob(pattern)):
-        with contextlib.suppress(InputError):
-            output_folder.require_ours(out, [name], listed=())
-            yield name
 
 
 def publish(out: Path, results: Mapping[str, bytes | Path], metadata: Mapping[str, Any]) -> None:

@@ -163,7 +163,11 @@ def test_any_name_of_a_photo_reaches_every_output_and_reads_back(cli, views, tmp
     assert cli("pairs", out, f"--out={tmp_path / 'pairs'}")["pairs"] > 0
 
     quoted = ",".join('"' + cell.replace('"', '""') + '"' for cell in cells[:2])
-    cli("localize", photos, f"--out={out}", *QUICK, f"--show={quoted}")
+    with (times := tmp_path / "times.csv").open("w", newline="") as file:
+        csv.writer(file).writerows([("name", "time"), (cells[0], 5), (cells[1], 7)])
+    in_utf8 = "--frames=0-1", f"--show={quoted}", f"--times={times}"
+    cli("localize", photos, f"--out={out}", *QUICK, *in_utf8)
+    assert np.loadtxt(out / "trajectory.tum")[:, 0].tolist() == [5, 7]
     assert "is not one of the frames" in cli.refuses(
         "localize", photos, f"--out={out}", "--show=a\rb,1"
     )

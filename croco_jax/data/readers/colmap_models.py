@@ -64,21 +64,21 @@ def find(folder: Path) -> Project | None:
     return None
 
 
-read = colmap_files.read_model
-
-
 def recognizes(folder: Path, entries: list[Path]) -> bool:
     """Tells whether `folder` holds a COLMAP project."""
     return folder.is_dir() and find(folder) is not None
 
 
 def read_scene(
-    folder: Path, root: Path, options: ReadOptions, read_model: Callable[[Path], Any] = read
+    folder: Path,
+    root: Path,
+    options: ReadOptions,
+    read_model: Callable[[Path], Any] = colmap_files.read_model,
 ) -> Scene:
     """Reads the project in `folder`, with names relative to its image folder.
 
     Each model is a sequence, since it has a world frame and a scale of its own. `read_model` reads
-    one model: a caller that needs the models too can pass a cached `read`.
+    one model: a caller that needs the models too can pass a cached one.
     """
     project = find(folder)
     assert project
