@@ -7,8 +7,10 @@ import subprocess
 from pathlib import Path
 
 import numpy as np
+import PIL.Image
 import pytest
 
+import croco_jax
 from croco_jax import config
 from croco_jax.cli import tpu
 from croco_jax.data.readers import flow
@@ -87,10 +89,14 @@ def cosine_run(tmp_path_factory, pairs):
 def test_the_tutorial(follow):
     poses = [walks.pose(step) for step in range(13)]
     walks.save_video(Path("walk.mp4"), np.repeat(list(map(walks.image, poses)), 3, axis=0))
-    posed, pairs, _, scores, *_, again = follow("tutorial.md", names := {})
+    posed, pairs, _, scores, *_, again, _ = follow("tutorial.md", names := {})
     assert posed["sfm"] == 12
     assert scores["examples"] == pairs["validation_pairs"] > 0
-    assert names["weights"]["enc_blocks.0.attn.qkv.weight"].shape == (48, 16)
+    size = names["width"], names["height"]
+    views = [np.array(PIL.Image.open(f"poses/frames/00000{n}.jpg").resize(size)) for n in (0, 3)]
+    expected = croco_jax.load("runs/flow").predict(*views)["flow"]
+    np.testing.assert_allclose(names["flow"].permute(1, 2, 0), expected, atol=1e-5)
+    assert np.abs(expected).max() > 0.01
     assert again["pairs"] == again["none"] == 3  # An untrained matcher invents no motion.
 
 

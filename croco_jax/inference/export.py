@@ -54,8 +54,8 @@ def _for_croco(opened: OpenedModel) -> tensor_files.TensorFile:
     lacks_script_arguments = name in ("flow", "stereo") and "args" not in content.extras
     if lacks_script_arguments or not croco.has_official_class(opened.saved.config):
         _log.warning(
-            "The official code cannot express this model. The file uses its names where they "
-            "exist; docs/pytorch.md lists the others"
+            "The official code cannot express this model, so run it with croco_jax.torch.load. "
+            "docs/pytorch.md lists the tensors that have no official name"
         )
     return content
 

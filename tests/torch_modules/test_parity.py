@@ -117,7 +117,6 @@ def test_the_released_dinov2_gives_the_tokens_of_transformers(cli, tmp_path, pho
         ours = load(tmp_path / "dinov2.safetensors")(images)
         theirs = transformers.Dinov2Model.from_pretrained(folder)(images).last_hidden_state[:, 1:]
     flax = croco_jax.load(folder).features(photo[:112, :154]).reshape(ours.shape)
-    print(error(ours, theirs.numpy()), error(ours, flax))
     assert max(error(ours, theirs.numpy()), error(ours, flax)) <= 2e-5  # As for RoMa's DINOv2.
 
 

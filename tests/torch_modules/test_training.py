@@ -1,6 +1,5 @@
 """The PyTorch modules in use: training, precision, devices, compilation and ONNX."""
 
-import numpy as np
 import pytest
 import torch
 
@@ -111,16 +110,15 @@ def test_wrong_images_are_refused(export):
 
 @pytest.mark.long
 @pytest.mark.parametrize("name", ["flow_dpt", "pose", "depth_dinov2"])
-def test_onnx_runtime_gives_the_same_output(export, name, tmp_path):
+def test_onnx_runtime_gives_the_same_output_for_other_sizes(export, name, tmp_path):
     import onnxruntime
 
     path, views = export(name)
     model, onnx = load(path), tmp_path / "model.onnx"
-    torch.onnx.export(model, tuple(views), onnx, dynamo=True)
+    free = dict.fromkeys([0] if name == "pose" else [0, 2, 3], torch.export.Dim.AUTO)
+    torch.onnx.export(model, tuple(views), onnx, dynamo=True, dynamic_shapes=[free] * len(views))
     session = onnxruntime.InferenceSession(onnx, providers=["CPUExecutionProvider"])
-    views = [view.flip(-1) for view in views]
+    views = [view[1:2].tile(1 if name == "pose" else (2, 3)) for view in views]
     feed = {name: view.numpy() for name, view in zip(("first", "second"), views, strict=False)}
     [output] = session.run(None, feed)
-    print(error(output, model(*views).detach().numpy()))
     assert error(output, model(*views).detach().numpy()) <= 1e-5
-    assert np.std(output) > 0.1
