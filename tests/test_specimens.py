@@ -10,8 +10,8 @@ import numpy as np
 import pytest
 
 import croco_jax
-from croco_jax.data.hints import StereoDataset
 from croco_jax.data.pair_dataset import PairDataset
+from croco_jax.data.stereo_dataset import StereoDataset
 from croco_jax.formats import images
 from croco_jax.utils import files
 from tests import labelled

@@ -131,7 +131,7 @@ def encode_depth(depth: np.ndarray) -> bytes:
 
 
 class PackedFootage:
-    """The footage in a packed dataset, with the methods of `hints.FootageFolder`.
+    """The footage in a packed dataset, with the methods of `stereo_dataset.FootageFolder`.
 
     Args:
         path: The packed dataset, as the user names it.

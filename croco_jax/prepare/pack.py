@@ -107,10 +107,12 @@ def _write_shards(contents: Contents, numbers: Sequence[int], draft: Path) -> li
     draft.mkdir(exist_ok=True)
     for leftover in set(draft.iterdir()) - set(paths):  # From a command that was killed.
         leftover.unlink()
+    if not shards:
+        return []
     total = sum(shard.length for shard in shards)
     with (
         messages.progress_bar(f"pack {contents.kind}", "example", total=total) as bar,
-        host.process_map(max(1, min(host.cores(), len(shards)))) as run,
+        host.process_map(min(host.cores(), len(shards))) as run,
     ):
         for of_shard in run(_write_shard, paths, shards):
             values += of_shard

@@ -1,6 +1,7 @@
 """`croco-jax hints`, and the footage that it reads."""
 
 import shutil
+import subprocess
 
 import cv2
 import numpy as np
@@ -8,10 +9,20 @@ import PIL.Image
 import pytest
 
 from croco_jax.data import stereo_frames
+from croco_jax.data.hints import (
+    HintSettings,
+    encode,
+    is_foreign,
+    is_intact,
+    stored_source_hash,
+)
+from croco_jax.data.stereo_dataset import StereoDataset
+from croco_jax.errors import InputError
+from croco_jax.formats.images import UnreadableImageError
 from croco_jax.matching import sgm
 from croco_jax.metrics import eigen
-from tests import rigs
-from tests.helpers import save
+from tests import damage, rigs
+from tests.helpers import command, save
 from tests.rigs import write_opencv, write_rig
 
 
@@ -197,8 +208,6 @@ def test_ambiguous_rectification_must_be_declared_by_the_user(cli, tmp_path):
 
 
 def test_bad_files_and_other_footage_of_the_same_names_cost_no_hints(cli, tmp_path):
-    from croco_jax.data.hints import StereoDataset
-
     footage, out = write_rig(tmp_path / "rig", count=6), tmp_path / "out"
     content = (footage / "left/left_10.png").read_bytes()
     (footage / "left/left_10.png").write_bytes(b"")
@@ -223,3 +232,62 @@ def test_shards_make_the_hints_that_one_command_makes(cli, tmp_path):
     one, other = ({p.relative_to(out): p.read_bytes() for p in out.rglob("*.png")} for out in outs)
     assert len(one) == 7  # Six hints and the preview.
     assert one == other
+
+
+def test_no_flipped_bit_makes_a_hint_pass_as_sound_or_as_the_users(tmp_path):
+    disparity = np.random.default_rng(0).random((4, 4))
+    png, path = encode(disparity, "0" * 32, HintSettings()), tmp_path / "hint.png"
+    assert is_intact(png)
+    for bit in range(8 * len(png)):
+        flipped = bytearray(png)
+        flipped[bit // 8] ^= 1 << bit % 8
+        path.write_bytes(flipped)
+        assert stored_source_hash(path) in ("", "0" * 32)
+        assert not is_intact(bytes(flipped)) and not is_foreign(path)
+    assert not any(is_intact(png[:length]) for length in range(len(png)))
+
+
+@pytest.mark.parametrize("name", ["left/left_9.png", "hints.json"])
+def test_damaged_hints_are_never_used_and_are_made_again(cli, tmp_path, name):
+    footage, out = write_rig(tmp_path / "rig", count=1), tmp_path / "out"
+    cli("hints", footage, f"--out={out}")
+    before = (out / name).read_bytes()
+    for kind in (*damage.KINDS, "deleted"):
+        (out / name).unlink() if kind == "deleted" else damage.apply(kind, out / name)
+        with pytest.raises(InputError, match="`croco-jax hints"):
+            StereoDataset(str(footage), None, "train", (64, 64), False, str(out))
+        assert cli("hints", footage, f"--out={out}")["made"] == name.endswith("png")
+        assert (out / name).read_bytes() == before
+
+
+def test_a_damaged_list_of_sources_costs_no_hints_of_other_footage(cli, tmp_path):
+    cli("hints", write_rig(tmp_path / "rig", count=1), f"--out={(out := tmp_path / 'out')}")
+    damage.apply("emptied", out / "hints.json")
+    other = write_rig(tmp_path / "other", baseline=0.1, count=1)
+    assert "same names" in cli.refuses("hints", other, f"--out={out}")
+
+
+def test_a_hint_that_is_damaged_during_a_run_is_left_out(cli, tmp_path):
+    footage, out = write_rig(tmp_path / "rig", count=1), tmp_path / "out"
+    cli("hints", footage, f"--out={out}")
+    dataset = StereoDataset(str(footage), None, "train", (64, 64), False, str(out))
+    damage.apply("flipped", out / "left/left_9.png")
+    with pytest.raises(UnreadableImageError, match=r"left_9\.png: is damaged"):
+        dataset.hint(dataset.frames[0])
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("verb", ["hints", "pack"])
+def test_a_full_disk_gives_one_message_and_the_same_command_finishes(cli, tmp_path, verb):
+    arguments = verb, write_rig(tmp_path / "rig"), f"--out={tmp_path / 'out'}"
+    limited = ["bash", "-c", 'ulimit -f 8 && exec "$@"', "bash", *command(*arguments)]
+    failed = subprocess.run(limited, capture_output=True, text=True, check=False)
+    assert (failed.returncode, failed.stdout) == (1, "")
+    assert failed.stderr.count("File too large") == 1 and "Traceback" not in failed.stderr
+    cli(*arguments)
+    cli(*arguments[:2], f"--out={tmp_path / 'undisturbed'}")
+    resumed, undisturbed = (
+        {path.relative_to(out): path.read_bytes() for path in out.glob("*/*")}
+        for out in (tmp_path / "out", tmp_path / "undisturbed")
+    )
+    assert resumed == undisturbed != {}

@@ -11,9 +11,9 @@ from typing import Any
 
 import numpy as np
 
-from croco_jax.data.hints import StereoDataset
 from croco_jax.data.pipeline import Example
 from croco_jax.data.splits import TEST, TRAIN
+from croco_jax.data.stereo_dataset import StereoDataset
 from croco_jax.data.stereo_frames import StereoFrame
 from croco_jax.data.stereo_rig import Rig
 from croco_jax.errors import InputError

@@ -16,9 +16,9 @@ import numpy as np
 from jaxtyping import Array
 
 from croco_jax.data import photometric, pipeline
-from croco_jax.data.hints import StereoDataset
 from croco_jax.data.pipeline import Example
 from croco_jax.data.readers import stereo_footage
+from croco_jax.data.stereo_dataset import StereoDataset
 from croco_jax.data.stereo_frames import StereoFrame
 from croco_jax.errors import InputError
 from croco_jax.formats import images, visualization
