@@ -185,7 +185,9 @@ def checked(path: Path, stored: Any, remedy: str = "") -> dict[str, Any]:
     if not isinstance(stored, dict):
         raise _damaged(path, "it holds no JSON object", remedy)
     content = {key: value for key, value in stored.items() if key != _CHECKSUM}
-    if _CHECKSUM in stored and stored[_CHECKSUM] != digest(content):
+    # Damage to the key itself must not pass for a file that never had a checksum.
+    misspelt = any(len(key) == 8 and sum(map(str.__ne__, key, _CHECKSUM)) == 1 for key in content)
+    if misspelt or (_CHECKSUM in stored and stored[_CHECKSUM] != digest(content)):
         raise _damaged(path, "it does not match its checksum", remedy)
     return content
 

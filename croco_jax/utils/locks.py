@@ -85,7 +85,8 @@ class _Lease:
         try:
             yield
         except ValueError as error:  # What TensorStore raises for every failed request.
-            raise OSError(f"{self._file}: cannot be written ({error})") from error
+            kind = PermissionError if "PERMISSION_DENIED" in str(error) else OSError
+            raise kind(f"{self._file}: cannot be written ({error})") from error
 
     def _write(self, content: Any) -> bool:
         with self._failing_as_a_file():

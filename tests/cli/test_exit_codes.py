@@ -88,8 +88,8 @@ def test_verbose_shows_the_log_of_orbax(cli, finished_run, tmp_path):
     export = ("export", finished_run, f"--out={tmp_path / 'model.safetensors'}")
     cli(*export, "--verbose")
     assert messages.is_verbose()
-    assert "Restoring checkpoint" in cli.stderr
+    assert "BasePyTreeCheckpointHandler" in cli.stderr
     cli(*export)
     assert not messages.is_verbose()
     assert logging.getLogger("absl").level > logging.ERROR
-    assert "Restoring checkpoint" not in cli.stderr
+    assert "BasePyTreeCheckpointHandler" not in cli.stderr

@@ -94,4 +94,4 @@ def test_no_flipped_bit_changes_a_record_unnoticed(tmp_path):
         content[bit // 8] ^= 1 << bit % 8
         path.write_bytes(content)
         with contextlib.suppress(DamagedFileError):
-            assert files.read_record(path).items() >= value.items()
+            assert files.read_record(path) == value
