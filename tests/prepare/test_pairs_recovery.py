@@ -64,7 +64,7 @@ def test_a_rerun_restores_every_file(cli, walls, tmp_path, gs, kind, in_bucket):
     arguments = "pairs", walls[0], f"--out={out}"
     result, whole = cli(*arguments), contents(out)
     assert len(whole) == 10
-    for path in stored_files(out):
+    for path in [*stored_files(out), out / ".croco-jax-files"]:
         spoil(kind, path)
         assert cli(*arguments) == result
         assert contents(out) == whole, path

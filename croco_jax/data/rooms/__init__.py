@@ -10,7 +10,7 @@ import re
 from croco_jax.errors import InputError
 
 LAYOUT = "rendered rooms"
-_DEFAULT_COUNT, _MAX_COUNT = 10, 100_000
+_DEFAULT_COUNT, MAX_COUNT = 10, 100_000
 
 
 def room_numbers(text: str) -> range | None:
@@ -23,8 +23,8 @@ def room_numbers(text: str) -> range | None:
         rooms = range(int(match[1]), int(match[2]) + 1)
     elif match:
         rooms = range(int(match[1] or _DEFAULT_COUNT))
-    if not 0 < rooms.stop - rooms.start <= _MAX_COUNT:
+    if not 0 < rooms.stop - rooms.start <= MAX_COUNT:
         raise InputError(
-            f"{text}: write rooms:COUNT or rooms:FIRST-LAST, for 1 to {_MAX_COUNT:,} rooms"
+            f"{text}: write rooms:COUNT or rooms:FIRST-LAST, for 1 to {MAX_COUNT:,} rooms"
         )
     return rooms

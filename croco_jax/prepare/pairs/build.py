@@ -11,7 +11,7 @@ import math
 import shutil
 from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Annotated, Any, NamedTuple
 
 import numpy as np
 import pydantic
@@ -19,6 +19,7 @@ import pydantic
 from croco_jax.data import pair_dataset
 from croco_jax.data.pair_dataset import PairDataset, Part
 from croco_jax.data.records import scratch
+from croco_jax.data.rooms import MAX_COUNT
 from croco_jax.data.sources import NERFSTUDIO
 from croco_jax.data.splits import TRAIN, VALIDATION
 from croco_jax.errors import DamagedFileError, InputError
@@ -285,7 +286,11 @@ def _write_summary(out: Path, all_parts: list[Part]) -> None:
         _CONTACT_SHEET: images.encode_png(_contact_sheet(dataset)),
         _HISTOGRAM: visualization.histogram_png(overlaps, "overlap", title),
     }
-    output_folder.publish(out, contents)
+    # Our heading shows an earlier summary to be ours, even if the list of our files is damaged.
+    is_ours = False
+    with contextlib.suppress(FileNotFoundError), (out / _TABLE).open("rb") as table:
+        is_ours = table.readline(100) == pair_dataset.CSV_HEADER.encode()
+    output_folder.publish(out, contents, replaces=contents if is_ours else None)
 
 
 def _count_pairs(dataset_parts: Sequence[Part]) -> int:
@@ -318,8 +323,8 @@ class RoomSettings(PairSettings):
         unseen: The number of further rooms for validation.
     """
 
-    count: pydantic.PositiveInt
-    unseen: pydantic.PositiveInt
+    count: Annotated[int, pydantic.Field(gt=0, le=MAX_COUNT)]
+    unseen: Annotated[int, pydantic.Field(gt=0, le=MAX_COUNT)]
 
 
 class RoomDatasets(NamedTuple):
