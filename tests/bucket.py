@@ -1,8 +1,8 @@
 """A stand-in for Google Cloud Storage on loopback: as much of its JSON API as our clients use.
 
 They are gcsfs, TensorStore and ArrayRecord's C++ library. Unlike the emulators on PyPI, it honours
-`ifGenerationMatch`, on which checkpoints and locks depend, and it can add latency, fail requests and
-damage objects. It answers as to an account with `roles/storage.objectAdmin` for the bucket `EMPTY`.
+`ifGenerationMatch`, on which checkpoints and locks depend, and it can add latency, fail requests
+and damage objects. The bucket `EMPTY` may be listed but not described, as with objectAdmin.
 """
 
 import asyncio
@@ -10,6 +10,7 @@ import base64
 import contextlib
 import datetime
 import hashlib
+import importlib.metadata
 import itertools
 import json
 import re
@@ -21,6 +22,7 @@ from pathlib import Path
 
 import google_crc32c
 from aiohttp import web
+from packaging.version import Version
 
 NAME, EMPTY = "test-bucket", "empty-bucket"
 
@@ -29,6 +31,9 @@ def environment(address):
     """Points every client at `address`, and away from credentials and metadata servers."""
     endpoints = "STORAGE_EMULATOR_HOST CLOUD_STORAGE_EMULATOR_ENDPOINT TENSORSTORE_GCS_HTTP_URL"
     metadata = "GCE_METADATA_HOST GCE_METADATA_ROOT GCE_METADATA_IP"
+    # Real buckets get gcsfs's extended class. Older releases of it ask for a bucket's layout by
+    # gRPC, and some ask Google itself whatever the endpoint, so those get the plain class.
+    extended = Version(importlib.metadata.version("gcsfs")) >= Version("2026.12")
     return {
         **dict.fromkeys(endpoints.split(), f"http://{address}"),
         **dict.fromkeys(metadata.split(), address),
@@ -36,6 +41,7 @@ def environment(address):
         "GOOGLE_APPLICATION_CREDENTIALS": "/nonexistent",
         "GOOGLE_AUTH_TOKEN_FOR_TESTING": "none",
         "GCSFS_NO_TELEMETRY": "1",
+        "GCSFS_EXPERIMENTAL_ZB_HNS_SUPPORT": str(extended).lower(),
         "TENSORSTORE_GCS_BACKEND": "gcs",
         "EPATH_USE_TF": "false",
     }

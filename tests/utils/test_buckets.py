@@ -1,15 +1,17 @@
 """Runs and datasets on gs://, through the real clients and a stand-in server."""
 
 import json
+import os
 import time
 
+import fsspec
 import numpy as np
 import pytest
 
 from croco_jax.data.pair_dataset import PairDataset
-from croco_jax.errors import InputError
+from croco_jax.errors import InputError, RunError, system_failure
 from croco_jax.training import logs
-from croco_jax.utils import files, locks, output_folder
+from croco_jax.utils import buckets, files, locks, output_folder
 from croco_jax.weights import checkpoints
 from tests import bucket
 from tests.helpers import assert_trees_equal, copy_folder, losses, read_metrics
@@ -81,7 +83,7 @@ def test_a_folder_in_use_is_refused_and_an_abandoned_one_is_taken(gs, monkeypatc
     folder = files.any_path(gs)
     with (
         output_folder.held(folder, "marker", ()),
-        pytest.raises(InputError, match="another croco-jax command"),
+        pytest.raises(RunError, match="another croco-jax command"),
         output_folder.held(folder, "marker", ()),
     ):
         pass
@@ -115,3 +117,47 @@ def test_old_visualisations_are_not_uploaded_again_with_each_new_event(gs, monke
 )
 def test_a_wrong_url_is_named(train, cli, workdir, data, shown):
     assert shown in cli.refuses(*train(workdir, {"data.path": data} if data else {}))
+
+
+def test_an_empty_bucket_is_not_a_missing_one():
+    run = files.any_path(f"gs://{bucket.EMPTY}/runs/a")
+    assert not run.exists()
+    run.mkdir(parents=True, exist_ok=True)  # It must not try to create the bucket.
+    assert buckets.region(f"gs://{bucket.EMPTY}/run") is None
+
+
+@pytest.mark.parametrize(
+    ("status", "code", "shown"),
+    [
+        (503, 1, "is out of reach"),
+        (502, 1, "is out of reach"),
+        (None, 1, "is out of reach"),
+        (403, 2, "cannot be read"),
+        (401, 2, "cannot be read"),
+    ],
+)
+def test_a_bucket_out_of_reach_is_not_bad_input(
+    train, cli, storage, quick_retries, status, code, shown
+):
+    with bucket.failing(storage, "unreached", status):
+        [line] = cli.refuses(*train("gs://unreached/run"), code=code).splitlines()
+    assert f"gs://unreached: {shown}" in line
+
+
+@pytest.mark.parametrize("status", [503, 502, None])
+def test_an_outage_in_mid_command_gives_one_message(
+    gs_pairs, gs, train, cli, storage, quick_retries, status
+):
+    with bucket.failing(storage, status=status):
+        [line] = cli.refuses(*train(gs, {"data.path": gs_pairs}), code=1).splitlines()
+        assert "run the same command again" in line
+        with pytest.raises(Exception) as failure:  # It must not answer False.
+            gs_pairs.is_dir()
+    assert system_failure(failure.value)
+
+
+def test_the_tests_use_the_gcsfs_class_of_real_buckets(gs):
+    if os.environ["GCSFS_EXPERIMENTAL_ZB_HNS_SUPPORT"] == "false":
+        pytest.skip("the default class of this gcsfs cannot be kept to the stand-in")
+    files.any_path(gs)
+    assert "ExtendedGcsFileSystem" in [c.__name__ for c in type(fsspec.filesystem("gcs")).__mro__]
