@@ -48,7 +48,7 @@ class DepthHintsSettings(Settings):
 
 class _ResNetSettings(Settings):
     depth: Literal[18, 50]
-    width: Annotated[int, pydantic.Field(gt=0, multiple_of=4)]
+    width: Annotated[int, pydantic.Field(gt=0, le=1024, multiple_of=4)]
 
 
 class _ResNetModelSettings(Settings):
