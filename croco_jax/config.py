@@ -19,6 +19,7 @@ _FOLDER = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.
 _SHARED_BASE = "_base"  # The training recipes load it, but it is not one of `names()`.
 # Sections that describe data to generate. `croco-jax train` consumes them before training starts.
 PREPARATION_SECTIONS = ("rooms",)
+_TOO_LARGE = {int: 2**63, float: 2.0**128}  # For an int64 and a float32.
 
 # While `explicit_keys` runs a user's file: the values of the installed configs that it loads.
 _BASES = contextvars.ContextVar[list[dict[str, Any]] | None]("bases", default=None)
@@ -28,6 +29,14 @@ class Settings(pydantic.BaseModel):
     """The base class of a validated section of a config, in which an unknown key is an error."""
 
     model_config = pydantic.ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
+
+    @pydantic.field_validator("*")
+    @classmethod
+    def _require_representable(cls, value: Any) -> Any:
+        for number in value if isinstance(value, tuple) else (value,):
+            if type(number) in _TOO_LARGE and abs(number) >= _TOO_LARGE[type(number)]:
+                raise ValueError(f"{number} is too large")
+        return value
 
     @classmethod
     def checked(cls, values: Mapping[str, Any], prefix: str) -> Self:

@@ -28,14 +28,12 @@ from croco_jax.metrics import pooling
 from croco_jax.models import patches
 from croco_jax.models.compute import Compute, avoid_faulty_cpu_kernels, safe_compiler_options
 from croco_jax.models.encoder import Encoder
-from croco_jax.tasks.architecture import Architecture
+from croco_jax.tasks.architecture import MAX_PATCHES, Architecture
 from croco_jax.tasks.task import PIXELS_AT_ONCE, Task
 from croco_jax.weights import croco, model_files, monodepth
 from croco_jax.weights.checkpoints import SavedModel
 
 _log = logging.getLogger(__name__)
-
-_MAX_PATCHES = 65_536  # Per image: 4096x4096 pixels at patch 16.
 
 
 class EncoderOnly(nn.Module):
@@ -96,9 +94,9 @@ class Model:
 
     def _run_in_chunks(self, function: Callable[..., Any], batch: dict[str, np.ndarray]) -> Any:
         pixels = max(math.prod(array.shape[1:3]) for array in batch.values() if array.ndim == 4)
-        if (count := pixels // getattr(self.module.encoder, "patch_size", 16) ** 2) > _MAX_PATCHES:
+        if (count := pixels // getattr(self.module.encoder, "patch_size", 16) ** 2) > MAX_PATCHES:
             raise InputError(
-                f"an image has {count:,} patches, more than {_MAX_PATCHES:,}; shrink it"
+                f"an image has {count:,} patches, more than {MAX_PATCHES:,}; shrink it"
             )
         size = max(1, PIXELS_AT_ONCE // pixels)
         with jax.default_matmul_precision(self._precision):

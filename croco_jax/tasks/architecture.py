@@ -11,9 +11,10 @@ from croco_jax.models.decoder import Decoder
 from croco_jax.models.encoder import Encoder
 from croco_jax.models.patches import patch_grid
 from croco_jax.models.positions import Grid
-from croco_jax.tasks.heads import HeadSettings
+from croco_jax.tasks.heads import HeadSettings, Width
 
 Side = Annotated[int, pydantic.Field(gt=0, le=4096)]
+MAX_PATCHES = 65_536  # Per image: 4096x4096 pixels at patch 16.
 
 # How the encoders of other pre-training methods differ from CroCo's.
 _FAMILIES: dict[str | None, dict[str, Any]] = {
@@ -25,7 +26,7 @@ _FAMILIES: dict[str | None, dict[str, Any]] = {
 class StackSettings(Settings):
     """The size of a stack of transformer blocks: channels, blocks and attention heads."""
 
-    width: Annotated[int, pydantic.Field(gt=0, le=16_384)]
+    width: Width
     depth: Annotated[int, pydantic.Field(gt=0, le=256)]
     heads: pydantic.PositiveInt
 
@@ -109,6 +110,9 @@ class Architecture(Settings):
 def grid_of(image_size: tuple[int, int], patch_size: int) -> Grid:
     """Returns the rows and columns of patches, which must fill `image_size` exactly."""
     try:
-        return patch_grid(image_size, patch_size)
+        grid = patch_grid(image_size, patch_size)
     except ValueError as error:
         raise InputError(f"task.image_size: {error}") from error
+    if (count := grid[0] * grid[1]) > MAX_PATCHES:
+        raise InputError(f"task.image_size: has {count:,} patches, more than {MAX_PATCHES:,}")
+    return grid

@@ -3,13 +3,14 @@
 from typing import Annotated, Literal
 
 import flax.linen as nn
-from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt
+from pydantic import Field, NonNegativeInt, PositiveFloat
 
 from croco_jax.config import Settings
 from croco_jax.errors import InputError
 from croco_jax.models import dpt, heads
 from croco_jax.models.compute import Compute
 
+Width = Annotated[int, Field(gt=0, le=16_384)]  # A number of channels.
 DENSE = ("dpt", "linear", "convnext")  # The kinds of head that predict a value per pixel.
 # The keys that only one kind of head uses.
 _KEYS = {
@@ -25,16 +26,16 @@ class HeadSettings(Settings):
     kind: Literal["dpt", "linear", "convnext", "pose", "probe"]
     # For the DPT head.
     taps: tuple[NonNegativeInt, NonNegativeInt, NonNegativeInt, NonNegativeInt] | None = None
-    widths: tuple[PositiveInt, PositiveInt, PositiveInt, PositiveInt] = (96, 192, 384, 768)
-    features: Annotated[int, Field(ge=2)] = 256
-    last: PositiveInt = 32
+    widths: tuple[Width, Width, Width, Width] = (96, 192, 384, 768)
+    features: Annotated[Width, Field(ge=2)] = 256
+    last: Width = 32
     # For the ConvNeXt head.
-    width: PositiveInt = 384
-    depth: NonNegativeInt = 4
-    cells: PositiveInt = 4
+    width: Width = 384
+    depth: Annotated[int, Field(ge=0, le=256)] = 4
+    cells: Annotated[int, Field(gt=0, le=64)] = 4
     # For the pose head.
-    token_width: PositiveInt = 64
-    hidden: PositiveInt = 1024
+    token_width: Width = 64
+    hidden: Annotated[int, Field(gt=0, le=65_536)] = 1024
     unit: PositiveFloat = 1.0
 
     def unused_settings(self) -> dict[str, str]:

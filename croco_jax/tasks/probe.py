@@ -29,7 +29,7 @@ _ASPECT_RATIOS = 3 / 4, 4 / 3  # The range for a random crop, as width over heig
 class ProbeSettings(SupervisedSettings):
     """The `task` section of linear probing. `docs/config.md` describes each key."""
 
-    classes: Annotated[int, pydantic.Field(ge=2)]
+    classes: Annotated[int, pydantic.Field(ge=2, le=10_000_000)]
     class_names: tuple[str, ...] = ()
     least_area: Annotated[float, pydantic.Field(gt=0, le=1)] = 0.08
     mirror: spatial.Chance = 0.5

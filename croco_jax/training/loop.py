@@ -139,6 +139,8 @@ class _Trainer:
         self._watchdog.feed(extra_seconds=_RECOVERY_SECONDS)
         if distributed.is_main_process():
             self.setup.recover()
+        else:
+            self.setup.latest()  # It refuses another run's command as the main process does.
         distributed.wait_for_all("recovery")
         stored = self.setup.latest()
         if self.setup.resumes and not stored["step"]:  # It needs `init_from` after all.

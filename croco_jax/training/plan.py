@@ -18,10 +18,12 @@ import jaxlib
 from jax.experimental import topologies
 
 from croco_jax import tasks
+from croco_jax.errors import InputError
 from croco_jax.models.compute import Target
 from croco_jax.training import costs, devices, sharding
 from croco_jax.training.accelerators import Accelerator, Chip, Gpu
 from croco_jax.training.loop import StepBuilder
+from croco_jax.training.memory import bytes_per_device
 from croco_jax.training.settings import TrainSettings
 
 _log = logging.getLogger(__name__)
@@ -92,10 +94,26 @@ class Simulator:
         builder = StepBuilder(
             settings, tasks.build(settings.model_dump(), compute), mesh, total_steps
         )
+        self._refuse_hopeless(builder)
         if not (gpu and self.native):
             return CompiledStep(builder, compute, builder.lower_step().compile(_CPU_OPTIONS))
         with _cudnn_without_a_card(gpu) as options:
             return CompiledStep(builder, compute, builder.lower_step().compile(options))
+
+    def _refuse_hopeless(self, builder: StepBuilder) -> None:
+        """Refuses weights or a batch beyond the chips' whole memory, on which XLA can crash."""
+        name, chips = self.accelerator.name, self.accelerator.chips
+        batch = bytes_per_device(builder.batch_shapes) * chips
+        sizes = {
+            f"model (of {builder.parameters:,} parameters)": 4 * builder.parameters,
+            f"data.batch_size={builder.settings.data.batch_size}": batch,
+        }
+        for subject, size in sizes.items():
+            if size > (available := chips * self.accelerator.chip.memory):
+                raise InputError(
+                    f"{subject}: alone takes {size / 1e9:,.0f} GB, and {name} has "
+                    f"{available / 1e9:,.0f} GB in all; make it smaller, or use more chips"
+                )
 
 
 def has_gpu_compiler() -> bool:

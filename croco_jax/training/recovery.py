@@ -5,18 +5,30 @@ Any other failure to read it, such as a bucket that is out of reach, ends the co
 nothing.
 """
 
+import contextlib
 import logging
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
+
+import pydantic
 
 from croco_jax.errors import DamagedFileError
+from croco_jax.training.settings import TrainSettings
 from croco_jax.weights import checkpoint_files, checkpoints
 from croco_jax.weights.checkpoint_files import DamagedCheckpointError, step_folder
 from croco_jax.weights.checkpoints import UnreadableCheckpointError
 
 _log = logging.getLogger(__name__)
 
-KEYS_TO_RESUME = {"config", "data", "total_steps", "scalars", "best"}
+
+class _MetadataForm(pydantic.BaseModel):
+    """What resuming needs of a checkpoint's metadata."""
+
+    config: dict[str, Any]
+    data: dict[str, Any]
+    total_steps: int
+    scalars: dict[str, float]
+    best: dict[Literal["step", "loss"], float] | None
 
 
 class Resumption(NamedTuple):
@@ -31,15 +43,35 @@ class Resumption(NamedTuple):
     damaged: dict[int, DamagedCheckpointError]
 
 
-def _verified_metadata(folder: Path, read_arrays: bool) -> dict[str, Any]:
-    metadata = checkpoints.read_metadata(folder)
+def _read_metadata(run: Path, step: int) -> dict[str, Any]:
+    """Reads a checkpoint's metadata and, if it has no checksum, checks its form instead."""
+    metadata = checkpoints.read_metadata(folder := step_folder(run, step))
+    if not metadata["has_checksums"]:
+        fault = f"{folder / checkpoints.METADATA}: is damaged"
+        try:
+            TrainSettings.of(_MetadataForm.model_validate(metadata).config)
+        except ValueError as error:
+            raise UnreadableCheckpointError(fault) from error
+        if metadata["step"] != step:
+            raise UnreadableCheckpointError(fault)
+    return metadata
+
+
+def latest_metadata(run: Path) -> dict[str, Any] | None:
+    """Returns the latest metadata of `run` that is not damaged. No other file is verified."""
+    for step in reversed(checkpoints.saved_steps(run)):
+        with contextlib.suppress(DamagedCheckpointError):
+            return _read_metadata(run, step)
+    return None
+
+
+def _verified_metadata(run: Path, step: int, read_arrays: bool) -> dict[str, Any]:
+    metadata, folder = _read_metadata(run, step), step_folder(run, step)
     if metadata["has_checksums"] or (folder / checkpoint_files.CHECKSUMS).exists():
         checkpoint_files.verify(folder)
     elif read_arrays:
         checkpoints.read_item(folder / "variables")
         checkpoints.read_item(folder / "optimizer")
-    if missing := KEYS_TO_RESUME - metadata.keys():
-        raise UnreadableCheckpointError(f"{folder}: its metadata lacks {min(missing)}")
     return metadata
 
 
@@ -60,7 +92,7 @@ def find(run: Path, checkpoint_every: int, read_arrays: bool) -> Resumption:
     for step in reversed(checkpoints.saved_steps(run)):
         try:
             with checkpoint_files.reaching(run):
-                return Resumption(_verified_metadata(step_folder(run, step), read_arrays), damaged)
+                return Resumption(_verified_metadata(run, step, read_arrays), damaged)
         except DamagedCheckpointError as error:
             damaged[step] = error
     in_doubt = any(isinstance(error, UnreadableCheckpointError) for error in damaged.values())

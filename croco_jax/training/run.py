@@ -100,7 +100,7 @@ class RunSetup:
         self.workdir, self.config = workdir, settings.model_dump(mode="json")
         checkpoints.check_folder(workdir)
         # What is taken from it is the same in all of a run's checkpoints.
-        earlier = next(checkpoints.readable_metadata(workdir), {})
+        earlier = recovery.latest_metadata(workdir) or {}
         self.resumes = bool(earlier)
         defaults_version = earlier.get("defaults", 1) if earlier else _DEFAULTS_VERSION
         has_old_defaults, explicit = defaults_version < _DEFAULTS_VERSION, settings.explicit
@@ -162,12 +162,15 @@ class RunSetup:
             InputError: If the checkpoint belongs to a run with other settings or data, or if the
                 run cannot recover from the damage to its checkpoints.
         """
-        return self._resumption(read_arrays=False).metadata or _AT_STEP_0
+        stored = self._resumption(read_arrays=False).metadata or _AT_STEP_0
+        if stored["step"] == self.total_steps and not stored["has_checksums"]:
+            # No trainer will start for a finished run, and find what is wrong with it.
+            return self._resumption(read_arrays=True).metadata or _AT_STEP_0
+        return stored
 
     def latest(self) -> dict[str, Any]:
         """Does what `stored` does, but verifies only metadata, which is cheap on every host."""
-        metadata = next(checkpoints.readable_metadata(self.workdir), None)
-        if metadata and metadata.keys() >= recovery.KEYS_TO_RESUME:
+        if metadata := recovery.latest_metadata(self.workdir):
             _require_same_run(self.workdir, metadata, self.metadata)
         return metadata or _AT_STEP_0
 
@@ -221,6 +224,9 @@ def _require_same_run(run: Path, stored: dict[str, Any], wanted: dict[str, Any])
             "(a run can only be lengthened)"
         )
     if changes:
+        if not stored["has_checksums"]:
+            path = checkpoints.step_folder(run, stored["step"]) / checkpoints.METADATA
+            changes.append(f"(If you changed nothing, {path} is damaged; move that step away.)")
         raise InputError(
             "\n".join([f"{run}: holds a run with other settings:", *changes])
             + "\nUndo the change, or choose another --workdir; --config.init_from starts a new "

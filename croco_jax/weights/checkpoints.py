@@ -33,7 +33,7 @@ from croco_jax.weights.checkpoint_files import (
 _log = logging.getLogger(__name__)
 
 FORMAT = 1  # The format version of checkpoints.
-_METADATA = "about/metadata"
+METADATA = "about/metadata"
 MODEL_ITEMS = ("about/", "variables/")  # All that is needed to use a model.
 # TensorStore's names for a read that failed, and that says nothing about the file.
 _NOT_READ = re.compile(
@@ -111,6 +111,8 @@ def check_folder(run: Path | str) -> None:
     # Orbax reads the path as a glob pattern, and then silently saves unreadable checkpoints.
     # It also reads a bucket's path as a URL, and drops what follows a # or a ?.
     names = [run] if buckets.is_bucket_path(run) else [Path(run).absolute(), Path(run).resolve()]
+    if buckets.is_bucket_path(run) and {"\r", "\n"} & set(str(run)):
+        raise InputError(f"{str(run)!r}: Invalid GCS object name; it has a line break")
     for character in "[#?*" if buckets.is_bucket_path(run) else "[":
         if any(character in str(name) for name in names):
             raise InputError(
@@ -132,7 +134,7 @@ def read_metadata(folder: Path) -> dict[str, Any]:
     Raises:
         DamagedCheckpointError: If the metadata is missing or damaged.
     """
-    path = folder / _METADATA
+    path = folder / METADATA
     with reaching(folder):
         try:
             metadata = files.read_record(path)
@@ -148,7 +150,7 @@ def read_metadata(folder: Path) -> dict[str, Any]:
     return metadata
 
 
-def readable_metadata(run: Path) -> Iterator[dict[str, Any]]:
+def _readable_metadata(run: Path) -> Iterator[dict[str, Any]]:
     """Yields the metadata of a run's checkpoints, the latest first, except what is damaged."""
     for step in reversed(saved_steps(run)):
         with contextlib.suppress(DamagedCheckpointError):
@@ -215,7 +217,7 @@ def restore(folder: Path, variables: Any, optimizer: Any) -> tuple[Any, Any]:
 
 def best_checkpoint(run: Path) -> dict[str, Any] | None:
     """Returns the "step" and the validation "loss" of the best checkpoint that `run` still has."""
-    checkpoints = readable_metadata(run)
+    checkpoints = _readable_metadata(run)
     newest = next(checkpoints, {})
     if not newest.get("best") or newest["best"]["step"] in saved_steps(run):
         return newest.get("best")

@@ -12,7 +12,10 @@ import pytest
 
 import croco_jax
 from croco_jax.errors import DamagedFileError, RunError
+from croco_jax.tasks import Compute
 from croco_jax.training import recovery
+from croco_jax.training.run import RunSetup
+from croco_jax.training.settings import TrainSettings
 from croco_jax.utils import files
 from croco_jax.weights import checkpoint_files, checkpoints
 from tests import bucket, hosts
@@ -158,6 +161,21 @@ def test_a_checkpoint_without_checksums_is_tested_by_reading_it(run):
     assert checkpoints.saved_steps(run) == [3, 4]
 
 
+@pytest.mark.parametrize("key", ["format", "config", "task", "total_steps", "best", "seed"])
+def test_a_damaged_key_in_metadata_without_a_checksum_is_found(run, key):
+    path = as_of_0_4_0(run) / "checkpoints" / "6" / "about" / "metadata"
+    path.write_bytes(flipped(path.read_bytes(), path.read_bytes().index(f'"{key}"'.encode()) + 1))
+    assert recovery.find(run, 2, read_arrays=False).damaged[6].fault.startswith(str(path))
+
+
+def test_the_launchers_check_passes_a_damaged_last_step_and_writes_nothing(run):
+    settings = TrainSettings.of(files.read_json(run / "config.json"))
+    (run / array_file(run, 6)).write_bytes(b"")
+    assert RunSetup(settings, run, Compute()).stored()["step"] == 4
+    assert RunSetup(settings, as_of_0_4_0(run), Compute()).stored()["step"] == 4
+    assert entries(run) == ["3", "4", "6"]
+
+
 def test_a_lone_checkpoint_of_0_4_0_that_cannot_be_read_stays(tmp_path):
     with tarfile.open(Path(__file__).parents[1] / "specimens" / "format_1.tar.gz") as archive:
         archive.extractall(tmp_path, filter="data")
@@ -214,8 +232,7 @@ def test_setting_aside_in_a_bucket_survives_an_interruption(
 def save(run, scores, total=100, last=2):
     saver = checkpoints.Checkpoints(run, last, None)
     for step, score in scores.items():
-        about = dict.fromkeys(recovery.KEYS_TO_RESUME) | {"total_steps": total}
-        about["scalars"] = {"validation/loss": score}
+        about = {"total_steps": total, "scalars": {"validation/loss": score}}
         saver.save(step, {"a": np.ones(2000)}, {"b": np.ones(2)}, about, score)
     saver.close()
 
