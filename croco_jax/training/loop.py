@@ -360,14 +360,14 @@ class StepBuilder:
     def require_inputs_fit(self) -> None:
         """Refuses a state or a batch that this machine cannot hold, without allocating either."""
         memory.require_fits(
-            memory.bytes_per_device(self.state_shapes),
-            f"model (of {self.parameters:,} parameters)",
-            "Make the model smaller, or raise fsdp",
-        )
-        memory.require_fits(
             memory.bytes_per_device(self.batch_shapes),
             f"data.batch_size={self.settings.data.batch_size}",
             "Lower it, or task.image_size",
+        )
+        memory.require_fits(
+            memory.bytes_per_device(self.state_shapes),
+            f"model (of {self.parameters:,} parameters)",
+            "Make the model smaller, or raise fsdp",
         )
 
     def new_state(self) -> State:

@@ -179,6 +179,6 @@ def test_only_an_earlier_export_is_replaced_and_only_by_a_whole_file(tmp_path, c
 
     before = ours.read_bytes()
     monkeypatch.setattr(torch, "save", fill_the_disk)
-    assert "No space" in cli.refuses("export", V2, f"--out={ours}")
+    assert "No space" in cli.refuses("export", V2, f"--out={ours}", code=1)
     assert (ours.read_bytes(), theirs.read_bytes()) == (before, V2.read_bytes())
     assert sorted(tmp_path.iterdir()) == [ours, theirs]
