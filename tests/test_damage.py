@@ -177,6 +177,8 @@ def test_damage_ends_in_the_undamaged_result_or_a_remedy(jobs, name, capfd):
         job.interrupt(out)
     shutil.copytree(out, "undamaged")
     paths, faults = one_of_each_kind(out, rng), []
+    if job.interrupt:  # The files within checkpoints have had their turn in the finished run.
+        paths = [path for path in paths if checkpoints.FOLDER not in path.parts]
     assert paths
 
     def names_file_and_remedy(outcome, path):
