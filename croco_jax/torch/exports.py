@@ -4,6 +4,7 @@ import argparse
 import errno
 import json
 import re
+import stat
 import zipfile
 import zlib
 from pathlib import Path
@@ -38,14 +39,22 @@ class Export(NamedTuple):
     metadata: dict[str, Any]
 
 
+def _verify(archive: zipfile.ZipFile) -> None:
+    """Checks the members of a `.pth` file against the CRCs, which PyTorch writes but ignores."""
+    members = archive.infolist()
+    # For a member that is flagged as a folder, PyTorch returns uninitialised memory.
+    if any(m.file_size and m.external_attr & stat.FILE_ATTRIBUTE_DIRECTORY for m in members):
+        raise zipfile.BadZipFile("a member is flagged as a folder")
+    if any(member.CRC for member in members) and archive.testzip():  # CRCs can be turned off.
+        raise zipfile.BadZipFile("a member fails its CRC")
+
+
 def _read_pickle(path: Path) -> dict[str, Any]:
     if torch.__version__ < "2.6":
         raise ValueError(f"{path}: PyTorch before 2.6 cannot open a file safely; upgrade it")
     with path.open("rb") as file:
         try:
-            archive = zipfile.ZipFile(file)  # PyTorch writes a CRC for each member, but reads none.
-            if any(member.CRC for member in archive.infolist()) and archive.testzip():
-                raise zipfile.BadZipFile("a member fails its CRC")
+            _verify(zipfile.ZipFile(file))
             file.seek(0)
             with torch.serialization.safe_globals([argparse.Namespace]):
                 content = torch.load(file, map_location="cpu", weights_only=True)

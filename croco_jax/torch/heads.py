@@ -20,7 +20,7 @@ _bilinear = functools.partial(nn.functional.interpolate, mode="bilinear")
 
 def _without_autocast(layer: nn.Module, x: Tensor) -> Tensor:
     """Applies `layer` in its weights' type, since bfloat16 has steps of 2 at 300 pixels."""
-    with torch.autocast(x.device.type, enabled=False):
+    with torch.autocast("cpu" if x.is_meta else x.device.type, enabled=False):
         return layer(x.to(layer.weight.dtype))
 
 

@@ -11,6 +11,7 @@ import io
 import json
 import pickle
 import re
+import stat
 import warnings
 import zipfile
 import zlib
@@ -71,8 +72,14 @@ def _verify_archive(path: Path) -> None:
         if file.read(2) != b"PK":  # The format before PyTorch 1.6 has no checksums.
             return
         with zipfile.ZipFile(file) as archive:
+            members = archive.infolist()
+            # For a member that is flagged as a folder, PyTorch returns uninitialised memory.
+            if any(
+                m.file_size and m.external_attr & stat.FILE_ATTRIBUTE_DIRECTORY for m in members
+            ):
+                raise zipfile.BadZipFile("a member is flagged as a folder")
             # PyTorch can be told to leave the CRCs at 0.
-            if any(member.CRC for member in archive.infolist()) and archive.testzip():
+            if any(member.CRC for member in members) and archive.testzip():
                 raise zipfile.BadZipFile("a member fails its CRC")
 
 

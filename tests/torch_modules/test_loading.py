@@ -12,6 +12,7 @@ import safetensors.torch
 import torch
 
 import croco_jax
+from croco_jax.errors import DamagedFileError
 from croco_jax.models import patches
 from croco_jax.torch import exports, load, load_backbone, normalize
 from croco_jax.weights import checkpoints, tensor_files
@@ -94,6 +95,17 @@ def test_a_damaged_export_is_refused_or_unharmed(flow, tmp_path, suffix, kind):
         except ValueError:
             refused += "export, download or copy it again" in refusal(path)
     assert refused >= 8
+
+
+def test_a_tensor_that_one_bit_flags_as_a_folder_is_refused(flow, tmp_path):
+    path = rewritten(tmp_path / "flow.pth", flow)
+    content = bytearray(path.read_bytes())
+    entry = content.rindex(b"PK\x01\x02", 0, content.rindex(b"/data/3"))  # In the ZIP directory.
+    content[entry + 38] ^= 0x10
+    path.write_bytes(content)
+    assert "damaged" in refusal(path)
+    with pytest.raises(DamagedFileError):
+        croco_jax.load(path)
 
 
 def test_an_export_that_was_edited_and_saved_again_is_not_damaged(flow, tmp_path):

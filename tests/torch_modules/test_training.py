@@ -83,6 +83,14 @@ def test_autocast_and_other_types(export, name):
 
 @pytest.mark.long
 @pytest.mark.parametrize("name", HEADS)
+def test_no_tensor_stays_behind_on_another_device(export, name):
+    path, inputs = export(name)
+    output = load(path, drop_path=0.1).train().to("meta")(*(x.to("meta") for x in inputs))
+    assert output.is_meta and output.shape == load(path)(*inputs).shape
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("name", HEADS)
 def test_it_compiles_to_one_graph(export, name):
     path, inputs = export(name)
     model = load(path, drop_path=0.1)
