@@ -289,7 +289,7 @@ def _write_summary(out: Path, all_parts: list[Part]) -> None:
     # Our heading shows an earlier summary to be ours, even if the list of our files is damaged.
     is_ours = False
     with contextlib.suppress(FileNotFoundError), (out / _TABLE).open("rb") as table:
-        is_ours = table.readline(100) == pair_dataset.CSV_HEADER.encode()
+        is_ours = table.read(len(pair_dataset.CSV_HEADER)) == pair_dataset.CSV_HEADER.encode()
     output_folder.publish(out, contents, replaces=contents if is_ours else None)
 
 
