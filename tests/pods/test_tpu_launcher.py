@@ -210,7 +210,8 @@ def test_a_dry_run_prints_the_commands_and_calls_nothing(laptop):
 
 @pytest.mark.long
 def test_a_step_that_would_not_fit_creates_nothing(laptop, gs, gs_pairs):
-    laptop("run", *run_flags(gs, gs_pairs, {"data.batch_size": 2**24}), code=2)
+    huge = {"data.batch_size": 2**20, "task.image_size": (128, 128)}
+    laptop("run", *run_flags(gs, gs_pairs, huge), code=2)
     assert "would not fit" in laptop.err
     assert 1 < laptop.err.count("Compiling the step") <= 8  # The search for flags gives up in time.
     assert not laptop.calls("create")
