@@ -98,7 +98,6 @@ class Bench:
         self.builder = builder = StepBuilder(
             settings, task, sharding.make_mesh(settings.fsdp), _STEPS
         )
-        builder.require_inputs_fit()
         if with_input:
             data = pipeline.Mixture.open(
                 settings.data.path, settings.data.opener(task), "data.path"
@@ -106,6 +105,7 @@ class Bench:
             self._batches = builder.batches(data, range(_STEPS))
         else:
             self._batches = self._synthetic_batches()
+        builder.require_inputs_fit()
         start = time.perf_counter()
         self._step = builder.compile_step()
         self.compile_seconds = time.perf_counter() - start
