@@ -70,6 +70,11 @@ def _paired(folder: Path, sides: list[list[Path]]) -> list[tuple[Path, Path]]:
     return [(left[key], right[key]) for key in both]
 
 
+def pairs_in(folder: Path) -> list[tuple[Path, Path]]:
+    """Returns the left and right image files of the sequence in `folder`, in temporal order."""
+    return _paired(folder, _cameras(files.list_folder(folder))[1])
+
+
 def kitti_file(folder: Path, name: str) -> Path:
     """Finds KITTI's calibration file `name`, in the date's folder above a drive's `folder`."""
     for parent in (folder, *folder.parents[:3]):
