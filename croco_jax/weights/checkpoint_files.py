@@ -24,6 +24,9 @@ _COMMITTED = "commit_success.txt"
 _MARKERS = (_COMMITTED, CHECKSUMS)
 # Orbax writes these after the checksums. Nothing reads their content.
 _UNCHECKED = (_COMMITTED, "_CHECKPOINT_METADATA")
+# What a step's folder holds. Release 0.4.0 also wrote the last.
+_CONTENTS = {*_MARKERS, *_UNCHECKED, "about", "optimizer", "variables", "metrics"}
+_STEP = "(0|[1-9][0-9]*)"  # The name of a step's folder. One such as 0100 is the user's.
 
 
 class DamagedCheckpointError(DamagedFileError):
@@ -66,8 +69,10 @@ def _entries(run: Path) -> list[Path]:
 
 def _is_finished(folder: Path) -> bool:
     """Orbax renames a local step's folder when it is finished. A bucket cannot rename."""
-    if not (folder.name.isdecimal() and buckets.is_bucket_path(folder)):
-        return folder.name.isdecimal()
+    if not re.fullmatch(_STEP, folder.name):
+        return False
+    if not buckets.is_bucket_path(folder):
+        return not folder.is_file()
     return any((folder / name).exists() for name in _MARKERS)
 
 
@@ -162,12 +167,22 @@ def delete(folder: Path) -> None:
     _remove_tree(folder)
 
 
+def _is_leftover(entry: Path) -> bool:
+    """Tells whether `entry`, which is no finished checkpoint, is a part of one."""
+    if re.fullmatch(f"{_STEP}{re.escape(TEMPORARY)}.*", entry.name):
+        return True
+    if not (re.fullmatch(_STEP, entry.name) and buckets.is_bucket_path(entry)):
+        return False
+    names = {name.partition("/")[0] for name in _file_names(entry)}
+    return not names or bool(names & _CONTENTS)
+
+
 def delete_unfinished(run: Path) -> None:
     """Deletes what an interrupted save or deletion has left in `run`, which must be locked."""
     with reaching(run):
         finished = set(map(str, saved_steps(run)))
         for entry in _entries(run):
-            if re.fullmatch(rf"\d+({TEMPORARY}.*)?", entry.name) and entry.name not in finished:
+            if entry.name not in finished and _is_leftover(entry):
                 _remove_tree(entry)
 
 

@@ -101,6 +101,13 @@ def test_all_hosts_fall_back_together(finished_run, run, train):
     assert sum("damaged" in name for name in entries(run)) == 2
 
 
+@pytest.mark.long
+def test_the_first_host_alone_tests_the_checkpoints_of_0_4_0(run, train):
+    (as_of_0_4_0(run) / array_file(run, 6, "optimizer")).write_bytes(b"")
+    assert "Resuming at step 4" in hosts.finish(train(run), hosts=2)
+    assert checkpoints.latest(run).name == "6"
+
+
 def test_readers_refuse_damaged_weights_and_change_nothing(run, pairs, train, cli, tmp_path):
     path, before = flip(run / array_file(run, 6)), entries(run)
     with pytest.raises(DamagedFileError, match=path.name):
@@ -253,6 +260,22 @@ def test_damage_to_older_checkpoints_stops_nothing_and_deletes_nothing_wanted(tm
     recover(tmp_path)
     save(tmp_path, {4: 0.6, 5: 0.7})
     assert checkpoints.saved_steps(tmp_path) == [1, 2, 4, 5]
+
+
+@pytest.mark.parametrize("where", ["local", "bucket"])
+def test_the_users_files_among_the_checkpoints_stay(tmp_path, gs, where):
+    save(run := tmp_path / "run", {1: None, 2: None})
+    shutil.copytree(run / "checkpoints" / "1", run / "checkpoints" / "0001")
+    (run / "checkpoints" / "2024").write_text("notes")
+    theirs = ["0001", "2024"]
+    if where == "bucket":
+        run = copy_folder(run, gs)
+        (run / "checkpoints" / "20240101" / "notes.txt").write_text("notes")
+        (run / "checkpoints" / "3" / "_CHECKPOINT_METADATA").write_text("{}")  # An unfinished save.
+        theirs.append("20240101")
+    recover(run)
+    assert checkpoints.saved_steps(run) == [1, 2]
+    assert entries(run) == sorted(["1", "2", *theirs])
 
 
 def test_each_step_at_which_a_run_has_finished_is_kept(run):
