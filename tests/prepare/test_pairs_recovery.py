@@ -225,3 +225,11 @@ def test_absurd_input_is_refused_without_a_warning(cli, tmp_path):
     for n in range(3):
         save(tmp_path / f"rows/{n}.jpg", np.full((1, 900, 3), n, np.uint8))
     assert "gives no pairs" in cli.refuses("pairs", tmp_path / "rows", out)
+
+
+def test_the_users_folder_of_parts_is_not_taken_for_a_damaged_dataset(walls, cli, tmp_path):
+    (tmp_path / "parts" / "scan-20240101").mkdir(parents=True)
+    (tmp_path / "parts" / "scan-20240101" / "mesh.obj").touch()
+    (tmp_path / "dataset.json").write_text('{"scans": 1}')
+    assert "was not written by croco-jax" in cli.refuses("pairs", walls[0], f"--out={tmp_path}")
+    assert (tmp_path / "dataset.json").read_text() == '{"scans": 1}'

@@ -109,6 +109,20 @@ def build(
     return result
 
 
+def _has_parts(out: Path) -> bool:
+    """Tells whether `out` has a part, finished or not. A name such as scan-20240101 is no proof."""
+
+    def part_folders(name: str) -> list[Path]:
+        entries = files.list_folder(out / name) if (out / name).is_dir() else []
+        return list(filter(parts.is_part_folder, entries))
+
+    return bool(part_folders(parts.SCRATCH)) or any(
+        (folder / name).exists()
+        for folder in part_folders(pair_dataset.PARTS)
+        for name in (pair_dataset.MANIFEST, pair_dataset.IMAGE_IDS)
+    )
+
+
 def _restore_marker(out: Path) -> None:
     """Writes `dataset.json` again if it is damaged or missing, and parts show `out` to be ours."""
     marker = out / pair_dataset.MARKER
@@ -119,8 +133,7 @@ def _restore_marker(out: Path) -> None:
         )
         if is_later or stored == {"format": pair_dataset.FORMAT}:
             return
-    places = (place for place in (out / pair_dataset.PARTS, out / parts.SCRATCH) if place.is_dir())
-    if any(parts.is_part_folder(entry) for place in places for entry in files.list_folder(place)):
+    if _has_parts(out):
         _log.warning(f"{marker}: is damaged or missing, so it is written again")
         files.write_record(marker, {"format": pair_dataset.FORMAT})
 
