@@ -14,11 +14,11 @@ from croco_jax.training.settings import TrainSettings
 def get_defaults(config: Mapping[str, Any]) -> dict[str, Any]:
     """Returns the default of every setting that applies to `config`, in nested sections."""
     defaults = TrainSettings.defaults(config)
-    task = tasks.TASKS.get(config["task"].get("name"))
+    task = tasks.task_class(config)
     if settings := getattr(task, "Settings", None):
         defaults["task"] = settings.defaults(config["task"])
     if "resnet" in config["model"]:
         del defaults["inherit_sizes"]  # It copies the sizes of a ViT.
-    else:
+    elif Architecture.describes(config["model"]):
         defaults["model"] = Architecture.defaults(config["model"])
     return defaults

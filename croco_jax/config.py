@@ -19,6 +19,7 @@ _FOLDER = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.
 _SHARED_BASE = "_base"  # The training recipes load it, but it is not one of `names()`.
 # Sections that describe data to generate. `croco-jax train` consumes them before training starts.
 PREPARATION_SECTIONS = ("rooms",)
+_OPTIONS = "model.head.options."
 _TOO_LARGE = {int: 2**63, float: 2.0**128}  # For an int64 and a float32.
 
 # While `explicit_keys` runs a user's file: the values of the installed configs that it loads.
@@ -196,6 +197,11 @@ def override(config: ml_collections.ConfigDict, key: str, text: str) -> None:
     whole = ml_collections.ConfigDict(with_defaults(config.to_dict()))
     known = flatten(whole.to_dict())
     if key not in known:
+        if key.startswith(_OPTIONS) and not any(other.startswith(_OPTIONS) for other in known):
+            raise InputError(
+                f"--config.{key}: only a plug-in's head has options; give its --plugin, and set "
+                "model.head.kind before them"
+            )
         near = difflib.get_close_matches(key, known, n=1, cutoff=0.4)
         raise InputError(f"--config.{key}: unknown key" + (f"; is it {near[0]}?" if near else ""))
     _assign(whole, key, text)

@@ -3,7 +3,7 @@
 #
 #   launch/slurm.sh --nodes=4 --gpus-per-node=8 --time=24:00:00 -- --config=C --workdir=DIR ...
 #
-# Flags before -- go to sbatch, and those after it to `croco-jax train`.
+# Flags before -- go to sbatch, and those after it to `croco-jax train`, as does --plugin=FILE.
 #
 #SBATCH --job-name=croco-jax
 #SBATCH --ntasks-per-node=1
@@ -15,9 +15,9 @@
 set -euo pipefail
 
 if [[ ${1:-} != --in-job ]]; then
-  options=()
+  options=() plugins=()
   while (($#)) && [[ $1 != -- ]]; do
-    options+=("$1")
+    if [[ $1 == --plugin=* ]]; then plugins+=("$1"); else options+=("$1"); fi
     shift
   done
   if (($# < 2)); then
@@ -29,7 +29,7 @@ if [[ ${1:-} != --in-job ]]; then
     echo "$0: croco-jax is not on the PATH; activate its environment first" >&2
     exit 2
   }
-  exec sbatch ${options[@]+"${options[@]}"} "$0" --in-job "$@"
+  exec sbatch ${options[@]+"${options[@]}"} "$0" --in-job "$@" ${plugins[@]+"${plugins[@]}"}
 fi
 shift
 

@@ -65,6 +65,7 @@ train() {
   echo "$BASHPID" >trainer.pid
   # uv exits with 2 when the network fails, which the watcher would take for bad input.
   [[ -f installed ]] || { echo "Installing" && install; } || exit $(($? == 2 ? 1 : $?))
+  export PYTHONPATH=$PWD/plugins
   exec "$PWD/venv/bin/croco-jax" train "${arguments[@]}"
 }
 

@@ -3,6 +3,7 @@ import contextlib
 import gc
 import json
 import os
+import sys
 import types
 from pathlib import Path
 
@@ -12,10 +13,13 @@ import jax
 import pytest
 import threadpoolctl
 
+from croco_jax import plugins, tasks
 from croco_jax.cli.main import main
+from croco_jax.data.readers import registry
+from croco_jax.tasks import heads
 from croco_jax.training import devices
 from croco_jax.utils import files, host
-from tests import bucket, oracles
+from tests import bucket, manual, oracles
 from tests.helpers import SMALL, copy_folder, flags, write_seven_scenes
 
 # The suite's time is compiling. These flags cut it to a quarter; the install checks do without.
@@ -85,6 +89,33 @@ def _no_new_processes(request, monkeypatch):
     """Runs process pools in this process, since each new one would spend seconds on imports."""
     if not request.node.get_closest_marker("processes"):
         monkeypatch.setattr(host, "process_map", lambda _: contextlib.nullcontext(map))
+
+
+@pytest.fixture
+def forget_plugins(tmp_path, monkeypatch):
+    """Enters a folder with the plug-ins of extending.md, and yields the function `forget`.
+
+    That forgets every plug-in, as a new process would, and is also called after the test.
+    """
+    tables = tasks.TASKS, heads.HEADS, registry._READERS
+    before, search = [dict(table) for table in tables], list(sys.path)
+
+    def forget():
+        for table, entries in zip(tables, before, strict=True):
+            table.clear()
+            table.update(entries)
+        plugins._loaded.clear()
+        plugins._entry_points.cache_clear()
+        for name, module in list(sys.modules.items()):
+            if str(vars(module).get("__file__")).startswith(str(tmp_path)):
+                del sys.modules[name]
+        sys.path[:] = search
+
+    manual.write_plugins(tmp_path)
+    monkeypatch.chdir(tmp_path)
+    forget()
+    yield forget
+    forget()
 
 
 @pytest.fixture

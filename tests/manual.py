@@ -1,19 +1,20 @@
 """The manual's pages, and small stand-ins for the files that its commands name."""
 
+import importlib
 import re
+import sys
 from pathlib import Path
 
 import numpy as np
 
-from croco_jax import config, tasks
+from croco_jax import config
 from croco_jax.cli.main import main
-from croco_jax.data.readers import flow
-from tests import labelled, rigs, walks
+from tests import helpers, labelled, rigs, walks
 from tests.helpers import flags, save, write_scannet, write_seven_scenes, write_tum
 
 ROOT = Path(__file__).parents[1]
 PAGES = {path.name: path for path in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]}
-NOT_OURS = {"stereoflow/train.py", "stereoflow/test.py", "croco_jax/tasks/log_depth.py"}
+NOT_OURS = {"stereoflow/train.py", "stereoflow/test.py"}
 SMALL = {"steps": 1, "data.batch_size": 4, "task.image_size": (32, 32), "model.patch_size": 8}
 SMALL |= {"model.resnet.width": 4}
 for stack in ("encoder", "decoder"):
@@ -62,6 +63,15 @@ def _own_layout(path):
     labelled.write_map(path / "scene/motion.flo", np.zeros((40, 48, 2), np.float32))
 
 
+def write_own_scan(folder, xs=tuple(0.05 * n for n in range(7))):
+    for n, x in enumerate(xs):
+        save(folder / f"{n}.png", helpers.wall_image(x))
+        np.save(folder / f"{n}.npy", helpers.wall_depth() / np.float32(1000))
+    poses = [np.linalg.inv(helpers.wall_pose(x)) for x in xs]
+    camera = helpers.INTRINSICS[[0, 1, 0, 1], [0, 1, 2, 2]]
+    np.savez(folder / "scan.npz", cam_from_world=poses, fx_fy_cx_cy=camera)
+
+
 def shrinking(words):
     """Flags that make a command's model, images and run small."""
     name = next((word[9:] for word in words if word.startswith("--config=")), None)
@@ -85,14 +95,26 @@ def _depth_model(path):
     train(path, "depth_hints/tiny", footage, "--config.task.hint_loss=none")
 
 
-def take_in(block, names, monkeypatch):
-    """Does what the text around a block of extending.md says."""
-    if "class LogDepth(" in block:
-        monkeypatch.setitem(tasks.TASKS, "log_depth", names["LogDepth"])
-    if 'name="log_depth"' in block:
-        Path("log_depth.py").write_text(block)
-    if "def _mine" in block:
-        monkeypatch.setitem(flow._LAYOUTS, "Mine", names["_mine"])
+def write_plugins(folder):
+    """Writes the files that extending.md shows, and the inputs that its commands name."""
+    for _, block in blocks("extending.md"):
+        if name := re.match(r"# (\w+\.py)\n", block):
+            (folder / name[1]).write_text(block)
+    _own_layout(folder / "mine")
+    write_own_scan(folder / "my_scans" / "wall")
+    save(folder / "photo.jpg", labelled.texture(0))
+
+
+def install_plugin(name, source):
+    """Lays out the one-module package `name`, with its entry point, as pip would."""
+    site = Path("site-packages").absolute()
+    (info := site / f"{name}-1.dist-info").mkdir(parents=True)
+    (site / f"{name}.py").write_text(source)
+    (info / "METADATA").write_text(f"Name: {name}\nVersion: 1\n")
+    (info / "top_level.txt").write_text(name)
+    (info / "entry_points.txt").write_text(f"[croco_jax.plugins]\n{name} = {name}\n")
+    sys.path.append(str(site))
+    importlib.invalidate_caches()
 
 
 def givens(pairs, unseen_pairs, run):
@@ -108,7 +130,6 @@ def givens(pairs, unseen_pairs, run):
         **dict.fromkeys(["scannet/scans", "scans"], lambda path: write_scannet(path, STEPS)),
         "tum": lambda path: write_tum(path, STEPS),
         "MPI-Sintel": labelled.write_chairs,
-        "mine": _own_layout,
         "footage": lambda path: rigs.write_rig(path, count=1),
         "kitti_raw": _kitti_raw,
         "runs/r50": _depth_model,

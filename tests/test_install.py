@@ -1,5 +1,7 @@
 """Installing as a stranger does: into an empty environment, away from the checkout."""
 
+import contextlib
+import functools
 import json
 import os
 import shutil
@@ -12,7 +14,9 @@ import PIL.Image
 import pytest
 
 from croco_jax import config
+from tests import manual
 from tests.helpers import flags
+from tests.test_manual import words_of
 
 pytestmark = pytest.mark.release
 
@@ -66,6 +70,28 @@ def test_the_wheel_has_every_module_and_config(origins):
         assert {name for name in wheel.namelist() if name.endswith(".py")} == ours
 
 
+def follow_extending(croco_jax, folder, install):
+    """Follows docs/extending.md, and then installs its task as a package."""
+    manual.write_plugins(folder)
+    results = {}
+    for language, block in manual.blocks("extending.md"):
+        for words in words_of(block) if language == "sh" else ():
+            with contextlib.chdir(folder):
+                more = manual.shrinking(words) + ["--config.data.workers=1"] * ("train" in words)
+            results[words[1]] = json.loads(croco_jax(*words[1:], *more).stdout.splitlines()[-1])
+    assert (results["pack"]["kinds"], results["pairs"]["pairs"]) == ({"flow": 1}, 21)
+
+    scoring = "evaluate", "log_depth.safetensors", "--data=rooms:1"
+    assert "the plug-in my_task.py" in croco_jax(*scoring, code=2).stderr
+    (project := folder.with_name("project")).mkdir()
+    (folder / "my_task.py").rename(project / "my_package.py")
+    [entry_point] = [block for kind, block in manual.blocks("extending.md") if kind == "toml"]
+    (project / "pyproject.toml").write_text(f'[project]\nname="mine"\nversion="1"\n{entry_point}')
+    install(project)
+    scores = json.loads(croco_jax(*scoring).stdout.splitlines()[-1])
+    assert scores["abs_rel"] == pytest.approx(results["evaluate"]["abs_rel"])
+
+
 @pytest.mark.parametrize(("python", "jax"), [("3.11", "0.10."), (">=3.12", "0.12.")])
 def test_the_demo_runs_offline_from_a_wheel_and_from_git(origins, tmp_path, python, jax):
     venv, folder = tmp_path / "venv", tmp_path / "work"
@@ -95,3 +121,7 @@ def test_the_demo_runs_offline_from_a_wheel_and_from_git(origins, tmp_path, pyth
     assert "[torch]" in croco_jax("export", "runs/demo", "--out=demo.pth", code=2).stderr
     # A mistyped path, which has the form of a name in TFDS.
     assert "no such folder" in croco_jax("pack", "mnist", "--out=packed", code=2).stderr
+    if python == "3.11":
+        install = functools.partial(run, *UV, "pip", "install", f"--python={venv}", cwd=folder)
+        environment["XLA_FLAGS"] = "--xla_backend_optimization_level=0"
+        follow_extending(croco_jax, folder, install)

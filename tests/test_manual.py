@@ -13,7 +13,6 @@ import pytest
 import croco_jax
 from croco_jax import config
 from croco_jax.cli import tpu
-from croco_jax.data.readers import flow
 from tests import bucket, manual, walks
 from tests.helpers import command, random_batch
 
@@ -74,7 +73,6 @@ def follow(cli, tmp_path, monkeypatch, pairs, unseen_pairs, cosine_run):
             elif language == "python" and "CroCoNet" not in block:  # See test_export.py.
                 provide(block)
                 exec(block, names)
-                manual.take_in(block, names, monkeypatch)
         return results
 
     return follow
@@ -105,8 +103,9 @@ def has_commands(page):
 
 
 @pytest.mark.release
-@pytest.mark.parametrize(
-    "page", [p for p in manual.PAGES if has_commands(p) and p != "tutorial.md"]
+@pytest.mark.parametrize(  # test_install.py follows extending.md, from an installed package.
+    "page",
+    [p for p in manual.PAGES if has_commands(p) and p not in ("tutorial.md", "extending.md")],
 )
 def test_a_page_can_be_followed(follow, page):
     import timm
@@ -115,7 +114,7 @@ def test_a_page_can_be_followed(follow, page):
     batch = random_batch(1)
     names = {"first_uint8": batch["first"], "second_uint8": batch["second"], "visible": None}
     names |= {"torch": torch, "timm": timm, "functools": functools}
-    names |= {"images": torch.zeros(1, 3, 32, 32), **vars(flow)}
+    names |= {"images": torch.zeros(1, 3, 32, 32)}
     follow(page, names)  # It fails unless every command exits with 0 and every program finishes.
 
 

@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
 import croco_jax
+from croco_jax import plugins
 from croco_jax.cli import (
     benchmark,
     configs,
@@ -63,6 +64,13 @@ def parse(arguments: Sequence[str] | None) -> argparse.Namespace:
             allow_abbrev=False,
         )
         module.add_arguments(verb)
+        verb.add_argument(
+            "--plugin",
+            action="append",
+            default=[],
+            metavar="FILE_OR_MODULE",
+            help="import this first, for its tasks, heads and readers; may be repeated",
+        )
         verb.add_argument(
             "--verbose",
             action="store_true",
@@ -124,4 +132,9 @@ def main(arguments: Sequence[str] | None = None) -> None:
     """Runs `croco-jax` with these command-line `arguments`, by default those of this process."""
     flags = parse(arguments)
     messages.set_verbose(flags.verbose)
-    report(f"croco-jax {flags.verb}", lambda: _VERBS[flags.verb].run(flags))
+
+    def command() -> dict[str, Any]:
+        plugins.load(flags.plugin)
+        return _VERBS[flags.verb].run(flags)
+
+    report(f"croco-jax {flags.verb}", command)

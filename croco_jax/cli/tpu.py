@@ -14,6 +14,7 @@ import logging
 import sys
 from typing import Any
 
+from croco_jax import plugins
 from croco_jax.cli import main as commands
 from croco_jax.errors import InputError, RunError
 from croco_jax.pods import gcloud
@@ -36,8 +37,15 @@ def _add_run_flags(parser: argparse.ArgumentParser) -> None:
         "--ignore",
         action="append",
         default=[],
-        choices=("memory", "quota", "region"),
+        choices=("imports", "memory", "quota", "region"),
         help="continue although this check fails",
+    )
+    add(
+        "--plugin",
+        action="append",
+        default=[],
+        metavar="FILE_OR_MODULE",
+        help="as for `croco-jax train`, before or after --; it is sent to the workers",
     )
     add("--runtime_version", help="the TPU's software version (default: by accelerator)")
     add("--libtpu_flags", help="replaces the default LIBTPU_INIT_ARGS")
@@ -130,6 +138,7 @@ def _run(flags: argparse.Namespace, folder: JobFolder) -> dict[str, Any]:
         raise InputError("give the flags of `croco-jax train` after --")
     if flags.verbose:
         flags.train_flags.append("--verbose")
+    flags.train_flags += [f"--plugin={name}" for name in flags.plugin]
     train = commands.parse(["train", *flags.train_flags])
     flags.accelerator = Accelerator.named(flags.accelerator).name
     request = LaunchRequest.checked(
@@ -140,7 +149,10 @@ def _run(flags: argparse.Namespace, folder: JobFolder) -> dict[str, Any]:
         _log.info(f"Reattaching to {request.name}, which keeps the code that it was launched with.")
         launch.ensure_watcher(folder)
     else:
-        pending = launch.PendingJob.checked(request, train.config, train.workdir, train.overrides)
+        plugins.load(train.plugin)
+        pending = launch.PendingJob.checked(
+            request, train.config, train.workdir, train.overrides, flags.ignore
+        )
         if flags.dry_run:
             return launch.dry_run(pending, flags.ignore)
         job = launch.launch(pending, folder, flags.ignore)

@@ -9,6 +9,7 @@ stereo footage.
 import functools
 import json
 import zlib
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, Literal, Self
 
@@ -116,8 +117,9 @@ class LabelledIndex(Index):
         return self
 
 
-def kinds_in(root: Path) -> list[str]:
-    """Returns the kinds whose folder in `root` has shards, whatever `packed.json` says."""
+def kinds_in(root: Path, more: Sequence[str] = ()) -> list[str]:
+    """Returns the kinds, of ours and `more`, that have shards, whatever `packed.json` says."""
+    kinds = list(dict.fromkeys([*ALL_KINDS, *more]))
 
     def has_shards(kind: str) -> bool:
         folder = root / kind
@@ -125,8 +127,8 @@ def kinds_in(root: Path) -> list[str]:
             return False  # Listing a folder of images would take long.
         return any(path.name.startswith(TFDS_NAME) for path in folder.iterdir())
 
-    found = host.map_in_threads(has_shards, ALL_KINDS)
-    return [kind for kind, is_there in zip(ALL_KINDS, found, strict=True) if is_there]
+    found = host.map_in_threads(has_shards, kinds)
+    return [kind for kind, is_there in zip(kinds, found, strict=True) if is_there]
 
 
 def is_packed(root: Path) -> bool:
@@ -175,6 +177,8 @@ def serialize(features: Any, name: str, raw: Raw) -> bytes:
     for view in example.keys() & VIEWS:
         original = raw[view].read_bytes() if isinstance(raw[view], Path) else raw[view]
         keeps_bytes = isinstance(original, bytes) and original.startswith((_JPEG, _PNG))
+        if keeps_bytes and original.startswith(_PNG) and original[24:26] == b"\x10\0":
+            keeps_bytes = False  # It is 16-bit grey, whose scale only its folder tells.
         example[view] = original if keeps_bytes else images.encode_png(example[view])
     return features.serialize_example({"name": files.printable(name), **example})
 

@@ -6,10 +6,14 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from croco_jax import plugins, tasks
 from croco_jax.errors import DamagedFileError, InputError
 from croco_jax.inference.model import OpenedModel, open_model
 from croco_jax.models.compute import Compute
-from croco_jax.weights import croco, monodepth, name_tables, tensor_files
+from croco_jax.models.decoder import Decoder
+from croco_jax.models.encoder import Encoder
+from croco_jax.tasks.architecture import Architecture
+from croco_jax.weights import croco, monodepth, name_tables, plugin_files, tensor_files
 from croco_jax.weights.checkpoints import EXPORT_FORMAT, EXPORT_KEY
 
 _log = logging.getLogger(__name__)
@@ -48,6 +52,8 @@ def export(
 
 def _for_croco(opened: OpenedModel) -> tensor_files.TensorFile:
     """Returns the whole model with the official code's tensor names."""
+    if labels := tasks.plugin_labels(opened.saved.config):
+        return _with_plugins(opened, labels)
     if monodepth.is_resnet(opened.saved.config):
         return monodepth.to_tensor_file(opened.saved)
     content, name = croco.to_tensor_file(opened.saved), opened.saved.config["task"].get("name")
@@ -60,11 +66,51 @@ def _for_croco(opened: OpenedModel) -> tensor_files.TensorFile:
     return content
 
 
+def _our_parts(opened: OpenedModel) -> set[str]:
+    """Returns the top-level parts of a model with plug-ins that are what its config describes."""
+    config, module = opened.saved.config, opened.module
+    if plugins.is_built_in(type(module)):
+        parts = {part for tree in opened.saved.variables.values() for part in tree}
+        fields = {part: getattr(module, part, None) for part in parts}  # None: made in a method.
+        ours = {p for p, field in fields.items() if not field or plugins.is_built_in(type(field))}
+        if monodepth.is_resnet(config):
+            return ours
+    else:
+        ours = {"encoder", "decoder"}
+    try:
+        architecture, grid = Architecture.checked(config["model"], ""), croco.grid_of(config)
+    except (InputError, KeyError, TypeError, ValueError):  # Its sections have a form of their own.
+        return set()
+    if getattr(module, "encoder", None) != architecture.make_encoder(grid, Compute()):
+        return set()
+    decoder = getattr(module, "decoder", None)
+    if not (architecture.decoder and type(decoder) is Decoder and decoder.grid == grid):
+        ours.discard("decoder")
+    if not architecture.head and getattr(module, "head", None):
+        ours.discard("head")
+    return ours
+
+
+def _with_plugins(opened: OpenedModel, labels: dict[str, str]) -> tensor_files.TensorFile:
+    """Returns a model that needs the plug-ins `labels`, in the layout of `plugin_files`."""
+    saved, ours = opened.saved._replace(plugins=labels), _our_parts(opened)
+    own_parts = {part for tree in saved.variables.values() for part in tree} - ours
+    own_module = not plugins.is_built_in(type(opened.module)) or bool(own_parts - {"head"})
+    if own_parts:
+        _log.warning(
+            f"No PyTorch code here runs this model's {', '.join(sorted(own_parts))}, whose arrays "
+            "keep Flax's names and layout. croco_jax.load runs it with its plug-in"
+        )
+    return plugin_files.to_tensor_file(saved, ours, own_module)
+
+
 def _for_timm(opened: OpenedModel) -> tensor_files.TensorFile:
     """Returns the encoder with the names and arguments of timm's `VisionTransformer`."""
-    encoder = opened.module.encoder
+    encoder = getattr(opened.module, "encoder", None)
     if monodepth.is_resnet(opened.saved.config):
         raise InputError("--format=timm: is for a ViT, and this encoder is a ResNet")
+    if type(encoder) is not Encoder:
+        raise InputError("--format=timm: is for our ViT, and this model's encoder is a plug-in's")
     if encoder.positions == "rope":
         raise InputError(
             "--format=timm: timm's VisionTransformer cannot express this encoder's RoPE"
@@ -97,7 +143,7 @@ def _for_timm(opened: OpenedModel) -> tensor_files.TensorFile:
 def _to_folder(opened: OpenedModel, model: str, out: Path) -> None:
     """Writes a ResNet model in the official folder layout of Depth Hints."""
     config = opened.saved.config
-    if not monodepth.is_resnet(config):
+    if not monodepth.is_resnet(config) or tasks.plugin_labels(config):
         raise InputError(f"{out}: a model's file must end in .pth or .safetensors")
     tensor_files.check_usable(out / "encoder.pth")
     if out.resolve() == Path(model).resolve():

@@ -1,4 +1,4 @@
-"""The files that are sent to a slice: a snapshot of the checkout, and the job's settings.
+"""The files that are sent to a slice: a snapshot of the checkout, plug-ins and the job's settings.
 
 The guard is sent separately, as the slice's startup script. It deletes the slice once that is idle.
 """
@@ -15,11 +15,11 @@ import numpy as np
 from croco_jax import config
 from croco_jax.errors import InputError
 from croco_jax.pods.job import Job, JobFolder
+from croco_jax.pods.shipping import CHECKOUT, PLUGINS, Shipment
 from croco_jax.training import run
 from croco_jax.training.accelerators import Accelerator
 from croco_jax.utils import files
 
-_CHECKOUT = Path(__file__).parents[2]
 # Only these are sent, so that data, runs and credentials in the checkout stay on this machine.
 _SHIPPED = ("croco_jax", "configs", "launch", "setup.cfg", "pyproject.toml", "README.md", "LICENSE")
 
@@ -69,7 +69,7 @@ def _common_variables(job: Job) -> str:
 
 
 def _guard_script(job: Job) -> str:
-    head, marker, body = (_CHECKOUT / "launch" / "guard.sh").read_text().partition("this line.\n")
+    head, marker, body = (CHECKOUT / "launch" / "guard.sh").read_text().partition("this line.\n")
     address = job.request.model_dump(include={"name", "zone", "project"})
     return head + marker + _common_variables(job) + _shell_variables(**address) + body
 
@@ -89,7 +89,9 @@ def _python_literal(values: dict[str, Any]) -> str:
     return text
 
 
-def write(folder: JobFolder, job: Job, config_name: str, values: dict[str, Any]) -> None:
+def write(
+    folder: JobFolder, job: Job, config_name: str, values: dict[str, Any], shipment: Shipment
+) -> None:
     """Writes the bundle and the guard script, and gives `job` their checksums.
 
     Args:
@@ -98,8 +100,9 @@ def write(folder: JobFolder, job: Job, config_name: str, values: dict[str, Any])
         config_name: The value of `--config`.
         values: The resolved config. A config file of the user's may read other files, so these
             values are sent in its place.
+        shipment: The job's plug-ins.
     """
-    arguments, generated = list(job.request.train_flags), {}
+    arguments, generated = shipment.worker_flags(job.request.train_flags), {}
     if config_name not in config.names():
         generated["config.py"] = f"def get_config():\n    return {_python_literal(values)}\n"
         arguments.append("--config=config.py")
@@ -117,7 +120,9 @@ def write(folder: JobFolder, job: Job, config_name: str, values: dict[str, Any])
     )
     with tarfile.open(folder.path / folder.BUNDLE, "w:gz", dereference=True) as archive:
         for name in _SHIPPED:
-            archive.add(_CHECKOUT / name, name, filter=_source_only)
+            archive.add(CHECKOUT / name, name, filter=_source_only)
+        for name, path in shipment.files.items():
+            archive.add(path, f"{PLUGINS}/{name}")
         for name, text in generated.items():
             member, content = tarfile.TarInfo(name), text.encode()
             member.size = len(content)

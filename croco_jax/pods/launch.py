@@ -20,7 +20,7 @@ import numpy as np
 from croco_jax import config, tasks
 from croco_jax.data import pipeline, splits
 from croco_jax.errors import InputError, RunError
-from croco_jax.pods import bundle, gcloud
+from croco_jax.pods import bundle, gcloud, shipping
 from croco_jax.pods.job import Job, JobFolder, LaunchRequest
 from croco_jax.training import run, warm_start
 from croco_jax.training.accelerators import Accelerator
@@ -144,6 +144,7 @@ class PendingJob(NamedTuple):
         config_name: The value of `--config`.
         values: The resolved config, with the user's overrides.
         simulator: Compiles the step for the requested accelerator.
+        shipment: The plug-ins that the workers get.
     """
 
     job: Job
@@ -151,10 +152,16 @@ class PendingJob(NamedTuple):
     config_name: str
     values: dict[str, Any]
     simulator: Simulator
+    shipment: shipping.Shipment
 
     @classmethod
     def checked(
-        cls, request: LaunchRequest, config_name: str, workdir: str | None, overrides: list[str]
+        cls,
+        request: LaunchRequest,
+        config_name: str,
+        workdir: str | None,
+        overrides: list[str],
+        ignored: Collection[str],
     ) -> Self:
         """Resolves and checks the config of a launch.
 
@@ -163,14 +170,16 @@ class PendingJob(NamedTuple):
             config_name: The value of `--config` among its training flags.
             workdir: The value of `--workdir`.
             overrides: The `--config.KEY=VALUE` flags.
+            ignored: The checks that `--ignore` names.
         """
         accelerator = Accelerator.named(request.accelerator)
         values = config.resolve(config_name, overrides)
         settings = TrainSettings.of(values, config.explicit_keys(config_name, overrides))
         simulator = Simulator(accelerator)
         workdir = _check_config(settings, workdir, accelerator)
+        shipment = shipping.checked(settings.model_dump(), check_imports="imports" not in ignored)
         job = Job(request=request, workdir=workdir, token=secrets.token_hex(8))
-        return cls(job, settings, config_name, values, simulator)
+        return cls(job, settings, config_name, values, simulator, shipment)
 
 
 def dry_run(pending: PendingJob, ignored: Collection[str]) -> dict[str, Any]:
@@ -193,9 +202,13 @@ def dry_run(pending: PendingJob, ignored: Collection[str]) -> dict[str, Any]:
         gcloud.delete_command(job),
     ):
         print(shlex.join(command))
+    shipment = pending.shipment
+    if shipment.files:
+        sent = dict.fromkeys(name.partition("/")[0] for name in shipment.files)
+        _log.info(f"Each worker would get these plug-ins and modules: {', '.join(sent)}")
     _log.info(
         f"Each worker would run: LIBTPU_INIT_ARGS={shlex.quote(bundle.libtpu_flags(job))} "
-        f"croco-jax train {shlex.join(job.request.train_flags)}\n"
+        f"croco-jax train {shlex.join(shipment.worker_flags(job.request.train_flags))}\n"
         "A dry run does not open the datasets or the run's folder, and reads no quota."
     )
     return {"name": job.request.name, "state": "dry run", "plan": plan}
@@ -272,7 +285,7 @@ def launch(pending: PendingJob, folder: JobFolder, ignored: Collection[str]) -> 
     lock = folder.lock()
     if not lock or (folder.exists() and not folder.read().ended):
         raise InputError(f"{job.request.name}: another command has launched it meanwhile")
-    bundle.write(folder, job, pending.config_name, pending.values)
+    bundle.write(folder, job, pending.config_name, pending.values, pending.shipment)
     folder.stop_request.unlink(missing_ok=True)
     folder.log.write_text("")
     folder.write(job)

@@ -245,7 +245,8 @@ def pack(all_contents: Sequence[Contents], out: Path) -> None:
         all_contents: No two of them may be of the same kind.
         out: A local folder, or one in a bucket. Other kinds that it already holds are kept.
     """
-    kinds, found = [contents.kind for contents in all_contents], packed.kinds_in(out)
+    kinds = [contents.kind for contents in all_contents]
+    found = packed.kinds_in(out, kinds)
     # A folder with shards is ours even if it has lost its marker.
     with output_folder.held(out, packed.MARKER, [] if found else [*kinds, _SCRATCH]):
         listed = _listed_kinds(out, found)

@@ -1,5 +1,6 @@
 """The `model` section of a config, and the ViT encoder and decoder that it describes."""
 
+from collections.abc import Mapping
 from typing import Annotated, Any, Literal, Self
 
 import pydantic
@@ -73,6 +74,11 @@ class Architecture(Settings):
             if stack and stack.width * self.mlp_ratio < 1:
                 raise ValueError(f"mlp_ratio={self.mlp_ratio} leaves the {name}'s MLP no channel")
         return self
+
+    @staticmethod
+    def describes(model: Mapping[str, Any]) -> bool:
+        """Tells whether a `model` section is of this form, and not a ResNet's or a plug-in's."""
+        return model.keys() >= {"encoder", "decoder", "patch_size", "rope_base"}
 
     def unused_settings(self) -> dict[str, str]:
         """Returns the keys that this architecture has no use for, each with the reason."""

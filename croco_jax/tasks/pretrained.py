@@ -61,6 +61,10 @@ class VitWarmStart:
         pretrained = model_files.read_model(config["init_from"], fallback=assumed)
         if monodepth.is_resnet(pretrained.config):
             raise InputError(f"init_from={config['init_from']}: is a ResNet, and this model a ViT")
+        if pretrained.plugins and not Architecture.describes(pretrained.config["model"]):
+            raise InputError(
+                f"init_from={config['init_from']}: is a plug-in's own network, and this model a ViT"
+            )
         return pretrained
 
     def adapt_config(

@@ -61,7 +61,8 @@ class Supervised(Task, Generic[_Settings]):
     Attributes:
         Settings: The class that validates the config's `task` section.
         views: The names of the input images: ("first",) or ("first", "second").
-        head_kinds: The values of `model.head.kind` that the task accepts.
+        head_kinds: The values of `model.head.kind` that the task accepts. If they are all
+            ours, it accepts a plug-in's head too.
         head_settings: The `task` keys that define what the head's output means, such as its unit. A
             warm start keeps a pre-trained head only if they are equal.
         size: The height and width of the network's input.
@@ -77,9 +78,18 @@ class Supervised(Task, Generic[_Settings]):
     def __init__(self, task: Mapping[str, Any], model: Mapping[str, Any], compute: Compute):
         self.settings = self.Settings.checked(task, "task.")
         self.size = self.settings.image_size
+        self._unused: dict[str, str] = {}
+        self._start_matching = False
+        self.module = self.make_module(model, compute)
+
+    def make_module(self, model: Mapping[str, Any], compute: Compute) -> Any:
+        """Returns the network that the config's `model` section describes.
+
+        A subclass may return any Flax module that maps the normalised views to `raw`.
+        """
         architecture = Architecture.checked(model, "model.")
         grid, head = grid_of(self.size, architecture.patch_size), architecture.head
-        if head is None or head.kind not in self.head_kinds:
+        if head is None or not heads.is_among(head.kind, self.head_kinds):
             raise InputError(f"model.head.kind: this task takes {' or '.join(self.head_kinds)}")
         decoder = None
         if len(self.views) > 1:
@@ -92,7 +102,7 @@ class Supervised(Task, Generic[_Settings]):
         self._start_matching = architecture.start_matching and decoder is not None
         depths = architecture.encoder.depth, decoder.depth if decoder else 0
         encoder = architecture.make_encoder(grid, compute)
-        self.module = Downstream(encoder, decoder, head.make(self.channels, depths, compute))
+        return Downstream(encoder, decoder, head.make(self.channels, depths, compute))
 
     # What a subclass implements, together with `picture` and `infer`.
 
@@ -163,7 +173,7 @@ class Supervised(Task, Generic[_Settings]):
         """Returns the task's class, the head's module and the values of `head_settings`."""
         return (
             type(self),
-            self.module.head,
+            getattr(self.module, "head", self.module),
             self.settings.model_dump(include=set(self.head_settings)),
         )
 

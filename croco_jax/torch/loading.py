@@ -45,6 +45,11 @@ def load(file: str | os.PathLike, *, drop_path: float = 0.0) -> nn.Module:
     """
     path = Path(file).expanduser()
     export = exports.read(path)
+    if export.metadata.get("own_module"):
+        raise ValueError(
+            f"{path}: its task {export.metadata['task'].get('name')!r} has a Flax module of its "
+            "own, which these modules lack. If that holds our encoder, load_backbone loads it"
+        )
     if (head := export.metadata.get("head")) and head.get("kind") not in _HEAD_KEYS:
         raise ValueError(
             f"{path}: has the head {head.get('kind')!r}, which these modules lack; they have "

@@ -154,6 +154,8 @@ class RunSetup:
             "defaults": defaults_version,
             "trained_on": image_ids.encode(trained | inherited),
         }
+        if labels := tasks.plugin_labels(self.config):
+            self.metadata["plugins"] = labels
 
     def stored(self) -> dict[str, Any]:
         """Returns the metadata of the latest intact checkpoint, or that of step 0 if none is.

@@ -143,7 +143,7 @@ class TrainSettings(Settings):
     def defaults(cls, values: Mapping[str, Any]) -> dict[str, Any]:
         """Returns the defaults for the config `values`, with the `data` keys that its task adds."""
         defaults = super().defaults(values)
-        task = tasks.TASKS.get(values["task"].get("name"))
+        task = tasks.find(values)
         if task and "data" in defaults:
             defaults["data"] |= dict.fromkeys(task.extra_data_keys, "")
         return defaults

@@ -100,10 +100,14 @@ def _without_incompatible_head(pretrained: SavedModel, config: dict[str, Any]) -
     """Returns the pre-trained variables, without a head whose signature differs from the task's."""
     if not (pretrained.config["model"].get("head") and config["model"].get("head")):
         return pretrained.variables
-    source, target = (tasks.build(each, tasks.Compute()) for each in (pretrained.config, config))
-    if source.head_signature() == target.head_signature():
-        return pretrained.variables
-    _log.info("The head of init_from is for another task, unit, size or classes, and is left out")
+    if missing := tasks.missing_plugins(pretrained):
+        reason = f"needs {missing}"
+    else:
+        source, target = (tasks.build(c, tasks.Compute()) for c in (pretrained.config, config))
+        if source.head_signature() == target.head_signature():
+            return pretrained.variables
+        reason = "is for another task, unit, size or classes"
+    _log.info(f"The head of init_from {reason}, and is left out")
     return {
         collection: {part: tree for part, tree in parts.items() if part != "head"}
         for collection, parts in pretrained.variables.items()

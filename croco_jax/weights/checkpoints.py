@@ -10,7 +10,7 @@ import contextlib
 import logging
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -57,6 +57,7 @@ class SavedModel(NamedTuple):
         trained_on: The encoded ids of the images that it, and the models that it was warm-started
             from, trained on. None for official weights, and for those of release 0.4.0.
         training_data: A description of the run's datasets, with their fingerprints.
+        plugins: The names of the plug-ins that provided its "task" and its "head", for messages.
     """
 
     config: dict[str, Any]
@@ -65,6 +66,7 @@ class SavedModel(NamedTuple):
     unplaced: tuple[str, ...] = ()
     trained_on: str | None = None
     training_data: str = ""
+    plugins: Mapping[str, str] = {}
 
 
 class UnreadableCheckpointError(DamagedCheckpointError):
@@ -197,6 +199,7 @@ def read_run(path: Path) -> SavedModel:
         metadata["step"],
         trained_on=metadata.get("trained_on"),
         training_data=metadata.get("data", {}).get("data.path", ""),
+        plugins=metadata.get("plugins", {}),
     )
 
 

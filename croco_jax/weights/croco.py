@@ -339,6 +339,15 @@ def _name_table(config: Mapping[str, Any]) -> name_tables.Table:
     return table(grid_of(config))
 
 
+def variables_of(tensors: Arrays, config: Mapping[str, Any]) -> tuple[dict[str, Any], list[str]]:
+    """Converts the state dict of the model `config` to variables, and names what has no place."""
+    ignored = set(head_aliases(tensors))
+    if not config["model"]["decoder"]:
+        ignored.add(_DECODER_TABLE)
+    used = {name: tensor for name, tensor in tensors.items() if name not in ignored}
+    return name_tables.from_torch(used, _name_table(config))
+
+
 def read(
     path: Path, content: TensorFile, given: Mapping[str, Any], fallback: Mapping[str, Any]
 ) -> SavedModel:
@@ -367,11 +376,7 @@ def read(
         standardized = bool(given.pop("norm_pix_loss", stated))
         kwargs = resolve_kwargs(path, tensors, extras, given, fallback)
         config = _make_config(path, kwargs, content, standardized)
-        ignored = set(head_aliases(tensors))
-        if not config["model"]["decoder"]:
-            ignored.add(_DECODER_TABLE)
-        used = {name: tensor for name, tensor in tensors.items() if name not in ignored}
-        variables, unplaced = name_tables.from_torch(used, _name_table(config))
+        variables, unplaced = variables_of(tensors, config)
     except InputError:
         raise
     except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError) as error:

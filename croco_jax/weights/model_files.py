@@ -17,7 +17,15 @@ from flax import traverse_util
 from croco_jax.errors import InputError
 from croco_jax.models import positions, resampling
 from croco_jax.utils import buckets, files
-from croco_jax.weights import checkpoints, croco, downloads, encoders, monodepth, tensor_files
+from croco_jax.weights import (
+    checkpoints,
+    croco,
+    downloads,
+    encoders,
+    monodepth,
+    plugin_files,
+    tensor_files,
+)
 from croco_jax.weights.checkpoints import EXPORT_KEY, SavedModel
 
 
@@ -27,6 +35,8 @@ def _read_file(
     given: Mapping[str, Any],
     fallback: Mapping[str, Any],
 ) -> SavedModel:
+    if plugin_files.recognizes(content):
+        return plugin_files.read(path, content, given)
     if "encoder.encoder.conv1.weight" in content.tensors and EXPORT_KEY in content.extras:
         return monodepth.read_file(path, content)
     if "encoder.conv1.weight" in content.tensors or "decoder.0.conv.conv.weight" in content.tensors:

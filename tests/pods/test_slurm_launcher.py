@@ -41,7 +41,7 @@ def test_only_a_run_that_saved_before_its_time_limit_is_requeued(
     environment = {"PATH": f"{tmp_path}:{os.environ['PATH']}", "CODE": str(code), "SAYS": says}
     train = ["--config=pretrain/tiny", """--workdir=a "b" 'c' (d) $HOME *"""]
     done = subprocess.run(
-        [SCRIPT, "--nodes=2", "--", *train],
+        [SCRIPT, "--nodes=2", "--plugin=my task.py", "--", *train],
         cwd=tmp_path,
         env=environment | {"CANCELLED": cancelled},
     )
@@ -49,5 +49,5 @@ def test_only_a_run_that_saved_before_its_time_limit_is_requeued(
     assert (tmp_path / "options").read_text() == "--nodes=2\n"
     for node in (0, 1):
         given = (tmp_path / f"node-{node}").read_text().split("\0")[:-1]
-        assert given == ["n1:20007", "2", "train", *train]
+        assert given == ["n1:20007", "2", "train", *train, "--plugin=my task.py"]
     assert (tmp_path / "requeued").exists() == requeued

@@ -16,7 +16,7 @@ from croco_jax import config
 from croco_jax.training.run import ENVIRONMENT_FILE, git_commit
 from croco_jax.utils import files
 from croco_jax.weights import checkpoints
-from tests import damage, hosts
+from tests import damage, hosts, manual
 from tests.helpers import (
     SMALL,
     assert_trees_equal,
@@ -156,6 +156,22 @@ def test_depth_hints_trains_from_the_bucket(laptop, gs, gs_footage, cli):
     cli("train", "--config=depth_hints/tiny", f"--workdir={local}", *flags(small | folders))
     on_pod, expected = (read_metrics(run)[0]["loss"] for run in (files.any_path(gs), local))
     assert on_pod == pytest.approx(expected, rel=1e-4)
+
+
+@pytest.mark.long
+def test_plugins_train_on_the_workers_and_in_their_loaders(laptop, gs, cli):
+    manual.write_plugins(laptop.folder)
+    (laptop.folder / "lib").mkdir()
+    (laptop.folder / "lib/__init__.py").write_text("import my_head")
+    cli("pack", "rooms:1", "--kinds=depth", "--size=48", f"--out={gs}-rooms")
+    small = {"steps": 2, "data.batch_size": 8, "data.workers": 1, "model.encoder.depth": 1}
+    small |= {"model.head.kind": "mlp", "model.head.options.hidden": 5}
+    words = run_flags(gs, f"{gs}-rooms", config="log_depth.py", base=small)
+    result = laptop("run", "--plugin=my_task.py", *words, "--plugin=lib")
+    assert (result["state"], result["step"], result["restarts"]) == ("finished", 2, 0)
+    saved = checkpoints.read_run(files.any_path(gs))
+    assert saved.variables["params"]["head"]["Dense_1"]["bias"].shape == (5,)
+    assert saved.plugins == {"task": "my_task", "head": "lib"}
 
 
 @pytest.mark.long

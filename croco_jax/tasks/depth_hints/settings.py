@@ -39,6 +39,7 @@ class DepthHintsSettings(Settings):
     focal: PositiveFloat | None = None
     shared_focal_y: PositiveFloat | None = None
     cameras: tuple[TrainingCamera, ...] = ()
+    baselines: tuple[tuple[PositiveFloat, PositiveFloat], ...] = ()
     post_process: bool = False
     test_post_process: bool = True
     max_depth: PositiveFloat = 80.0
@@ -80,7 +81,7 @@ def make_module(
         ]
     else:
         vit = Architecture.checked(model, "model.")
-        if vit.decoder or not vit.head or vit.head.kind not in heads.DENSE:
+        if vit.decoder or not vit.head or not heads.is_among(vit.head.kind, heads.DENSE):
             raise InputError("model: this task takes no decoder, and a dense head such as dpt")
         encoder = vit.make_encoder(grid_of(size, vit.patch_size), compute)
         parts = [encoder, vit.head.make(channels, (encoder.depth, 0), compute)]
