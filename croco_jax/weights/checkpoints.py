@@ -18,7 +18,7 @@ import jax
 import numpy as np
 import orbax.checkpoint as ocp
 
-from croco_jax.errors import DamagedFileError, InputError, RunError, system_failure
+from croco_jax.errors import DamagedFileError, InputError, RunError, is_bad_input, system_failure
 from croco_jax.utils import buckets, files
 from croco_jax.weights import checkpoint_files
 from croco_jax.weights.checkpoint_files import (
@@ -104,8 +104,9 @@ def _reading(folder: Path, verified: bool) -> Iterator[None]:
 
 
 def _is_refusal(error: Exception) -> bool:
-    """Tells whether access was denied, for which gcsfs raises a plain `OSError`."""
-    return isinstance(error, OSError) and not isinstance(error, FileNotFoundError)
+    """Tells whether access was denied, for which gcsfs raises a plain `OSError` or a 401."""
+    refused = isinstance(error, OSError) or is_bad_input(error)
+    return refused and not isinstance(error, FileNotFoundError)
 
 
 def check_folder(run: Path | str) -> None:

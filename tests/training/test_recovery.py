@@ -218,6 +218,12 @@ def test_a_refused_array_costs_no_checkpoint_of_0_4_0(run, gs, storage, quick_re
     assert entries(run) == ["3", "4", "6"]
 
 
+def test_expired_credentials_are_not_taken_for_damage(run, gs, storage, quick_retries):
+    run = copy_folder(as_of_0_4_0(run), gs)
+    with bucket.failing(storage, "6/variables/_METADATA", 401), pytest.raises(RunError):
+        recovery.find(run, 2, read_arrays=True)
+
+
 @pytest.mark.parametrize(
     "interrupted", ["POST .*/upload/", "DELETE .*checksums", "/batch/|DELETE .*variables"]
 )
