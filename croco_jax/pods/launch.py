@@ -32,7 +32,7 @@ from croco_jax.training.plan import (
     make_plan,
 )
 from croco_jax.training.settings import TrainSettings
-from croco_jax.utils import buckets, files, output_folder
+from croco_jax.utils import buckets, files
 from croco_jax.weights import checkpoints, downloads, model_files
 
 _log = logging.getLogger(__name__)
@@ -106,7 +106,7 @@ def _check_region(settings: TrainSettings, zone: str) -> None:
 def _check_data(settings: TrainSettings, workdir: str) -> tuple[run.RunSetup, int]:
     """Opens everything that the trainer will, and returns it with the run's last saved step."""
     setup = run.RunSetup(settings, files.any_path(workdir), tasks.Compute())
-    with output_folder.held(setup.workdir, run.MARKER, run.OUTPUTS):
+    with setup.locked():
         if setup.latest()["step"] >= setup.total_steps:
             setup.recover()  # If it is intact, no trainer will start and look at it.
         step = setup.stored()["step"]

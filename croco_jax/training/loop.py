@@ -37,7 +37,7 @@ from croco_jax.training.logs import Profiler, SpeedMeter
 from croco_jax.training.optimizer import make_optimizer, make_schedule
 from croco_jax.training.settings import TrainSettings
 from croco_jax.training.step import State, initial_state, make_step
-from croco_jax.utils import files, host, messages, output_folder
+from croco_jax.utils import files, host, messages
 from croco_jax.weights import checkpoints
 
 _log = logging.getLogger(__name__)
@@ -99,9 +99,7 @@ class _Trainer:
         total = self.setup.total_steps
         with self._stop, contextlib.ExitStack() as stack:
             if distributed.is_main_process():
-                # Its checkpoints show a folder to be a run's, even if the marker is lost.
-                outputs = () if self.setup.resumes else run.OUTPUTS
-                stack.enter_context(output_folder.held(self.workdir, run.MARKER, outputs))
+                stack.enter_context(self.setup.locked())
             distributed.wait_for_all("lock")
             compilation_cache.share(self.workdir)
             stored = self._recover()

@@ -23,7 +23,7 @@ from croco_jax.errors import DamagedFileError, InputError
 from croco_jax.training import devices, evaluation, logs, recovery, warm_start
 from croco_jax.training.evaluation import VALIDATION_KEY
 from croco_jax.training.settings import AUTO, TrainSettings
-from croco_jax.utils import files
+from croco_jax.utils import files, output_folder
 from croco_jax.weights import checkpoints
 
 _log = logging.getLogger(__name__)
@@ -75,8 +75,8 @@ _PACKAGES = re.compile(
 class RunSetup:
     """A run's config, task and datasets, opened and checked against each other.
 
-    It needs no accelerator, and only `recover` writes, so the pod launcher can check a run in
-    advance.
+    It needs no accelerator, and only `locked` and `recover` write, so the pod launcher can check a
+    run in advance.
 
     Args:
         settings: The config, as the user gave it.
@@ -156,6 +156,11 @@ class RunSetup:
         }
         if labels := tasks.plugin_labels(self.config):
             self.metadata["plugins"] = labels
+
+    def locked(self) -> contextlib.AbstractContextManager[None]:
+        """Creates and locks the run's folder for a `with` block, and refuses one of the user's."""
+        # Its checkpoints show a folder to be a run's, even if the marker is lost.
+        return output_folder.held(self.workdir, MARKER, () if self.resumes else OUTPUTS)
 
     def stored(self) -> dict[str, Any]:
         """Returns the metadata of the latest intact checkpoint, or that of step 0 if none is.

@@ -47,6 +47,11 @@ def test_the_runs_folder_is_checked_on_the_laptop(launch, cloud, gs, finished_ru
     assert not launch(changes=same)  # It has finished.
 
 
+def test_a_run_that_was_copied_without_hidden_files_is_ours(launch, gs, finished_run, gs_unseen):
+    (copy_folder(finished_run, gs) / ".croco-jax-run").unlink()
+    assert launch(changes={"data.validation_path": gs_unseen, "steps": 8}).job.step == 6
+
+
 @pytest.mark.parametrize("kind", damage.KINDS)
 def test_a_run_whose_last_checkpoint_is_damaged_has_not_finished(
     launch, gs, finished_run, gs_unseen, kind
