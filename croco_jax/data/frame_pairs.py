@@ -13,6 +13,7 @@ import pydantic
 import scipy.spatial
 
 from croco_jax.data.labelled import LabelledDataset, Record
+from croco_jax.data.readers import manifest
 from croco_jax.data.samples import Entry, Sample
 from croco_jax.data.scene import View, evenly_spaced
 from croco_jax.data.view_pairs import Partners
@@ -50,7 +51,9 @@ def posed_frames(
 def require_poses(frames: LabelledDataset) -> None:
     """Raises an `InputError` unless one of the `frames` has a pose."""
     if not any(e.view and e.view.cam_from_world is not None for e in frames.entries):
-        raise InputError(f"{frames.path}: has depth but no poses, which this task needs")
+        columns = "; give the columns pose, fx, fy, cx and cy"
+        advice = columns if frames.collection.layout == manifest.NAME else ""
+        raise InputError(f"{frames.path}: has depth but no poses, which this task needs{advice}")
 
 
 def _sequences(entries: Sequence[Entry]) -> Iterator[tuple[list[int], np.ndarray]]:

@@ -9,20 +9,25 @@ import collections
 import contextlib
 import functools
 import logging
-import re
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from croco_jax import plugins
 from croco_jax.data import image_ids, packed, rooms, sources, spatial, splits, validation
 from croco_jax.data.readers import (
     ade,
     captures,
     classes,
     flow,
+    manifest,
+    manifest_examples,
+    nerfstudio,
     nyu,
+    registry,
+    rgbd,
     seven_scenes,
     stereo,
     taskonomy,
@@ -30,7 +35,6 @@ from croco_jax.data.readers import (
 from croco_jax.data.readers.folder import Folder
 from croco_jax.data.records import DamagedRecordError
 from croco_jax.data.samples import (
-    KINDS,
     TASKONOMY,
     Collection,
     Entry,
@@ -43,6 +47,7 @@ from croco_jax.data.samples import (
 )
 from croco_jax.data.scene import Scene, View, evenly_spaced
 from croco_jax.errors import InputError
+from croco_jax.formats import depth as depth_maps
 from croco_jax.formats import images
 from croco_jax.geometry import sampling
 from croco_jax.geometry.cameras import Camera
@@ -54,7 +59,7 @@ _log = logging.getLogger(__name__)
 _LAYOUTS = {
     "flow": flow.NAMES,
     "stereo": stereo.NAMES,
-    "depth": ("NYUv2", *captures.NAMES),
+    "depth": ("NYUv2", *captures.NAMES, "nerfstudio with depth_file_path"),
     "segmentation": ("ADE20k",),
     "classes": ("a folder a class", "TFDS"),
     **dict.fromkeys(TASKONOMY, ("Taskonomy",)),
@@ -82,37 +87,88 @@ def _read_rgbd(view: View, camera: Camera) -> Raw:
     return {"first": view.files[0], "depth": functools.partial(_registered_depth, view, camera)}
 
 
+def _resized_depth(view: View) -> np.ndarray:
+    assert view.read_depth
+    values, size = view.read_depth(), images.read_size(view.files[0])
+    rgbd.require_same_view(size, values.shape, view.files[1])
+    return depth_label(sampling.resize_map(values, size, nearest=True))
+
+
+def _read_uncalibrated(view: View) -> Raw:
+    return {"first": view.files[0], "depth": functools.partial(_resized_depth, view)}
+
+
 def _rgbd_files(entry: Entry) -> tuple[Path, ...]:
     return entry.source[0].files
 
 
 def _color_camera(view: View) -> Camera:
     """Returns the colour intrinsics or, if they are not stated, the depth camera's, resized."""
+    if view.camera:
+        return view.camera
     assert view.depth_camera
-    color, depth = map(images.read_size, view.files)
-    return view.camera or view.depth_camera.after(sampling.resize_matrix(depth, color))
+    color, depth = images.read_size(view.files[0]), depth_maps.read_size(view.files[1])
+    return view.depth_camera.after(sampling.resize_matrix(depth, color))
+
+
+def _group(scene: Scene) -> str:
+    if scene.layout == manifest.NAME:
+        return scene.part or scene.path.stem
+    folder = captures.scene_folder(scene.path)
+    return (
+        folder.relative_to(scene.root).as_posix() if scene.root in folder.parents else folder.name
+    )
 
 
 def _rgbd_entries(scene: Scene) -> Iterator[Entry]:
-    folder = captures.scene_folder(scene.path)
-    group = (
-        folder.relative_to(scene.root).as_posix() if scene.root in folder.parents else folder.name
-    )
+    group = _group(scene)
     for views in scene.sequences():
         is_seven_scenes = scene.layout == seven_scenes.NAME
         listed = captures.listed_split(views[0].files[0].parent) if is_seven_scenes else None
-        camera = _color_camera(views[0])
+        shared = _color_camera(views[0]) if views[0].depth_camera else None
         for view, split in zip(views, splits.split_capture(len(views)), strict=True):
-            entry = Entry(view.name, (listed or split,), _read_rgbd, (view, camera), group)
-            yield entry.posed(view.sequence, view.index, camera, view.cam_from_world)
+            names, camera = (view.split or listed or split,), view.camera or shared
+            if not camera or not view.depth_camera:
+                yield Entry(view.name, names, _read_uncalibrated, (view,), group)
+                continue
+            entry = Entry(view.name, names, _read_rgbd, (view, camera), group)
+            # Projects share no world frame, and their views name no sequence.
+            sequence = view.sequence or (group if scene.layout == nerfstudio.NAME else "")
+            yield entry.posed(sequence, view.index, camera, view.cam_from_world)
+
+
+def _rgbd_collections(locations: Sequence[sources.SceneLocation]) -> Iterator[Collection]:
+    scenes = sources.open_scenes(locations)
+    scenes = [scene for scene in scenes if all(view.read_depth for view in scene.views)]
+    if entries := [entry for scene in scenes for entry in _rgbd_entries(scene)]:
+        layouts = ", ".join(sorted({scene.layout for scene in scenes}))
+        collection = collection_of_files("depth", layouts, entries, files_of=_rgbd_files)
+        # The user can change these without touching an image.
+        if stated := [_stated(scene) for scene in scenes if scene.layout == manifest.NAME]:
+            collection = collection._replace(
+                fingerprint=files.digest([collection.fingerprint, stated])
+            )
+        yield collection
+
+
+def _stated(scene: Scene) -> list[Any]:
+    return [(view.depth_scale, view.camera, view.depth_camera) for view in scene.views]
 
 
 def read_rgbd_scenes(root: Path) -> Iterator[Collection]:
     """Yields the frames of all posed RGB-D scenes below `root` as one collection, if any."""
-    scenes = sources.open_scenes(list(sources.find_scenes(root.resolve(), [sources.RGBD])))
-    if entries := [entry for scene in scenes for entry in _rgbd_entries(scene)]:
-        layouts = ", ".join(sorted({scene.layout for scene in scenes}))
-        yield collection_of_files("depth", layouts, entries, files_of=_rgbd_files)
+    layouts = [sources.RGBD, sources.NERFSTUDIO_RGBD]
+    yield from _rgbd_collections(list(sources.find_scenes(root.resolve(), layouts)))
+
+
+def _listed_examples(listed: manifest.Manifest, kind: str) -> Collection | None:
+    """Returns the examples of `kind` in a manifest, or None if it lacks their columns."""
+    if kind not in manifest_examples.COLUMNS or not listed.has(*manifest_examples.COLUMNS[kind]):
+        return None
+    if kind != "depth":
+        return manifest_examples.read(listed, kind)
+    scenes = listed.having("depth").single_images().scenes()
+    return next(_rgbd_collections(list(map(sources.listed_scene, scenes))))
 
 
 def _concatenate(parts: list[Collection]) -> Collection | None:
@@ -133,7 +189,8 @@ class LabelledSource:
     """A source of labelled examples, as the user names it.
 
     Args:
-        name: A folder, NYUv2's `.mat` file, a packed dataset, a TFDS name, or `rooms:...`.
+        name: A folder, a manifest, a `transforms.json`, NYUv2's `.mat` file, a packed dataset, a
+            TFDS name, or `rooms:...`.
         room_size: The side in pixels at which rooms are rendered.
 
     Attributes:
@@ -142,27 +199,34 @@ class LabelledSource:
 
     def __init__(self, name: str, room_size: int):
         self.name, self._room_size = name, room_size
-        self._path = path = files.any_path(name)
+        self._path = path = nerfstudio.project_folder(files.any_path(name))
         self.rooms = None if path.is_dir() else rooms.room_numbers(name)
-        if not self.rooms and not path.exists():
+        if not self.rooms and not path.exists() and path.suffix.lower() not in manifest.SUFFIXES:
             self._path = path = classes.tfds_folder(name) or path
         self._is_mat = path.suffix.lower() == ".mat" and path.is_file()
         if self._is_mat:
             self._path = path = path.parent
-        if not self.rooms and not path.is_dir():
-            raise InputError(f"{name}: {'is not a folder' if path.exists() else 'no such folder'}")
+        self._manifest = None
+        if manifest.is_manifest(path):
+            self._require_local()
+            self._manifest = manifest.read(path)
+        elif not self.rooms and not path.is_dir():
+            raise InputError(f"{name}: {sources.not_a_source(path)}")
 
     @functools.cached_property
     def _is_packed(self) -> bool:
         return packed.is_packed(self._path)
 
-    @functools.cached_property
-    def _folder(self) -> Folder:
+    def _require_local(self) -> None:
         if buckets.is_bucket_path(self._path):
             raise InputError(
                 f"{self.name}: a dataset in a bucket must be packed; run "
-                f"`croco-jax pack SOURCE --out={self.name}`"
+                f"`croco-jax pack SOURCE --out={self.name.removesuffix('.csv')}`"
             )
+
+    @functools.cached_property
+    def _folder(self) -> Folder:
+        self._require_local()
         return Folder(self._path)
 
     def _in_folder(self, kind: str) -> Iterator[Collection]:
@@ -170,6 +234,8 @@ class LabelledSource:
         if self._is_mat:
             if kind == "depth":
                 yield from nyu.read_mat(folder)
+        elif own := list(registry.read_examples(folder, kind)):
+            yield from own
         elif kind == "depth":
             posed = list(read_rgbd_scenes(folder.root))
             # TUM's rgb/ and depth/ would also pass for NYUv2's folders.
@@ -177,7 +243,7 @@ class LabelledSource:
             yield from (*posed, *nyu.read(folder, taken))
         elif kind in TASKONOMY:
             yield from taskonomy.read(folder, kind)
-        else:
+        elif kind in _READERS:
             yield from _READERS[kind](folder)
 
     def _find(self, kind: str) -> Collection | None:
@@ -187,6 +253,8 @@ class LabelledSource:
             if kind not in dataset.KINDS:
                 return None
             return dataset.read(kind, self.rooms, self._room_size)
+        if self._manifest:
+            return _listed_examples(self._manifest, kind)
         if self._is_packed:
             return packed.read_collection(self._path, kind)
         if (self._path / classes.TFDS_INFO).is_file():
@@ -203,30 +271,39 @@ class LabelledSource:
     @functools.cached_property
     def besides_classes(self) -> list[Collection]:
         """The examples of every kind but classes, for which any layout's folders would pass."""
-        return list(filter(None, (self._find(kind) for kind in KINDS if kind != "classes")))
+        kinds = (kind for kind in registry.kinds() if kind != "classes")
+        return list(filter(None, map(self._find, kinds)))
 
     def all_of(self, kinds: Sequence[str]) -> list[Collection]:
         """Returns the examples of each of `kinds` or, if that is empty, of every kind there is.
 
         Rooms are rendered as they are read, which is quick only in order.
         """
-        if unknown := set(kinds) - set(KINDS):
-            raise InputError(f"{min(unknown)}: is no kind of example; these are {', '.join(KINDS)}")
+        known = registry.kinds()
+        if unknown := set(kinds) - set(known):
+            raise InputError(f"{min(unknown)}: is no kind of example; these are {', '.join(known)}")
         if not kinds:
             if found := self.besides_classes or list(filter(None, [self._find("classes")])):
                 return found
-            raise InputError(self._no_examples_message(KINDS))
+            raise InputError(self._no_examples_message(known))
         by_kind = {kind: self._find(kind) for kind in kinds}
         if missing := [kind for kind, collection in by_kind.items() if not collection]:
             raise InputError(self._no_examples_message(missing))
         return list(filter(None, by_kind.values()))
 
     def _no_examples_message(self, kinds: Sequence[str]) -> str:
-        layouts = dict.fromkeys(layout for kind in kinds for layout in _LAYOUTS[kind])
-        return (
-            f"{self.name}: has no examples of {' or '.join(kinds)}. These layouts are known "
-            f"(docs/datasets.md): {', '.join(layouts)}"
+        if self._manifest:
+            return manifest_examples.needs(self._manifest, list(kinds))
+        layouts = dict.fromkeys(
+            layout for kind in kinds for layout in (*_LAYOUTS.get(kind, ()), *registry.names(kind))
         )
+        problem = (
+            f"has no examples of {' or '.join(kinds)}. These layouts are known "
+            f"(docs/datasets.md): {', '.join(layouts) or 'none'}; {plugins.HINT}"
+        )
+        if self.rooms or self._is_packed:
+            return f"{self.name}: {problem}"
+        return f"{self.name}: {problem}. {manifest.advice(self._path)}"
 
 
 def _intact_samples(entries: Sequence[Entry]) -> Iterator[Sample]:
@@ -257,22 +334,9 @@ def check_examples(path: str, collection: Collection, entries: Sequence[Entry]) 
         validation.report_depth(path, validation.depth_unit(collection.depth_scales), median)
 
 
-def _folders(entry: Entry) -> list[str]:
-    return f"{entry.group}/{entry.name}".lower().split("/")[:-1]
-
-
-def _in_split(entries: Sequence[Entry], split: str) -> list[Entry]:
-    """Returns the entries that meet all terms of `split`: names, folders or frames, joined by +."""
-    for word in split.lower().split("+"):
-        if frames := re.fullmatch(r"(\d+)-(\d+)", word):
-            first, last = int(frames[1]), int(frames[2])
-            entries = [e for e in entries if e.view and first <= e.view.index <= last]
-        elif word != splits.ALL:
-            name = splits.split_named(word) or word
-            tagged = [e for e in entries if name in e.splits]
-            is_folder = not tagged and not splits.split_named(word)
-            entries = [e for e in entries if word in _folders(e)] if is_folder else tagged
-    return list(entries)
+def _member(entry: Entry) -> splits.Member:
+    number = entry.view.index if entry.view else None
+    return splits.Member(entry.splits, f"{entry.group}/{entry.name}", number)
 
 
 def _image_id(entry: Entry) -> int:
@@ -352,7 +416,7 @@ class LabelledDataset:
         path, split_in_path = splits.parse_path(path)
         collection = find(path, kinds)
         known = (name for entry in collection.entries for name in entry.splits)
-        members = functools.partial(_in_split, collection.entries)
+        members = functools.partial(splits.members_of, collection.entries, _member)
         split, entries = splits.select(path, members, known, split_in_path or split, use)
         check_examples(path, collection, entries)
         return cls(path, collection, split, entries, short_side)

@@ -18,6 +18,7 @@ import logging
 import math
 import multiprocessing
 import os
+import pickle
 import shutil
 import signal
 import tempfile
@@ -118,16 +119,16 @@ class Mixture(NamedTuple):
         )
 
 
-def _is_local_folder(path: str) -> bool:
-    return "://" not in path and bool(path.strip()) and files.local_path(path).is_dir()
+def _exists_locally(path: str) -> bool:
+    return "://" not in path and bool(path.strip()) and files.local_path(path).exists()
 
 
 def split_paths(paths: str, key: str) -> list[tuple[str, float | None]]:
     """Parses `paths`, the value of the config's `key`, into each dataset's path and weight.
 
-    The name of an existing local folder may hold a comma or a colon.
+    The name of an existing local folder or file may hold a comma or a colon.
     """
-    entries = [paths] if _is_local_folder(paths) else paths.split(",")
+    entries = [paths] if _exists_locally(paths) else paths.split(",")
     return [_split_weight(entry.strip(), key) for entry in entries if entry.strip()]
 
 
@@ -137,7 +138,7 @@ def _split_weight(entry: str, key: str) -> tuple[str, float | None]:
         weight = float(tail)
     except ValueError:
         return entry, None
-    if not path or _is_local_folder(entry) or (path == "rooms" and not _is_local_folder(path)):
+    if not path or _exists_locally(entry) or (path == "rooms" and not _exists_locally(path)):
         return entry, None
     if not 0 < weight < math.inf:
         raise InputError(f"{key}: the weight of {path} must be a positive number, not {tail}")
@@ -386,6 +387,17 @@ def _require_shared_memory(size: int) -> None:
         )
 
 
+def _send_job(pipe: Connection, job: tuple) -> None:
+    """Sends a loader process its task and datasets, which may come from a plug-in."""
+    try:
+        pipe.send(job)
+    except (pickle.PicklingError, AttributeError) as error:  # The second is for a local object.
+        raise InputError(
+            f"the task or a dataset cannot be sent to a loader process ({error}). Define classes "
+            "and functions at the top level of a --plugin, or set --config.data.workers=0"
+        ) from error
+
+
 def worker_batches(
     source: ExampleSource, blank: Example, rows: np.ndarray, count: int, workers: int
 ) -> Generator[Example, None, None]:
@@ -416,7 +428,7 @@ def worker_batches(
         # `start` would hang if a process died before it had read a large argument.
         with _noticing_death():
             for pipe, (start, stop) in zip(pipes, itertools.pairwise(bounds), strict=True):
-                pipe.send((source, blank, rows[start:stop], range(start, stop)))
+                _send_job(pipe, (source, blank, rows[start:stop], range(start, stop)))
         requested = 0
         for number in range(count):
             with _noticing_death():

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
-from croco_jax.data.stereo_rig import Rig
+from croco_jax.data.stereo_rig import Baselines, Rig
 from croco_jax.formats import images, timestamps, trajectories
 from croco_jax.formats.images import Image
 from croco_jax.formats.video import VideoTags
@@ -43,6 +43,7 @@ class View:
         depth_scale: The depth map's stored units per metre.
         camera_assumed: Whether the intrinsics are a guess from the layout, which validation has to
             confirm.
+        split: The split that the source assigns it to, if any.
     """
 
     name: str
@@ -59,13 +60,13 @@ class View:
     sequence: str = ""
     depth_scale: float | None = None
     camera_assumed: bool = False
+    split: str = ""
 
     @classmethod
     def of_file(cls, path: Path, name: str, index: int, **attributes: Any) -> "View":
         """Returns the view of the image file `path`. `attributes` sets any further fields."""
-        return cls(
-            name, index, functools.partial(images.read_image, path), files=(path,), **attributes
-        )
+        attributes.setdefault("files", (path,))
+        return cls(name, index, functools.partial(images.read_image, path), **attributes)
 
 
 class FrameSelection(NamedTuple):
@@ -113,6 +114,7 @@ class Scene:
         table: The rows of an AISG-SLA challenge table, in the file's order, each with the position
             of its view.
         from_zero: Whether the layout is known to number its frames from 0.
+        part: The scene's name within `path`, if that is a manifest of several scenes.
     """
 
     layout: str
@@ -126,6 +128,12 @@ class Scene:
     video: VideoTags | None = None
     table: Sequence[tuple[trajectories.ChallengeRow, int]] = ()
     from_zero: bool = False
+    part: str = ""
+
+    @property
+    def where(self) -> str:
+        """Returns the scene's location, for messages."""
+        return f"{self.path}, scene {self.part}" if self.part else str(self.path)
 
     @functools.cached_property
     def names(self) -> timestamps.FrameNames:
@@ -217,12 +225,14 @@ class ReadOptions(NamedTuple):
         mask: The user's mask image, which is not a frame even if it lies among the photos.
         amend: Adds what the user has supplied, such as intrinsics or poses, before the scene is
             validated.
+        baselines: The true baselines of stereo calibrations that are not in metres.
     """
 
     selection: FrameSelection = FrameSelection()
     frames_folder: Path | None = None
     mask: Path | None = None
     amend: Callable[[Scene], Scene] | None = None
+    baselines: Baselines = Baselines()
 
 
 def evenly_spaced(items: Sequence[_Item], count: int) -> list[_Item]:

@@ -11,8 +11,11 @@ from croco_jax.data.readers import (
     captures,
     colmap_models,
     driving,
+    manifest,
+    manifest_scenes,
     nerfstudio,
     photos,
+    registry,
     stereo_footage,
     video_frames,
 )
@@ -32,16 +35,19 @@ class SceneLayout(NamedTuple):
         read: Reads the scene, given its path, the folder to which the names of its views are
             relative, and the options.
         nested: Whether folders below the scene's may hold other scenes.
+        from_plugin: Whether a plug-in reads it. Its scenes may or may not have depth.
     """
 
     recognizes: Callable[[Path, list[Path]], bool]
     read: Callable[[Path, Path, ReadOptions], Scene]
     nested: bool = False
+    from_plugin: bool = False
 
 
 RGBD = SceneLayout(captures.recognizes, captures.read_scene)
 COLMAP = SceneLayout(colmap_models.recognizes, colmap_models.read_scene)
 NERFSTUDIO = SceneLayout(nerfstudio.recognizes, nerfstudio.read_scene)
+NERFSTUDIO_RGBD = SceneLayout(nerfstudio.recognizes_rgbd, nerfstudio.read_rgbd_scene)
 CHALLENGE = SceneLayout(driving.recognizes_challenge, driving.read_challenge)
 KITTI = SceneLayout(driving.recognizes_kitti, driving.read_kitti)
 STEREO = SceneLayout(stereo_footage.recognizes, stereo_footage.read_scene, nested=True)
@@ -68,6 +74,13 @@ class SceneLocation(NamedTuple):
         return scene_name(self.path, self.root)
 
 
+def not_a_source(path: Path) -> str:
+    """Says why `path`, which is neither a folder nor a manifest, cannot be read."""
+    if path.exists():
+        return "is not a folder or a CSV manifest"
+    return "no such file" if path.suffix.lower() in manifest.SUFFIXES else "no such folder"
+
+
 def scene_name(path: Path, root: Path) -> str:
     """Returns `path` relative to the parent of `root`, with forward slashes."""
     return (Path(Path(os.path.normpath(root.absolute())).name) / path.relative_to(root)).as_posix()
@@ -82,16 +95,48 @@ def recognize(
         path: A folder or a file.
         entries: The folder's entries, or an empty list for a file.
         root: The folder that the user named.
-        layouts: The layouts to try, in order of preference.
+        layouts: The layouts to try, in order of preference. Where `RGBD` is among them, those of
+            plug-ins are tried first.
     """
+    if RGBD in layouts:
+        readers = registry.scene_readers()
+        own = (SceneLayout(r.recognizes, r.read_scene, from_plugin=True) for r in readers)
+        layouts = [*own, *layouts]
     layout = next((layout for layout in layouts if layout.recognizes(path, entries)), None)
     return SceneLocation(layout, path, root) if layout else None
+
+
+def listed_scene(
+    listed: manifest.Manifest,
+    read: Callable[[manifest.Manifest, ReadOptions], Scene] = manifest_scenes.read_scene,
+) -> SceneLocation:
+    """Returns the location of the scene that `read` makes of some rows of a manifest.
+
+    It carries those rows, so that a manifest of many scenes is parsed only once.
+    """
+    layout = SceneLayout(_never, functools.partial(_read_listed, read, listed))
+    return SceneLocation(layout, listed.path, listed.root)
+
+
+def _never(path: Path, entries: list[Path]) -> bool:
+    """A manifest is read only where the user names it."""
+    return False
+
+
+def _read_listed(
+    read: Callable[[manifest.Manifest, ReadOptions], Scene],
+    listed: manifest.Manifest,
+    path: Path,
+    root: Path,
+    options: ReadOptions,
+) -> Scene:
+    return read(listed, options)
 
 
 def find_scenes(root: Path, layouts: Sequence[SceneLayout]) -> Iterator[SceneLocation]:
     """Yields the scenes with any of `layouts` in the folder `root` and, to any depth, below it."""
     if not root.is_dir():
-        raise InputError(f"{root}: {'is not a folder' if root.exists() else 'no such folder'}")
+        raise InputError(f"{root}: {not_a_source(root)}")
     for folder, entries in files.walk_listings(root):
         if location := recognize(folder, entries, root, layouts):
             yield location

@@ -4,7 +4,7 @@ import math
 import re
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import PurePosixPath
-from typing import Protocol, TypeVar, runtime_checkable
+from typing import NamedTuple, Protocol, TypeVar, runtime_checkable
 
 from croco_jax.errors import InputError
 from croco_jax.utils import files
@@ -67,6 +67,39 @@ def parse_path(path: str) -> tuple[str, str | None]:
     if folder and is_split and ("://" in split or not files.any_path(path).exists()):
         return folder, split
     return path, None
+
+
+class Member(NamedTuple):
+    """What a split's name can select an example by.
+
+    Attributes:
+        splits: The names of its splits.
+        path: Its path, whose folders can be named.
+        number: Its frame number, if it has one.
+    """
+
+    splits: Sequence[str]
+    path: str
+    number: int | None
+
+
+def members_of(
+    items: Sequence[_Item], describe: Callable[[_Item], Member], split: str
+) -> list[_Item]:
+    """Returns the items that meet all terms of `split`: names, folders or frames, joined by +."""
+    for word in split.lower().split("+"):
+        if frames := re.fullmatch(r"(\d+)-(\d+)", word):
+            first, last = int(frames[1]), int(frames[2])
+            items = [
+                i for i in items if (n := describe(i).number) is not None and first <= n <= last
+            ]
+        elif word != ALL:
+            name = split_named(word) or word
+            tagged = [item for item in items if name in describe(item).splits]
+            if not tagged and not split_named(word):
+                tagged = [i for i in items if word in describe(i).path.lower().split("/")[:-1]]
+            items = tagged
+    return list(items)
 
 
 def select(

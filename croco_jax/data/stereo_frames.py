@@ -15,10 +15,10 @@ from typing import NamedTuple
 import numpy as np
 
 from croco_jax.data import sources, splits
-from croco_jax.data.readers import stereo_footage
-from croco_jax.data.scene import Scene
+from croco_jax.data.readers import manifest, manifest_scenes, stereo_footage
+from croco_jax.data.scene import ReadOptions, Scene
 from croco_jax.data.splits import TRAIN, split_in, split_named
-from croco_jax.data.stereo_rig import Rig
+from croco_jax.data.stereo_rig import Baselines, Rig
 from croco_jax.errors import InputError
 from croco_jax.formats import flow, images, kitti, tables
 from croco_jax.utils import files
@@ -67,19 +67,30 @@ class StereoFrame(NamedTuple):
         return [self._replace(position=min(max(self.position + n, 0), last)) for n in (-1, 1)]
 
 
-def open_footage(path: str) -> list[Scene]:
-    """Opens and validates all stereo sequences in and below the folder `path`."""
+def open_footage(path: str, baselines: Baselines | None = None) -> list[Scene]:
+    """Opens and validates all stereo sequences in a manifest, or in and below a folder."""
     root = files.local_path(path).resolve()
+    options = ReadOptions(baselines=baselines or Baselines())
+    if manifest.is_manifest(root):
+        sequences = manifest_scenes.stereo_sequences(manifest.read(files.local_path(path)))
+        read = manifest_scenes.read_stereo
+        return sources.open_scenes(
+            [sources.listed_scene(rows, read) for rows in sequences], options
+        )
     locations = list(sources.find_scenes(root, [sources.STEREO]))
     if not locations:
         raise InputError(
-            f"{root}: holds no stereo footage: left/ and right/ folders with a calibration, or "
-            "KITTI's image_02/data and image_03/data"
+            f"{root}: holds no stereo footage: left/ and right/ (or cam0/ and cam1/) with a "
+            f"calibration, or KITTI's image_02/data and image_03/data. {manifest.advice(root)}"
+        )
+    if aside := stereo_footage.side_folders([location.path for location in locations], root):
+        _log.info(
+            f"{root}: left out {len(aside)} stereo folders that seem to be no sequences, such as "
+            f"{min(aside)}; name their cameras' folders left and right to use them"
         )
     # The order of the examples is part of what a run resumes with.
-    return sources.open_scenes(
-        sorted(locations, key=lambda location: (*location.path.parts, "left"))
-    )
+    locations.sort(key=lambda location: (*location.path.parts, "left"))
+    return sources.open_scenes([one for one in locations if one.path not in aside], options)
 
 
 def _is_frame(row: tables.Row) -> bool:

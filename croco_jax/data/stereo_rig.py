@@ -4,9 +4,9 @@ import dataclasses
 import functools
 import logging
 import math
-from collections.abc import Container, Sequence
+from collections.abc import Container, Iterable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import cv2
 import numpy as np
@@ -31,11 +31,34 @@ _MEANINGS = {
     PINHOLE: "the distortion terms are k1, k2, p1 and p2",
     FISHEYE: "the distortion terms are those of cv2.fisheye",
 }
-_BASELINE_RANGE = (0.003, 3.0)  # Metres.
+BASELINE_RANGE = (0.003, 3.0)  # Metres.
 _MAX_USUAL_BASELINE = 1.0  # Metres. The user must confirm a longer baseline.
+_RESCALE = (
+    "To rescale a calibration, give `croco-jax hints` the true --baseline=METRES, and then give "
+    "those hints to `train` and `pack`"
+)
 _MATCHED_WIDTH = 640  # Images are shrunk to this many pixels for matching.
 _MIN_MATCHES = 20
 _MAX_ROW_ERROR = 0.8  # The vertical disparity of a rectified pair, in pixels at that width.
+
+
+class Baselines(NamedTuple):
+    """The true baselines of calibrations whose unit is not the metre.
+
+    Attributes:
+        known: For each such calibration, the baseline that it states and the true one in metres.
+        given: The true baseline of every calibration, from `hints --baseline`.
+    """
+
+    known: Sequence[tuple[float, float]] = ()
+    given: float | None = None
+
+    def metres(self, stated: float) -> float | None:
+        """Returns the true baseline of the calibration that states this one, if it is known."""
+        found = (
+            metres for other, metres in self.known if math.isclose(stated, other, rel_tol=1e-6)
+        )
+        return self.given or next(found, None)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -48,18 +71,23 @@ class Rig:
         size: The (height, width) of the stored and of the rectified images.
         lenses: The left and the right rectification. None if the stored images are rectified
             already.
+        stated_baseline: The baseline in the calibration's own unit, if the user has rescaled it.
+        bits: The cameras' bit depth, if they store fewer than 16 bits in 16-bit images.
     """
 
     camera: Camera
     baseline: float
     size: tuple[int, int]
     lenses: tuple[Rectification, Rectification] | None = None
+    stated_baseline: float | None = None
+    bits: int | None = None
 
     @functools.cached_property
     def digest(self) -> str:
         """Returns a hash of the geometry, by which rigs are compared."""
         lenses = [np.asarray(part, float).tolist() for lens in self.lenses or () for part in lens]
-        return files.digest([self.camera, self.baseline, self.size, lenses])
+        bits = [self.bits] if self.bits else []
+        return files.digest([self.camera, self.baseline, self.size, lenses, *bits])
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Rig) and self.digest == other.digest
@@ -72,11 +100,13 @@ class Rig:
         state = "rectified here" if self.lenses else "already rectified"
         if self.lenses and self.lenses[0].fisheye:
             state += " from a fisheye"
+        if self.stated_baseline:
+            state += f"; its calibration's baseline of {self.stated_baseline:.4g} is rescaled"
         return f"baseline {self.baseline:.3g} m, {degrees:.0f} degrees across, {state}"
 
     def read(self, path: Path | bytes, side: int) -> images.Image:
         """Reads and rectifies an image file, or its bytes, of the left (0) or right (1) `side`."""
-        image = _read_stored(path, self.size)
+        image = _read_stored(path, self.size, self.bits or 16)
         return sampling.sample_at(image, *_rectification_maps(self, side)) if self.lenses else image
 
     def rectify(self, pixels: np.ndarray, side: int) -> np.ndarray:
@@ -89,8 +119,10 @@ class Rig:
         return undistort(points, *lens[:2], R=lens.rotation, P=self.camera.matrix)[:, 0]
 
 
-def _read_stored(path: Path | bytes, size: tuple[int, int]) -> images.Image:
-    image = images.read_image(path)
+def _read_stored(
+    path: Path | bytes, size: tuple[int, int], bits: int | None = None
+) -> images.Image:
+    image = images.read_image(path, bits)
     if image.shape[:2] != size:
         raise InputError(
             f"{path if isinstance(path, Path) else 'an image'}: is "
@@ -137,10 +169,10 @@ def rig_from_projections(
         raise InputError(f"{where}: its cameras are above each other; they must be side by side")
     if baseline < 0:
         raise InputError(f"{where}: its cameras are swapped: the right one is on the left")
-    if not _BASELINE_RANGE[0] <= baseline <= _BASELINE_RANGE[1]:
+    if not BASELINE_RANGE[0] <= baseline <= BASELINE_RANGE[1]:
         raise InputError(
             f"{where}: its baseline is {baseline:.4g} m. The translation must be in metres, not in "
-            "millimetres or squares of the board"
+            f"millimetres or squares of the board. {_RESCALE}"
         )
     lenses = None
     # Depth is f b / disparity only if both views have the same intrinsics, so resample the right.
@@ -148,6 +180,12 @@ def rig_from_projections(
         first, second = (Rectification(camera.matrix, np.zeros(5), np.eye(3)) for camera in cameras)
         lenses = first, second
     return Rig(cameras[0], float(baseline), size, lenses)
+
+
+def rectified_rig(where: Path, camera: Camera, baseline: float, size: tuple[int, int]) -> Rig:
+    """Returns the rig of rectified images that share `camera`, as `rig_from_projections` does."""
+    left, right = (camera.matrix @ np.c_[np.eye(3), [-x, 0, 0]] for x in (0, baseline))
+    return rig_from_projections(where, left, right, size)
 
 
 def _distinctive(features: sift.Features, chosen: np.ndarray, match: np.ndarray) -> np.ndarray:
@@ -305,6 +343,7 @@ def rig_from_calibration(
     size: tuple[int, int],
     pairs: Sequence[tuple[Path, Path]],
     markers: Container[str],
+    baseline: float | None = None,
 ) -> Rig:
     """Returns the rig that a calibration describes, and refuses an implausible one.
 
@@ -317,7 +356,11 @@ def rig_from_calibration(
         size: The (height, width) of the images.
         pairs: The left and the right image file of a few frames.
         markers: The lower-case names of the files beside the calibration, such as "fisheye.txt".
+        baseline: The true baseline in metres, if the calibration has another unit.
     """
+    stated = calibration.baseline if baseline and 0 < calibration.baseline < math.inf else None
+    if baseline and stated:
+        calibration = calibration.with_baseline(baseline)
     for lens in calibration.lenses or ():
         _checked_camera(where, lens.matrix, size)
         counts = (4,) if lens.fisheye else (0, 4, 5, 8, 12, 14)
@@ -332,11 +375,11 @@ def rig_from_calibration(
             f"from that of its {size[1]}x{size[0]} images. Were they resized? If not, add "
             "image_width and image_height to the calibration"
         )
-    if as_stored.baseline > _MAX_USUAL_BASELINE and METRES not in markers:
+    if as_stored.baseline > _MAX_USUAL_BASELINE and METRES not in markers and not stated:
         raise InputError(
             f"{where}: its baseline is {as_stored.baseline:.3g}, which may be in squares of the "
             f"board. Calibrate in metres or, if these are, put an empty {METRES} beside the "
-            "calibration"
+            f"calibration. {_RESCALE}"
         )
     candidates: dict[str, Rig] = {}
     if calibration.lenses and RECTIFIED not in markers:
@@ -359,4 +402,11 @@ def rig_from_calibration(
             f"{where}: its images are rectified already, so the calibration needs the P1 and P2 "
             "that they were rectified with"
         )
+    if baseline and stated:  # Exactly, since hashes of the rig must not depend on rounding.
+        return dataclasses.replace(chosen, baseline=baseline, stated_baseline=stated)
     return chosen
+
+
+def rescaled_baselines(rigs: Iterable[Rig]) -> tuple[tuple[float, float], ...]:
+    """Returns the `Baselines.known` that gives these `rigs` again."""
+    return tuple(sorted({(r.stated_baseline, r.baseline) for r in rigs if r.stated_baseline}))

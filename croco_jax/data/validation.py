@@ -8,7 +8,6 @@ import collections
 import contextlib
 import logging
 from collections.abc import Callable, Iterator, Sequence
-from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
@@ -154,10 +153,10 @@ def _median_error(errors: Sequence[float] | np.ndarray) -> float:
     )
 
 
-def _check_poses_against_depth(where: Path, views: Sequence[View], median_depth: float) -> None:
+def _check_poses_against_depth(scene: Scene, views: Sequence[View], median_depth: float) -> None:
     """Refuses poses, units or intrinsics under which neighbouring depth maps disagree."""
     errors, focal_errors = collections.defaultdict(list), collections.defaultdict(list)
-    identity_errors = []
+    where, identity_errors = scene.where, []
     for first, second in _moved_pairs(views, _PAIRS, degrees=6, distance=median_depth / 5):
         if len(depths := list(_depth_maps([first, second]))) < 2:
             continue
@@ -196,7 +195,7 @@ def _check_poses_against_depth(where: Path, views: Sequence[View], median_depth:
         error, *others = (
             _median_error(np.array(e)[overlap]) for e in (errors[_AS_GIVEN], *focal_errors.values())
         )
-        _check_focal_length(where, views[0], error, dict(zip(focal_errors, others, strict=True)))
+        _check_focal_length(scene, views[0], error, dict(zip(focal_errors, others, strict=True)))
     if overlap.mean() > 0.5 and np.nanmin(errors[_AS_GIVEN]) > 0.6 * _MAX_DEPTH_ERROR:
         raise InputError(
             f"{where}: under its poses, neighbouring depth maps disagree by over {as_given:.0%}. "
@@ -205,14 +204,19 @@ def _check_poses_against_depth(where: Path, views: Sequence[View], median_depth:
         )
 
 
-def _check_focal_length(where: Path, view: View, error: float, others: dict[float, float]) -> None:
+def _check_focal_length(scene: Scene, view: View, error: float, others: dict[float, float]) -> None:
     """Refuses a focal length that the depth maps contradict or, if it is assumed, do not confirm.
 
     `error` is the maps' disagreement as given, and `others` that for multiples of the focal length.
     """
     assert view.depth_camera
     focal, factor = view.depth_camera.fx, min(others, key=others.__getitem__)
-    advice = f"put the depth camera's 3x3 matrix in {where / 'camera-intrinsics.txt'}"
+    where, file = scene.where, scene.path / "camera-intrinsics.txt"
+    advice = f"put the depth camera's 3x3 matrix in {file}"
+    if scene.path.is_file():
+        advice = (
+            "give the depth camera's own in a manifest, as depth_fx, depth_fy, depth_cx, depth_cy"
+        )
     if error > max(0.01, 2 * others[factor]):
         raise InputError(
             f"{where}: its depth maps fit a focal length of about {factor * focal:.0f} pixels, "
@@ -281,7 +285,7 @@ def _check_poses_against_images(scene: Scene) -> None:
     if best != _AS_GIVEN and medians[_AS_GIVEN] > max(0.7, 3 * medians[best]):
         if not scene.metric:  # Such files have OpenGL's axes, which the reader has flipped.
             best = best.replace(_OPENGL_AXES, "its poses must have OpenGL's axes, with y up")
-        raise InputError(f"{scene.path}: {best}. As given, they contradict its images")
+        raise InputError(f"{scene.where}: {best}. As given, they contradict its images")
 
 
 def _check_speed(scene: Scene) -> None:
@@ -294,7 +298,7 @@ def _check_speed(scene: Scene) -> None:
     ]
     if speeds and np.median(speeds) > _MAX_SPEED:
         raise InputError(
-            f"{scene.path}: by its poses the camera moves {np.median(speeds):,.0f} m a second; "
+            f"{scene.where}: by its poses the camera moves {np.median(speeds):,.0f} m a second; "
             "they must be in metres, and times in seconds"
         )
 
@@ -353,9 +357,9 @@ def validate(scene: Scene) -> float | None:
         stereo_rig.check_pairs(scene.path, scene.rig, list(map(scene.stereo_files, positions)))
         return None
     if maps := list(_depth_maps(evenly_spaced(scene.views, _VIEWS))):
-        median = check_depth(scene.path, maps)
+        median = check_depth(scene.where, maps)
         for views in scene.sequences():
-            _check_poses_against_depth(scene.path, views, median)
+            _check_poses_against_depth(scene, [v for v in views if v.depth_camera], median)
         return median
     _check_not_packed_stereo(scene)
     if any(view.cam_from_world is not None for view in scene.views):
@@ -369,7 +373,7 @@ def report(scenes: Sequence[Scene], median_depths: Sequence[float | None]) -> No
     """Logs how the units and rigs of `scenes` were read, given `validate`'s result for each."""
     if depths := [depth for depth in median_depths if depth]:
         unit = depth_unit([s.views[0].depth_scale or 1 for s in scenes if s.views])
-        where = scenes[0].path if len(scenes) == 1 else scenes[0].root
+        where = scenes[0].path if scenes[0].path == scenes[-1].path else scenes[0].root
         report_depth(where, unit, float(np.median(depths)))
     for rig, scene in list({scene.rig: scene for scene in scenes if scene.rig}.items())[:_VIEWS]:
         _log.info(f"{scene.path}: {rig}")

@@ -31,7 +31,8 @@ def _read_flo(path: Path) -> np.ndarray:
     return _decode_floats(path, content[12:], "<", (height, width, 2))
 
 
-def _read_pfm(path: Path) -> np.ndarray:
+def read_pfm(path: Path) -> np.ndarray:
+    """Reads a PFM file as float32 [h, w, channels]."""
     # OpenCV's reader would refuse the trailing spaces in SceneFlow's headers.
     content = path.read_bytes()
     if not (header := _PFM_HEADER.match(content)):
@@ -49,20 +50,25 @@ def _read_kitti_flow(path: Path) -> np.ndarray:
     return np.where(stored[..., :1] > 0, (stored[..., 2:0:-1] - 32768.0) / 64, np.nan)
 
 
-def read_npy(path: Path) -> np.ndarray:
-    """Reads a 2D or 3D NumPy array as float32 [h, w, channels]."""
+def map_npy(path: Path) -> np.ndarray:
+    """Maps a 2D or 3D NumPy array of numbers into memory, in its stored type."""
     try:
         values = np.load(path, mmap_mode="r")
     except (ValueError, EOFError, SyntaxError, TypeError, tokenize.TokenError) as error:
         raise InputError(f"{path}: is cut short, or no NumPy array of numbers") from error
     if values.ndim not in (2, 3) or values.dtype.kind not in "fiu":
         raise InputError(f"{path}: holds {values.dtype}{list(values.shape)}, which is no map")
-    return np.atleast_3d(values).astype(np.float32)
+    return values
+
+
+def read_npy(path: Path) -> np.ndarray:
+    """Reads a 2D or 3D NumPy array as float32 [h, w, channels]."""
+    return np.atleast_3d(map_npy(path)).astype(np.float32)
 
 
 def read_flow(path: Path) -> np.ndarray:
     """Reads flow as float32 [h, w, 2] from a .flo, .pfm, .npy or KITTI .png file."""
-    read = {".flo": _read_flo, ".pfm": _read_pfm, ".png": _read_kitti_flow, ".npy": read_npy}
+    read = {".flo": _read_flo, ".pfm": read_pfm, ".png": _read_kitti_flow, ".npy": read_npy}
     flow = read[path.suffix.lower()](path)[..., :2].astype(np.float32)
     if flow.shape[-1] != 2:
         raise InputError(f"{path}: has one channel, and flow needs two")
@@ -77,7 +83,7 @@ def read_disparity(path: Path, units_per_pixel: float = 256) -> np.ndarray:
         path: A .pfm or .npy file, or a 16-bit PNG.
         units_per_pixel: The value that a PNG stores for one pixel of disparity.
     """
-    read = {".pfm": _read_pfm, ".npy": read_npy}.get(path.suffix.lower())
+    read = {".pfm": read_pfm, ".npy": read_npy}.get(path.suffix.lower())
     values = read(path)[..., :1] if read else images.read_16_bit(path)[..., None] / units_per_pixel
     return np.where((values > 0) & (values < _MAX_VALID), values, np.nan).astype(np.float32)
 

@@ -207,7 +207,7 @@ class FrameNames:
 
         Args:
             rows: One row per selected frame, one per listed frame or, where the frames' numbers
-                have gaps, one per number from 0.
+                have gaps or are known to start at 0, one per number from 0.
             path: The file, for messages.
         """
         listed = self._listed or ()
@@ -220,7 +220,7 @@ class FrameNames:
         ):
             return rows[[position[number] for number in self.numbers]]
         gaps = self._listed is None or max(listed) > len(listed)
-        if gaps and len(rows) > max(listed or self.numbers):
+        if (gaps or self._from_zero) and len(rows) > max(listed or self.numbers):
             if listed and min(listed) == 1 and not self._from_zero:
                 raise InputError(
                     f"{path}: its first row may be that of frame 0 or of frame 1; keep only the "
@@ -234,7 +234,7 @@ def _words(title: str) -> list[str]:
     return re.findall(r"[^\W\d_]+", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", title).lower())
 
 
-def _unit_in_seconds(title: str) -> float | None:
+def unit_in_seconds(title: str) -> float | None:
     """Returns the seconds per unit that a column's heading states, or None if it states none."""
     # "10 min walk" states no unit.
     title = re.sub(r"(?<![\w\[(])\d+\s*[^\W\d_]+", "", title)
@@ -246,7 +246,7 @@ def _unit_in_seconds(title: str) -> float | None:
 def _is_about_time(title: str) -> bool:
     """Tells whether a heading names timestamps, as `exposure_time` and `sector` do not."""
     words = _words(title)
-    others = [word for word in words if word not in _TIME_WORDS and not _unit_in_seconds(word)]
+    others = [word for word in words if word not in _TIME_WORDS and not unit_in_seconds(word)]
     return len(others) < len(words) and not {"exposure", "shutter", "delta"} & set(others)
 
 
@@ -360,7 +360,7 @@ def read_timestamps(path: Path, frames: FrameNames) -> np.ndarray:
     title = heading[time_columns[0]]
     counts_days = "date" in _words(title) and re.fullmatch(r"[3-7]\d{4}([.,]\d*)?", texts[0])
     times = parse_seconds(
-        cells, _unit_in_seconds(title) or (_unit_in_seconds("days") if counts_days else None)
+        cells, unit_in_seconds(title) or (unit_in_seconds("days") if counts_days else None)
     )
     times = frames.rows_of(times, path) if order is None else times[order]
     steps = np.sign(np.diff(times))

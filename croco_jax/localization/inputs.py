@@ -9,8 +9,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from croco_jax.data import sources
-from croco_jax.data.readers import captures, photos, seven_scenes
+from croco_jax.data import sources, splits
+from croco_jax.data.readers import captures, driving, manifest, nerfstudio, photos, seven_scenes
 from croco_jax.data.scene import FrameSelection, ReadOptions, Scene, View
 from croco_jax.errors import InputError
 from croco_jax.formats import images, tables, trajectories, video
@@ -27,7 +27,12 @@ _MAX_ERRORS_LISTED = 20
 
 def _locate(path: Path) -> sources.SceneLocation:
     """Recognises the layout of the source. A folder in no other layout is a folder of photos."""
-    if not path.exists():
+    file = Path(splits.parse_path(str(path))[0])
+    if manifest.is_manifest(file) and not driving.is_challenge_table(file):
+        listed = manifest.read_named(str(path))
+        assert listed
+        return sources.listed_scene(listed.without("depth").single_images())
+    if not (path := nerfstudio.project_folder(path)).exists():
         raise InputError(f"{path}: no such file or folder")
     entries, root = (files.list_folder(path), path) if path.is_dir() else ([], path.parent)
     location = sources.recognize(path, entries, root, _LAYOUTS)
@@ -35,6 +40,7 @@ def _locate(path: Path) -> sources.SceneLocation:
         raise InputError(f"{path}: is no folder, video ({' '.join(video.SUFFIXES)}) or CSV file")
     posed = any(entry.name.lower().endswith(".pose.txt") for entry in entries)
     unposed = captures.layout_of(entries) is seven_scenes and not posed
+    unposed = unposed and not (location and location.layout.from_plugin)
     if not location or (unposed and any(map(photos.is_photo, entries))):
         return sources.SceneLocation(sources.PHOTOS, path, root)
     return location
@@ -60,10 +66,12 @@ def _with_camera(scene: Scene, camera: Camera, distortion: Distortion) -> Scene:
     path = scene.views[0].files[0]
     try:
         size, quarter_turns = images.read_size(path), images.read_exif(path)[1]
+        applied = scene.video.quarter_turns if scene.video else images.read_decoder_turns(path)
     except images.UnreadableImageError:  # `prepare_images` names all such images.
         return scene.with_camera(camera, distortion)
     swapped = size[::-1]
-    if scene.video and (quarter_turns := scene.video.quarter_turns):  # Its frames are read upright.
+    if applied:  # Videos and HEIC photos are read upright.
+        quarter_turns = applied
         if quarter_turns == 2 or not camera.fits_rotated(swapped):
             camera = camera.rotated(quarter_turns, swapped if quarter_turns % 2 else size)
             distortion = distortion.rotated(quarter_turns)
@@ -77,7 +85,7 @@ class LocalizeInputs(NamedTuple):
     """The flags of `localize` that describe the footage.
 
     Attributes:
-        source: A folder of photos, a video, a capture or the challenge's CSV.
+        source: A folder of photos, a video, a capture, a manifest or the challenge's CSV.
         selection: The frames to use.
         intrinsics: fx, fy, cx and cy in pixels, which replace any that the source has.
         distortion: OpenCV's distortion terms.
@@ -105,6 +113,7 @@ class LocalizeInputs(NamedTuple):
             message = f"{self.source}: gives {selected}{total} frames, and a motion needs two"
             if self.source.is_dir() and not selected:
                 message += f". Photos ({' '.join(photos.SUFFIXES)}) must lie in the folder itself"
+                message += f". {manifest.advice(self.source)}"
             raise InputError(message)
 
     def _apply_flags(self, scene: Scene) -> Scene:

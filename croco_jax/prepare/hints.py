@@ -4,6 +4,7 @@ A hint is the disparity that semi-global matching finds (`matching/sgm.py`). The
 described in `data/hints.py`.
 """
 
+import contextlib
 import functools
 import logging
 import math
@@ -14,12 +15,13 @@ from typing import Any
 import cv2
 import numpy as np
 
-from croco_jax.data import hints, stereo_frames, stereo_rig
+from croco_jax.data import hints, splits, stereo_frames, stereo_rig
 from croco_jax.data.hints import HintSettings
-from croco_jax.data.scene import evenly_spaced
+from croco_jax.data.readers import manifest
+from croco_jax.data.scene import Scene, evenly_spaced
 from croco_jax.data.splits import TRAIN
 from croco_jax.data.stereo_frames import StereoFrame
-from croco_jax.data.stereo_rig import Rig
+from croco_jax.data.stereo_rig import Baselines, Rig
 from croco_jax.errors import DamagedFileError, InputError, system_failure
 from croco_jax.formats import images, visualization
 from croco_jax.geometry import sampling
@@ -125,7 +127,7 @@ def _source_folders(out: Path, frames: list[StereoFrame]) -> list[str]:
     root, marker = str(frames[0].scene.root), out / hints.MARKER
     earlier: list[str] = []
     try:
-        earlier = hints.read_marker(marker)[1] if marker.exists() else []
+        earlier = hints.read_marker(marker).sources if marker.exists() else []
     except DamagedFileError:
         if not _has_hints(out, frames):  # It may be the user's own file.
             raise output_folder.not_ours(out, hints.MARKER) from None
@@ -149,18 +151,49 @@ def _write_preview(out: Path, frames: list[StereoFrame]) -> float:
     for frame in evenly_spaced(frames, 4):
         image = frame.rig.read(frame.files[0], 0)
         stored = [hints.read_hint(out / hints.hint_name(view.name)) for view in frame.pair()]
-        disparities = [np.where(disparity > 0, disparity, np.nan) for disparity in stored]
+        disparities = [np.where(hint > 0, hint * image.shape[1], np.nan) for hint in stored]
         largest = visualization.value_range(*disparities)[1]
-        rows.append([image, *(visualization.colorize_values(d, 0, largest) for d in disparities)])
+        rows.append([image, *(visualization.value_panel(d, 0, largest, "px") for d in disparities)])
         coverage.append(np.isfinite(disparities).mean())
-    captions = ["left view, rectified", "its hint: near is red, none is black", "the right view's"]
+    captions = ["left view, rectified", "its hint (black: none)", "the right view's"]
     grid = visualization.image_grid(rows, [captions])
     output_folder.publish(out, {_PREVIEW: images.encode_png(grid)})
     return float(np.mean(coverage))
 
 
+def _open_footage(
+    path: str, out: Path, baseline: float | None
+) -> tuple[list[Scene], list[tuple[float, float]]]:
+    """Opens footage with the given `baseline`, or with that of an earlier command for `out`.
+
+    Returns:
+        The scenes, and the rescaled baselines of all footage that `out` has hints for.
+    """
+    low, high = stereo_rig.BASELINE_RANGE
+    if baseline is not None and not low <= baseline <= high:
+        raise InputError(f"--baseline={baseline:g}: must be in metres, from {low:g} to {high:g}")
+    earlier = Baselines()
+    with contextlib.suppress(DamagedFileError):  # `_source_folders` deals with that.
+        earlier = hints.stored_baselines(str(out))
+    scenes = stereo_frames.open_footage(path, earlier._replace(given=baseline))
+    rigs = [scene.rig for scene in scenes if scene.rig]
+    rescaled = dict(stereo_rig.rescaled_baselines(rigs))
+    if baseline and not all(rig.stated_baseline for rig in rigs):
+        raise InputError(f"--baseline: rescales a calibration file, and {path} is in metres anyway")
+    if baseline and max(rescaled) > 1.05 * min(rescaled):
+        raise InputError(
+            f"--baseline: {path} has several rigs, with baselines from {min(rescaled):.4g} to "
+            f"{max(rescaled):.4g}; convert their calibrations to metres"
+        )
+    return scenes, sorted((dict(earlier.known) | rescaled).items())
+
+
 def build(
-    source: str, out: Path, settings: HintSettings, shard: JobShard | None = None
+    source: str,
+    out: Path,
+    settings: HintSettings,
+    shard: JobShard | None = None,
+    baseline: float | None = None,
 ) -> dict[str, Any]:
     """Writes a hint for both views of every stereo pair, unless it is up to date.
 
@@ -169,21 +202,27 @@ def build(
         out: A local folder outside the footage.
         settings: The matching width and the smallest depth.
         shard: Which of several parallel commands this is. The last to finish writes the preview.
+        baseline: The true baseline in metres, for a calibration in another unit.
 
     Returns:
         The result that `croco-jax hints` prints.
     """
     shard = shard or JobShard()
-    _, _, frames = stereo_frames.select(source, "all", TRAIN)
+    path, split = splits.parse_path(source)
+    scenes, baselines = _open_footage(path, out, baseline)
+    _, frames = stereo_frames.frames_of(path, scenes, split or splits.ALL, TRAIN)
     frames = list({frame.files: frame for frame in frames}.values())  # One for each stereo pair.
     root = frames[0].scene.root
-    if out.resolve() == root or root in out.resolve().parents:
+    is_searched = frames[0].scene.layout != manifest.NAME
+    if out.resolve() == root or (is_searched and root in out.resolve().parents):
         raise InputError(f"--out={out}: lies in {root}, where hints would pass for images")
     top_folders = {view.name.partition("/")[0] for frame in frames for view in frame.pair()}
     # A folder with hints is ours even if it has lost its marker.
     outputs = [] if _has_hints(out, frames) else [_PREVIEW, *top_folders]
     with output_folder.held(out, hints.MARKER, outputs, shard):
         marker = {"format": hints.FORMAT, "settings": settings.model_dump()}
+        if baselines:
+            marker["baselines"] = baselines
         files.write_record(out / hints.MARKER, marker | {"sources": _source_folders(out, frames)})
         shard_frames = shard.select(frames)
         written = _write_hints(out, settings, shard_frames)

@@ -14,7 +14,7 @@ import numpy as np
 from croco_jax.data import hints, image_ids, packed, packed_footage, sources, splits, stereo_frames
 from croco_jax.data.hints import HintStore
 from croco_jax.data.packed_footage import FootageIndex, SceneRow
-from croco_jax.data.readers import stereo_footage
+from croco_jax.data.readers import manifest, stereo_footage
 from croco_jax.data.scene import Scene, evenly_spaced
 from croco_jax.data.splits import TRAIN, VALIDATION
 from croco_jax.data.stereo_frames import StereoFrame
@@ -36,9 +36,11 @@ class _Pair(NamedTuple):
 
 
 def is_footage(source: str) -> bool:
-    """Tells whether the folder `source` holds calibrated stereo footage."""
-    if buckets.is_bucket_path(source) or not (root := files.local_path(source).resolve()).is_dir():
+    """Tells whether the folder or manifest `source` holds calibrated stereo footage."""
+    if buckets.is_bucket_path(source):
         return False
+    if not (root := files.local_path(source).resolve()).is_dir():
+        return manifest.is_manifest(root) and manifest.read(root).has("second", "baseline")
     locations = sources.find_scenes(root, [sources.STEREO])
     return any(stereo_footage.is_calibrated(location.path, root) for location in locations)
 
@@ -145,7 +147,7 @@ def footage_contents(source: str, hints_path: str | None) -> tuple[pack.Contents
         hints_path: The folder that `croco-jax hints` wrote, or None to pack no hints.
     """
     path, split = splits.parse_path(source)
-    scenes = stereo_frames.open_footage(path)
+    scenes = stereo_frames.open_footage(path, hints.stored_baselines(hints_path))
     trained, selected, has_validation = _select(path, scenes, split)
     numbers = {scene: number for number, scene in enumerate(scenes)}
 

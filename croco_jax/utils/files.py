@@ -5,9 +5,11 @@ functions take both.
 """
 
 import base64
+import collections
 import contextlib
 import errno
 import hashlib
+import itertools
 import json
 import os
 import secrets
@@ -22,6 +24,8 @@ from croco_jax.errors import DamagedFileError, InputError
 from croco_jax.utils import buckets
 
 _CHECKSUM = "checksum"
+
+_MAX_DESCRIBED_FOLDERS = 2000
 
 
 def local_path(path: str | Path) -> Path:
@@ -102,6 +106,27 @@ def walk_listings(root: Path) -> Iterator[tuple[Path, list[Path]]]:
             yield folder, entries
         is_folder = set(subfolders)
         subfolders[:] = [entry.name for entry in entries if entry.name in is_folder]
+
+
+def describe_contents(root: Path) -> str:
+    """Lists in words the commonest kinds of file below `root`, each with a folder that has them."""
+    counts: collections.Counter[str] = collections.Counter()
+    folders = collections.defaultdict(list)
+    listings = walk(root)
+    for folder, _, names in itertools.islice(listings, _MAX_DESCRIBED_FOLDERS):
+        here = collections.Counter(Path(name).suffix.lower() or "other" for name in names)
+        counts += here
+        for suffix in here:
+            folders[suffix].append(f"{folder.relative_to(root).as_posix()}/")
+
+    def described(suffix: str, count: int) -> str:
+        shown = [*folders[suffix][:2], *["..."] * (len(folders[suffix]) > 2)]
+        where = "" if shown == ["./"] else f" in {', '.join(shown)}"
+        return f"{count} {suffix} file{'s' * (count > 1)}{where}"
+
+    kinds = list(itertools.starmap(described, counts.most_common(5)))
+    more = len(counts) > len(kinds) or next(listings, None)
+    return "; ".join([*kinds, "and more"] if more else kinds) or "no files"
 
 
 def by_lowercase_name(folder: Path) -> dict[str, Path]:
@@ -230,6 +255,13 @@ def checksum(path: Path) -> str:
         while block := file.read(2**20):
             crc.update(block)
         return f"{file.tell()}:{crc.digest().hex()}"
+
+
+def checksum_of(content: bytes) -> str:
+    """Returns the `checksum` that a file with this `content` has."""
+    import google_crc32c
+
+    return f"{len(content)}:{google_crc32c.value(content):08x}"
 
 
 def check_format(path: Path, stored: Any, supported: int) -> None:

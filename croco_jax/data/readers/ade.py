@@ -23,7 +23,8 @@ def _read_labels(path: Path) -> np.ndarray:
     return labels.astype(np.uint8)
 
 
-def _read(image: Path, labels: Path) -> Raw:
+def read_example(image: Path, labels: Path) -> Raw:
+    """Returns the sample of an image and its map of classes."""
     return {"first": image, "labels": functools.partial(_read_labels, labels)}
 
 
@@ -56,7 +57,7 @@ def read(folder: Folder) -> Iterator[Collection]:
         Entry(
             m[0],
             (),
-            _read,
+            read_example,
             (folder.image(f"{m['top']}images/{m[2]}"), folder.root / m[0]),
         )
         for m in folder.matches(r"annotations/(.+)\.png")

@@ -1,12 +1,13 @@
 """The readers of monocular driving footage: a KITTI sequence, or an AISG-SLA challenge table."""
 
 import functools
+import re
 from pathlib import Path
 
 from croco_jax.data.readers import photos
 from croco_jax.data.scene import ReadOptions, Scene, View
 from croco_jax.errors import InputError
-from croco_jax.formats import kitti, trajectories
+from croco_jax.formats import kitti, tables, trajectories
 from croco_jax.geometry.cameras import Camera
 from croco_jax.utils import files
 
@@ -51,6 +52,13 @@ def read_kitti(path: Path, root: Path, options: ReadOptions) -> Scene:
         scene = scene.with_times(file)
     poses = sequence.parent.parent / "poses" / f"{sequence.name}.txt"
     return scene.with_kitti_poses(poses) if number == "0" and poses.is_file() else scene
+
+
+def is_challenge_table(path: Path) -> bool:
+    """Tells the AISG-SLA challenge's CSV file from a manifest, by its heading."""
+    cells = {cell.lower() for row in tables.read_cells(path)[:20] for cell in row.fields}
+    words = {re.sub(r"[\s_]", "", cell) for cell in cells}
+    return "image" not in words and bool(words & {"filename", "trajectoryid"})
 
 
 def recognizes_challenge(path: Path, entries: list[Path]) -> bool:

@@ -17,7 +17,8 @@ from croco_jax.formats.flow import read_flow
 _SINTEL_VALIDATION = ("temple_2", "temple_3")  # The scenes that CroCo-Flow holds out.
 
 
-def _read(first: Path, second: Path, flow: Path) -> Raw:
+def read_example(first: Path, second: Path, flow: Path) -> Raw:
+    """Returns the sample of two images and their flow file."""
     return {
         "first": first,
         "second": second,
@@ -44,7 +45,7 @@ def _entry(
         group: A subset for which results are also reported, such as Sintel's pass.
     """
     source = folder.image(first), folder.image(second), folder.root / label
-    return Entry(f"{label}#{group}" if group else label, splits, _read, source, group)
+    return Entry(f"{label}#{group}" if group else label, splits, read_example, source, group)
 
 
 def _autoflow(folder: Folder) -> Iterator[Entry]:
@@ -99,7 +100,7 @@ def _things(folder: Folder) -> Iterator[Entry]:
             if second or not first:  # The ends of a clip have flow into frames that are not given.
                 source = first, second, folder.root / m[0]
                 splits = split_in(m[2]) or TRAIN, rendering
-                yield Entry(f"{m[0]}#{rendering}", splits, _read, source, rendering)
+                yield Entry(f"{m[0]}#{rendering}", splits, read_example, source, rendering)
 
 
 def _kitti(folder: Folder) -> Iterator[Entry]:
@@ -110,7 +111,7 @@ def _kitti(folder: Folder) -> Iterator[Entry]:
             )
             for n in (10, 11)
         )
-        yield Entry(m[0], (TRAIN,), _read, (first, second, folder.root / m[0]))
+        yield Entry(m[0], (TRAIN,), read_example, (first, second, folder.root / m[0]))
 
 
 def _tartanair(folder: Folder) -> Iterator[Entry]:

@@ -11,6 +11,8 @@ from pathlib import Path
 from croco_jax.data.scene import View
 from croco_jax.errors import InputError
 from croco_jax.formats import calibration, images
+from croco_jax.formats import depth as depth_maps
+from croco_jax.geometry import sampling
 from croco_jax.geometry.cameras import Camera
 from croco_jax.geometry.rigid import Pose
 from croco_jax.utils import files
@@ -79,7 +81,7 @@ def depth_camera(
     sizes = {}
     for frame in frames:
         with contextlib.suppress(images.UnreadableImageError):  # Reported when it is needed.
-            sizes[images.read_depth_size(frame.files[1])] = frame.files[1]
+            sizes[depth_maps.read_size(frame.files[1])] = frame.files[1]
     if not sizes:
         raise InputError(
             f"{frames[0].files[1]}: cannot be read as an image, nor can the other maps"
@@ -104,6 +106,21 @@ def depth_camera(
     return camera
 
 
+def require_same_view(size: tuple[int, ...], depth_size: tuple[int, ...], depth: Path) -> None:
+    """Refuses the map `depth` unless it can be the image of `size` at another resolution."""
+    if abs(depth_size[0] * size[1] / size[0] - depth_size[1]) > max(1, 0.02 * depth_size[1]):
+        raise InputError(
+            f"{depth}: is {depth_size[1]}x{depth_size[0]}, and its image {size[1]}x{size[0]}, so "
+            "they do not show the same view"
+        )
+
+
+def camera_of_registered_depth(camera: Camera, size: tuple[int, int], depth: Path) -> Camera:
+    """Returns the intrinsics of the map `depth`, which is registered to an image of `size`."""
+    require_same_view(size, depth_size := depth_maps.read_size(depth), depth)
+    return camera if depth_size == size else camera.after(sampling.resize_matrix(size, depth_size))
+
+
 def intrinsics_file(*folders: Path) -> Path | None:
     """Returns the first `camera-intrinsics.txt` in `folders`, or None."""
     paths = (files.by_lowercase_name(folder).get(INTRINSICS_FILE) for folder in folders)
@@ -125,19 +142,22 @@ def completed(
         root: The folder to which names are relative.
         camera: The colour camera's intrinsics, or None if they are unknown.
         depth: The depth camera's intrinsics.
-        units_per_metre: The scale of the stored depth.
+        units_per_metre: The scale of depth that is stored as integers. Floats are metres.
         assumed: Whether the intrinsics are those of a published dataset that this capture may not
             be from, so that validation must confirm them.
     """
+    scale = units_per_metre
+    with contextlib.suppress(images.UnreadableImageError):  # Reported when it is needed.
+        scale = 1 if depth_maps.is_float(frames[0].files[1]) else scale
     return [
         dataclasses.replace(
             frame,
             name=(name := os.path.relpath(frame.files[0], root)),
             sequence=name.rpartition("/")[0],
-            read_depth=functools.partial(images.read_depth, frame.files[1], units_per_metre),
+            read_depth=functools.partial(depth_maps.read, frame.files[1], units_per_metre),
             camera=camera,
             depth_camera=depth,
-            depth_scale=units_per_metre,
+            depth_scale=scale,
             camera_assumed=assumed,
         )
         for frame in frames

@@ -15,7 +15,7 @@ _FILE = re.compile(
 SEQUENCE = re.compile(r"seq-?\d+", re.IGNORECASE)
 # The release's colour is not registered to its depth, and fits a shorter focal length.
 _DEPTH_CAMERA = Camera(585.0, 585.0, 320.0, 240.0)
-_COLOR_CAMERA = Camera(525.0, 525.0, 320.0, 240.0)
+COLOR_CAMERA = Camera(525.0, 525.0, 320.0, 240.0)
 
 
 def _has_frames(entries: list[Path]) -> bool:
@@ -32,6 +32,11 @@ def _sequences(entries: list[Path]) -> list[Path]:
 def _is_published(sequence: Path) -> bool:
     """Tells whether a sequence is from the release, whose scenes have a `TrainSplit.txt`."""
     return any((folder / "TrainSplit.txt").is_file() for folder in sequence.resolve().parents[:2])
+
+
+def has_its_depth_camera(depth: Path, camera: Camera) -> bool:
+    """Tells whether a depth map has the name and the intrinsics of one from the release."""
+    return camera == _DEPTH_CAMERA and bool(_FILE.match(depth.name))
 
 
 def recognizes(entries: list[Path]) -> bool:
@@ -56,7 +61,7 @@ def read(folder: Path, root: Path) -> list[View]:
         )
         file = rgbd.intrinsics_file(sequence, sequence.resolve().parent, folder)
         depth = rgbd.depth_camera(sequence, frames, file, _DEPTH_CAMERA)
-        color = _COLOR_CAMERA if depth == _DEPTH_CAMERA else depth
+        color = COLOR_CAMERA if depth == _DEPTH_CAMERA else depth
         assumed = not file and not _is_published(sequence)
         views += rgbd.completed(frames, root, color, depth, 1000, assumed)
     return views

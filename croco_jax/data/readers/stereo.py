@@ -16,7 +16,8 @@ _SIZES = {"q": "quarter", "h": "half", "f": "full"}
 _FULL_WIDTH = 1300  # The approximate full width of Middlebury 2005 and 2006, in pixels.
 
 
-def _read(left: Path, right: Path, label: Path, units_per_pixel: float = 256) -> Raw:
+def read_example(left: Path, right: Path, label: Path, units_per_pixel: float = 256) -> Raw:
+    """Returns the sample of two images and their disparity, which a PNG holds in these units."""
     disparity = functools.partial(flow.read_disparity, label, units_per_pixel)
     return {"first": left, "second": right, "disparity": disparity}
 
@@ -40,7 +41,7 @@ def _middlebury(folder: Folder) -> Iterator[Entry]:
         size = re.search(r"(?:^|/)training([qhf])/", m["top"].lower())
         group = _SIZES[size[1]] if size else ""
         splits = (TRAIN, group) if group else (TRAIN,)
-        yield Entry(m[0], splits, _read, (left, right, folder.root / m[0]), group)
+        yield Entry(m[0], splits, read_example, (left, right, folder.root / m[0]), group)
 
 
 def _middlebury_2005(folder: Folder) -> Iterator[Entry]:
@@ -63,20 +64,20 @@ def _scene_flow(folder: Folder) -> Iterator[Entry]:
                 for side in ("left", "right")
             )
             source, splits = (left, right, folder.root / m[0]), (split_in(m[2]) or TRAIN, rendering)
-            yield Entry(f"{m[0]}#{rendering}", splits, _read, source, rendering)
+            yield Entry(f"{m[0]}#{rendering}", splits, read_example, source, rendering)
 
 
 def _kitti(folder: Folder) -> Iterator[Entry]:
     cameras = ("image_2", "colored_0", "image_0"), ("image_3", "colored_1", "image_1")
     for m in folder.matches(r"disp_occ(?:_0)?/(\d+_10)\.png"):
         left, right = (folder.image(*(f"{m['top']}{c}/{m[2]}" for c in side)) for side in cameras)
-        yield Entry(m[0], (TRAIN,), _read, (left, right, folder.root / m[0]))
+        yield Entry(m[0], (TRAIN,), read_example, (left, right, folder.root / m[0]))
 
 
 def _crestereo(folder: Folder) -> Iterator[Entry]:
     for m in folder.matches(r"([^/]+)_left\.disp\.png"):
         left, right = (folder.image(f"{m['top']}{m[2]}_{side}") for side in ("left", "right"))
-        yield Entry(m[0], (TRAIN,), _read, (left, right, folder.root / m[0], 32))
+        yield Entry(m[0], (TRAIN,), read_example, (left, right, folder.root / m[0], 32))
 
 
 _LAYOUTS = {

@@ -155,7 +155,7 @@ def _require_marker(out: Path) -> None:
 def _refuse_nested_captures(out: Path, sources: Collection[PairSource]) -> None:
     """Refuses a scene together with one of its sequences, which would give the same pairs twice."""
     places = {source.place for source in sources}
-    for capture in (source for source in sources if isinstance(source, RgbdSource)):
+    for capture in (s for s in sources if isinstance(s, RgbdSource) and s.folder.is_dir()):
         parent_and_children = [capture.folder.resolve().parent, *files.list_folder(capture.folder)]
         for folder in parent_and_children:
             if not folder.is_dir() or (place := str(folder.resolve())) == capture.place:

@@ -43,7 +43,7 @@ _MIN_SHARPNESS = 0.35  # Relative to the median of the last `_SHARPNESS_WINDOW` 
 _SHARPNESS_WINDOW = 15
 _CUT_THRESHOLD = 0.15  # There is a cut if no more than this fraction of the corners is tracked.
 
-# Two limits on the number of candidates that are matched.
+# Two limits on the number of candidates that are drawn at random.
 _CANDIDATES_PER_PAIR, _CANDIDATES_PER_VIDEO_FRAME = 5, 2
 
 
@@ -169,10 +169,15 @@ class VideoSource:
         """Whether the source is a video file, and not a folder of images."""
         return self.location.layout == sources.VIDEO
 
+    @property
+    def is_project(self) -> bool:
+        """Whether a reader lists the images, which may lie anywhere below the folder."""
+        return self.location.layout == sources.NERFSTUDIO or self.location.layout.from_plugin
+
     def identity(self) -> str:
         """Hashes a sample of the video, of the photos, or of the nerfstudio project's files."""
         path = self.location.path
-        if self.location.layout == sources.NERFSTUDIO:
+        if self.is_project:
             return plan.identity_of_folder(path)
         return plan.identity_of_files([path] if self.is_video else photos.in_folder(path))
 
@@ -262,34 +267,41 @@ class VideoSource:
         side = max(settings.size, overlap.MATCHING_SIDE)
         frames, folder = self._scan(scene, settings, context, side)
         statuses = collections.Counter(frame.status for frame in frames)
+        keyframes = [frame for frame in frames if frame.status == _KEY]
+        paths = [_jpeg_path(folder, frame.number) for frame in keyframes]
+        dense, rng = settings.miner > 1, np.random.default_rng(settings.seed)
+        search = overlap.PairSearch(paths, context, dense)
+        shots = np.array([frame.shot for frame in keyframes])
+        if dense:
+            shots = search.without_false_cuts(shots)
         context.counts.update(
             unchanged_frames=statuses[_STILL],
             blurred_frames=statuses[_BLURRED],
-            cuts=max(0, len({frame.shot for frame in frames}) - 1),
+            cuts=max(0, len(set(shots)) - 1),
         )
-        keyframes = [frame for frame in frames if frame.status == _KEY]
-        paths = [_jpeg_path(folder, frame.number) for frame in keyframes]
-        search, rng = overlap.PairSearch(paths, context), np.random.default_rng(settings.seed)
 
         max_pairs = settings.max_pairs or plan.PAIRS_PER_SCENE
         max_candidates = _CANDIDATES_PER_PAIR * max_pairs
-        candidates = overlap.sequential_pairs(np.array([frame.shot for frame in keyframes]))
+        candidates = overlap.sequential_pairs(shots)
         if self.is_video:
             max_candidates = min(max_candidates, _CANDIDATES_PER_VIDEO_FRAME * len(frames))
-        elif scene.views[0].cam_from_world is not None:
+        elif all(view.cam_from_world is not None for view in scene.views):
             poses = {view.index: view.cam_from_world for view in scene.views}
             candidates = overlap.pairs_by_pose(np.array([poses[f.number] for f in keyframes]))
         else:
             candidates = np.vstack([candidates, search.retrieved_pairs(rng)])
-        # Shuffle the pairs, and the two frames within each.
-        candidates = rng.permuted(rng.permutation(candidates), axis=1)[:max_candidates]
+        candidates = overlap.shuffled(candidates, rng)[:max_candidates]
 
         def encode(path: Path) -> bytes:
             if settings.size >= overlap.MATCHING_SIDE:
                 return path.read_bytes()
             return images.encode_jpeg(sampling.shrink(images.read_image(path), settings.size))
 
-        pairs = search.overlapping(candidates, max_pairs, settings.min_overlap)
+        query = candidates, max_pairs, settings.min_overlap
+        if dense:
+            pairs = search.overlapping_and_adjacent(*query, shots, rng)
+        else:
+            pairs = search.overlapping(*query)
         for (a, b), measured in sorted(pairs):
             context.counts[plan.NO_PARALLAX] += int(not measured.has_parallax)
             jpegs = [encode(paths[a]), encode(paths[b])]

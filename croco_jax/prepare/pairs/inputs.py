@@ -7,11 +7,13 @@ from pathlib import Path
 from typing import TypeGuard
 
 from croco_jax.data import pair_dataset, sources
-from croco_jax.data.readers import colmap_models, official_pairs, photos
+from croco_jax.data.readers import colmap_models, manifest, nerfstudio, official_pairs, photos
 from croco_jax.data.readers.official_pairs import ListedPair
 from croco_jax.data.rooms import room_numbers
 from croco_jax.data.rooms.meshes import SUFFIXES
+from croco_jax.data.scene import ReadOptions
 from croco_jax.errors import InputError
+from croco_jax.prepare.pairs import from_manifest
 from croco_jax.prepare.pairs.from_colmap import ColmapSource
 from croco_jax.prepare.pairs.from_mesh import MeshSource, RoomSource
 from croco_jax.prepare.pairs.from_official import group_pairs
@@ -52,7 +54,12 @@ def _sources_below(root: Path) -> Iterator[PairSource]:
     validation_folders = []
     for folder, entries in files.walk_listings(root):
         location = sources.recognize(folder, entries, root, _POSED_LAYOUTS)
-        if location and location.layout == sources.RGBD:
+        if location and location.layout.from_plugin:
+            views = location.layout.read(folder, root, ReadOptions()).views
+            is_posed = any(view.cam_from_world is not None for view in views)
+            is_rgbd = is_posed and all(view.read_depth for view in views)
+            yield RgbdSource(location) if is_rgbd else VideoSource(location)
+        elif location and location.layout == sources.RGBD:
             yield RgbdSource(location)
         elif location:
             project = colmap_models.find(folder)
@@ -81,7 +88,7 @@ def _sources_below(root: Path) -> Iterator[PairSource]:
 
 
 def _is_unposed(source: PairSource) -> TypeGuard[VideoSource]:
-    return isinstance(source, VideoSource) and source.location.layout != sources.NERFSTUDIO
+    return isinstance(source, VideoSource) and not source.is_project
 
 
 def _best_kind_only(candidates: list[PairSource], root: Path) -> list[PairSource]:
@@ -118,20 +125,27 @@ def _without_derived_images(candidates: list[PairSource], root: Path) -> list[Pa
 
 
 def _sources_of(argument: str) -> list[PairSource]:
-    path = files.local_path(argument)
+    if listed := manifest.read_named(argument):
+        return list(from_manifest.sources_in(listed))
+    path = nerfstudio.project_folder(files.local_path(argument))
     if path.is_dir():
         usable = _without_derived_images(_best_kind_only(list(_sources_below(path)), path), path)
         if not usable:
             raise InputError(
                 f"{path}: holds no capture in the 7-Scenes, ScanNet or TUM layout, and no "
-                "Habitat or crop pairs, COLMAP or nerfstudio project, mesh, video or photos"
+                "Habitat or crop pairs, COLMAP or nerfstudio project, mesh, video or photos. "
+                + manifest.advice(path)
             )
         return usable
     if path.is_file() and (source := _file_source(path, path.parent, named=True)):
         return [source]
     if rooms := room_numbers(argument):
         return [RoomSource(number) for number in rooms]
-    cause = "is not a folder, a video or a mesh" if path.exists() else "no such folder"
+    cause = (
+        "is not a folder, a video, a mesh or a CSV manifest"
+        if path.exists()
+        else sources.not_a_source(path)
+    )
     raise InputError(f"{path}: {cause}")
 
 
@@ -139,12 +153,12 @@ def find_sources(arguments: Sequence[str]) -> dict[str, PairSource]:
     """Returns each scene once, under its identity, however often it is named, linked or copied.
 
     Args:
-        arguments: Folders, videos, meshes, or built-in rooms such as `rooms:20`.
+        arguments: Folders, manifests, videos, meshes, or built-in rooms such as `rooms:20`.
     """
     by_place: dict[str, PairSource] = {}
     for argument in arguments:
         for source in _sources_of(argument):
-            by_place.setdefault(source.place, source)
+            from_manifest.require_same_rows(by_place.setdefault(source.place, source), source)
     by_identity: dict[str, PairSource] = {}
     identities = host.map_in_threads(lambda source: source.identity(), by_place.values())
     for source, identity in zip(by_place.values(), identities, strict=True):
