@@ -4,6 +4,7 @@ The checks come in order of cost: the config, then the data and the run's folder
 and last the step's memory, for which the step is compiled.
 """
 
+import contextlib
 import logging
 import secrets
 import shlex
@@ -19,6 +20,7 @@ import numpy as np
 
 from croco_jax import config, tasks
 from croco_jax.data import pipeline, splits
+from croco_jax.data.records import DamagedRecordError
 from croco_jax.errors import InputError, RunError
 from croco_jax.pods import bundle, gcloud, shipping
 from croco_jax.pods.job import Job, JobFolder, LaunchRequest
@@ -114,7 +116,8 @@ def _check_data(settings: TrainSettings, workdir: str) -> tuple[run.RunSetup, in
         return setup, step
     for mixture in filter(None, (setup.data, setup.validation)):
         for dataset in mixture.datasets:
-            setup.task.training_example(dataset[0], np.random.default_rng(0))
+            with contextlib.suppress(DamagedRecordError):  # The trainer will leave it out.
+                setup.task.training_example(dataset[0], np.random.default_rng(0))
     if not step:
         shapes = jax.eval_shape(setup.task.init, jax.random.key(0))
         warm_start.warm_start(setup.pretrained, shapes, setup.config, settings.frozen)

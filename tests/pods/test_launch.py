@@ -7,6 +7,8 @@ import subprocess
 import pytest
 
 from croco_jax.cli import tpu
+from croco_jax.data.pair_dataset import PairDataset
+from croco_jax.data.records import DamagedRecordError
 from croco_jax.pods import bundle, gcloud
 from croco_jax.pods.job import JobFolder
 from croco_jax.utils import files
@@ -61,6 +63,17 @@ def test_a_run_whose_last_checkpoint_is_damaged_has_not_finished(
     damage.apply(kind, largest_file(checkpoints.step_folder(run, last)))
     job = launch(changes={"data.validation_path": gs_unseen}).job
     assert (job.step, job.ended) == (before, False)
+
+
+def test_a_damaged_first_record_does_not_stop_a_launch(launch, gs, pairs):
+    data = copy_folder(pairs, f"{gs}-pairs")
+    shard = data / next(pairs.glob("parts/*/*array_record*")).relative_to(pairs)
+    content = bytearray(shard.read_bytes())
+    content[content.index(b"\xff\xd8\xff") + 100] ^= 1  # In the first JPEG file.
+    shard.write_bytes(bytes(content))
+    with pytest.raises(DamagedRecordError):
+        PairDataset.open(data)[0]
+    assert launch(changes={"data.path": data}).job.step == 0
 
 
 def test_a_slice_needs_an_external_address_for_each_host(launch, cloud):
