@@ -65,7 +65,7 @@ def resize_map(values: np.ndarray, size: Size, nearest: bool = False) -> np.ndar
             (2 * np.arange(new) + 1) * old // (2 * new)
             for old, new in zip(values.shape, size, strict=False)
         )
-        return values[rows[:, None], columns]
+        return values.take(rows, axis=0).take(columns, axis=1)
     return cv2.resize(values, size[::-1]).reshape(*size, *values.shape[2:])
 
 

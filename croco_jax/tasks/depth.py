@@ -43,6 +43,7 @@ class Depth(Supervised[DepthSettings]):
     Settings = DepthSettings
     head_settings = ("mean", "unit")
     kinds, channels = ("depth",), 1
+    points_are_derived = True
 
     def __init__(self, task: Mapping[str, Any], model: Mapping[str, Any], compute: Compute):
         super().__init__(task, model, compute)
@@ -106,6 +107,8 @@ class Depth(Supervised[DepthSettings]):
     ) -> Example:
         """Returns "depth" in metres, [b, h, w], at the images' own size.
 
+        With `intrinsics`, it also returns the "points" in the camera's frame, [b, h, w, 3].
+
         Args:
             predict: Runs `forward`.
             views: One uint8 batch of images.
@@ -119,8 +122,17 @@ class Depth(Supervised[DepthSettings]):
                 "another. Its depth holds for images with the training data's field of view"
             )
         camera = training_camera.camera_of(size, intrinsics, known) if known else None
+        depth = self._depth(predict, views, camera)
+        if camera is None or intrinsics is None:
+            return {"depth": depth}
+        return {"depth": depth, "points": np.stack(list(map(camera.unproject, depth)))}
+
+    def _depth(
+        self, predict: Predict, views: Sequence[np.ndarray], camera: Camera | None
+    ) -> np.ndarray:
+        size, known = views[0].shape[1:3], self.settings.cameras
         if camera is None or any(one.is_like(camera, size) for one in known):
-            return {"depth": self.tiled(predict, views, "depth")[..., 0]}
+            return self.tiled(predict, views, "depth")[..., 0]
         target = self._input_camera()
 
         def depth_of(tiles: np.ndarray) -> np.ndarray:
@@ -130,7 +142,7 @@ class Depth(Supervised[DepthSettings]):
             training_camera.depth_in_training_camera(depth_of, v, camera, target, self.size)
             for v in views[0]
         )
-        return {"depth": np.stack(list(maps))}
+        return np.stack(list(maps))
 
     def picture(self, batch: Example, outputs: Example) -> images.Image:
         """Returns a grid of the image, the predicted depth and any ground truth."""

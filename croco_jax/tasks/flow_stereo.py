@@ -5,6 +5,7 @@ each pixel of the left view lies in the right one. `Displacement` has what they 
 """
 
 import collections
+import math
 import numbers
 from collections.abc import Sequence
 from typing import Annotated, Any, ClassVar, Literal, Self, TypeVar
@@ -23,6 +24,7 @@ from croco_jax.data.splits import TRAIN
 from croco_jax.errors import InputError
 from croco_jax.formats import images, visualization
 from croco_jax.geometry import sampling
+from croco_jax.geometry.cameras import checked_camera
 from croco_jax.losses import dense as losses
 from croco_jax.metrics import dense as metrics
 from croco_jax.metrics import pooling
@@ -259,17 +261,9 @@ class Flow(Displacement[FlowSettings]):
         rows = []
         for n, flow in enumerate(outputs["flow"]):
             maps = [flow, batch["flow"][n]] if "flow" in batch else [flow]
-            max_flow = visualization.value_range(np.linalg.norm(maps[-1], axis=-1))[1]
-            rows.append(
-                [
-                    batch["first"][n],
-                    batch["second"][n],
-                    *(visualization.colorize_flow(m, max_flow) for m in maps),
-                ]
-            )
-            caption = f"flow, up to {max_flow:.3g} px" if len(outputs["flow"]) == 1 else "flow"
+            rows.append([batch["first"][n], batch["second"][n], *visualization.flow_panels(*maps)])
         return visualization.image_grid(
-            rows, [["first", "second", caption, "ground truth"][: len(rows[0])]]
+            rows, [["first", "second", "flow", "ground truth"][: len(rows[0])]]
         )
 
 
@@ -291,12 +285,45 @@ class Stereo(Displacement[StereoSettings]):
     Settings = StereoSettings
     kinds = ("stereo",)
     field, components, thresholds = "disparity", 1, (0.5, 1, 2, 3)
+    takes_any_camera = False  # Rectification outdates the focal length in EXIF data.
+    points_are_derived = True
 
     def augmentation(self, sample: Sample) -> spatial.Spatial:
         """Returns `task.augment`, with `task.large_stretch_x` for a large image."""
         augment, stretch = self.settings.augment, self.settings.large_stretch_x
         large = stretch and min(sample["first"].shape[:2]) >= _LARGE_SHORT_SIDE
         return augment.model_copy(update={"stretch_x": stretch}) if large else augment
+
+    def infer(
+        self,
+        predict: Predict,
+        views: Sequence[np.ndarray],
+        overlap: float | None = None,
+        intrinsics: Any = None,
+        baseline: float | None = None,
+    ) -> Example:
+        """Returns "disparity" and, for a known rig, "depth" and the left camera's "points".
+
+        Both are in metres, and NaN where the disparity is not positive.
+
+        Args:
+            predict: Runs `forward`.
+            views: The rectified left and right uint8 batches, of one size.
+            overlap: As for `Displacement.infer`.
+            intrinsics: The fx, fy, cx, cy of both views, in pixels.
+            baseline: The distance between the cameras, in metres.
+        """
+        if intrinsics is None and baseline is None:
+            return super().infer(predict, views, overlap)
+        if intrinsics is None or baseline is None:
+            raise InputError("intrinsics and baseline: depth needs both, and disparity neither")
+        if not isinstance(baseline, numbers.Real) or not 0 < float(baseline) < math.inf:
+            raise InputError(f"baseline={baseline}: must be a distance above 0, in metres")
+        camera = checked_camera(intrinsics, views[0].shape[1:3])
+        outputs = super().infer(predict, views, overlap)
+        disparity = np.where(outputs["disparity"] > 0, outputs["disparity"], np.nan)
+        depth = np.float32(camera.fx * baseline) / disparity
+        return outputs | {"depth": depth, "points": np.stack(list(map(camera.unproject, depth)))}
 
     def picture(self, batch: Example, outputs: Example) -> images.Image:
         """Returns a grid of both views, the predicted disparity and any ground truth."""

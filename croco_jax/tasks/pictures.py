@@ -1,11 +1,15 @@
 """Image grids that show predicted maps beside their input images and their ground truth."""
 
+import re
 from collections.abc import Callable
 
 import numpy as np
 
 from croco_jax.formats import visualization
 from croco_jax.formats.images import Image
+
+# "depth", "log depth" and "depth_zbuffer", but not "inverse depth" or "depth error".
+_DEPTH = re.compile(r"(?i)(?!inv)(.*[ _])?depth(_zbuffer|_euclidean)?")
 
 
 def of_values(
@@ -17,16 +21,17 @@ def of_values(
 ) -> Image:
     """Returns an image grid of scalar maps, such as depth, with one row per example.
 
-    A prediction takes the colour scale of its ground truth, if there is any.
+    A prediction takes the colour scale of its ground truth, if there is any. High values are red,
+    except in a map whose name ends in "depth": there near is red, as it is for disparity.
 
     Args:
         views: The uint8 input images [b, h, w, 3], by their captions.
         predicted: The maps, [b, h, w] or [b, h, w, 1].
         ground_truth: Maps of the same form, or None.
         name: The caption of the predictions.
-        unit: The unit of the values. With a single example, the caption gives their range in it.
+        unit: The unit of the values, for the colour bar.
     """
-    rows, caption = [], name
+    rows, is_depth = [], bool(_DEPTH.fullmatch(name))
     for n in range(len(predicted)):
         maps = [
             np.atleast_3d(batch[n])[..., 0]
@@ -37,12 +42,10 @@ def of_values(
         rows.append(
             [
                 *(batch[n] for batch in views.values()),
-                *(visualization.colorize_values(m, low, high) for m in maps),
+                *(visualization.value_panel(m, low, high, unit, is_depth) for m in maps),
             ]
         )
-        if len(predicted) == 1:
-            caption = f"{name}, {low:.3g} (blue) to {high:.3g} {unit}"
-    return visualization.image_grid(rows, [[*views, caption, "ground truth"][: len(rows[0])]])
+    return visualization.image_grid(rows, [[*views, name, "ground truth"][: len(rows[0])]])
 
 
 def of_maps(

@@ -143,10 +143,13 @@ class InferenceTask(Protocol):
         takes_any_camera: Whether `infer`, if it has the option `intrinsics`, can use it. If not,
             the focal length in a photo's EXIF data is ignored.
         training_data_path: The `data.path` on which a loaded model was trained, if that is known.
+        points_are_derived: Whether the "points" of `infer` follow from its "depth" and the
+            intrinsics. A sequence then keeps only a thinned point cloud of them.
     """
 
     takes_any_camera: bool = True
     training_data_path: str = ""
+    points_are_derived: bool = False
 
     @abstractmethod
     def forward(self, variables: Variables, batch: Batch) -> dict[str, Array]:

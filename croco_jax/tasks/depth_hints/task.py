@@ -31,7 +31,7 @@ from croco_jax.models import patches
 from croco_jax.models.compute import Compute
 from croco_jax.models.monodepth import Monodepth, inverse_depth
 from croco_jax.models.resampling import bilinear
-from croco_jax.tasks import training_camera
+from croco_jax.tasks import pictures, training_camera
 from croco_jax.tasks.depth_hints.examples import FootageExamples
 from croco_jax.tasks.depth_hints.settings import DepthHintsSettings, ResNetWarmStart, make_module
 from croco_jax.tasks.pretrained import WarmStartRules
@@ -49,6 +49,7 @@ class DepthHints(FootageExamples):
     """Monocular depth from a photometric reprojection loss, guided by stereo matching's hints."""
 
     module: Monodepth
+    points_are_derived = True
 
     def __init__(self, task: Mapping[str, Any], model: Mapping[str, Any], compute: Compute):
         super().__init__(DepthHintsSettings.checked(task, "task."))
@@ -313,21 +314,18 @@ class DepthHints(FootageExamples):
 
     def picture(self, batch: Example, outputs: Example) -> images.Image:
         """Returns a grid of the image and its depth and, in training, the hint and its mask."""
+        unit = "" if self.settings.median_scaling else "m"
         if "hinted" not in outputs:
-            inverse = 1 / outputs["depth"][0]
-            low, high = visualization.value_range(inverse)
-            caption = f"depth, {1 / high:.3g} (red) to {1 / low:.3g} m"
-            return visualization.image_grid(
-                [[batch["first"][0], visualization.colorize_values(inverse, low, high)]],
-                [["image", caption]],
+            return pictures.of_values(
+                {"image": batch["first"]}, outputs["depth"], None, "depth", unit
             )
         rows = []
         for n, inverse in enumerate(outputs["inverse_depth"]):
-            hint = 1 / np.where(batch["hint"][n, ..., 0] > 0, batch["hint"][n, ..., 0], np.nan)
-            maps = (
-                visualization.colorize_values(x, 0, visualization.value_range(inverse, hint)[1])
-                for x in (inverse, hint)
-            )
+            focal = None if self.settings.shared_focal_y else batch["camera"][n, 0] / self.size[1]
+            hint = np.where(batch["hint"][n, ..., 0] > 0, batch["hint"][n, ..., 0], np.nan)
+            depths = [self.metres(focal) * depth for depth in (1 / inverse, hint)]
+            low, high = visualization.value_range(*depths)
+            maps = (visualization.value_panel(x, low, high, unit, is_depth=True) for x in depths)
             rows.append(
                 [
                     batch["target"][n],
@@ -335,9 +333,7 @@ class DepthHints(FootageExamples):
                     visualization.colorize_fractions(outputs["hinted"][n, ..., None] * 1.0),
                 ]
             )
-        return visualization.image_grid(
-            rows, [["image", "depth (near is red)", "hint", "hint taken (white)"]]
-        )
+        return visualization.image_grid(rows, [["image", "depth", "hint", "hint taken (white)"]])
 
 
 def _crop_ground_truth(
