@@ -118,6 +118,7 @@ def jobs(request, tmp_path, monkeypatch):
         "export safetensors": lambda: export("model.safetensors"),
         "export pth": lambda: export("model.pth"),
         "predict": predict,
+        "predict sequence": lambda: Job(["predict", get("finished_run"), video(), "--out=out"]),
         "localize": lambda: Job(["localize", video(), walks.INTRINSICS, "--out=out"]),
     }
 
@@ -164,7 +165,7 @@ def run(capfd, command):
     "name",
     [
         *("pairs", "hints", "pack", "pack footage", "train", "train, interrupted"),
-        *("export safetensors", "export pth", "predict", "localize"),
+        *("export safetensors", "export pth", "predict", "predict sequence", "localize"),
     ],
 )
 def test_damage_ends_in_the_undamaged_result_or_a_remedy(jobs, name, capfd):

@@ -1,13 +1,17 @@
-"""Run a model on your own images.
+"""Run a model on your own images, or on a whole folder or video.
 
   croco-jax predict runs/tiny left.jpg right.jpg --out=results
+  croco-jax predict runs/depth drive.mp4 --every=5 --out=results/drive
+  croco-jax predict runs/stereo left/ right/ --intrinsics=700,700,640,360 --baseline=0.12 --out=rig
 
-Results have the image's size, and come with a visualisation. --config.task.KEY=VALUE overrides a
-setting of the task.
+Results have the image's size, and come with a visualisation. A sequence gives
+OUT/<result>/<frame>.npy and preview.mp4, and a two-view model gets its consecutive frames. Run it
+again to continue. --config.task.KEY=VALUE overrides a setting of the task.
 """
 
 import argparse
 import logging
+import math
 from typing import Any
 
 from croco_jax.cli import flags
@@ -23,8 +27,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     """Adds the flags of `croco-jax predict` to `parser`."""
     flags.add_model_arguments(parser)
     add = parser.add_argument
-    add("first", metavar="IMAGE")
-    add("second", metavar="IMAGE", nargs="?", help="the second view, for a two-view model")
+    add("first", metavar="SOURCE", help="an image, a folder, a video, a capture or a manifest")
+    add("second", metavar="SECOND", nargs="?", help="the second views, for a two-view model")
     add(
         "--out",
         required=True,
@@ -35,41 +39,56 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--intrinsics",
         type=flags.intrinsics,
         metavar="fx,fy,cx,cy",
-        help="for pose, depth and Depth Hints (EXIF's, or the training camera's)",
+        help="for pose, depth and stereo (the source's, EXIF's, or the training camera's)",
     )
+    add("--baseline", type=float, metavar="METRES", help="for stereo: gives depth and points")
+    add("--frames", type=flags.frame_ranges, default=(), metavar="A-B,C", help="only these frames")
+    add("--every", type=flags.count, default=1, metavar="N", help="only every N-th frame")
     add("--seed", type=int, metavar="N", help="for completion: the seed of the mask (0)")
 
 
 def run(flags: argparse.Namespace) -> dict[str, Any]:
-    """Writes the model's results for the images, and returns the files."""
-    from croco_jax.inference import model, results
+    """Writes the model's results for the images or the sequence, and returns the files."""
+    from croco_jax.data.scene import FrameSelection
+    from croco_jax.inference import frames, model, results, sequence
     from croco_jax.inference.model import open_model
     from croco_jax.training import devices, memory
     from croco_jax.utils import files
 
     if (flags.seed or 0) < 0:
         raise InputError(f"--seed={flags.seed}: must not be negative")
-    out = files.local_path(flags.out)
+    if flags.baseline is not None and not 0 < flags.baseline < math.inf:
+        raise InputError(f"--baseline={flags.baseline}: must be a distance above 0, in metres")
+    out, selection = files.local_path(flags.out), FrameSelection(flags.frames, flags.every)
     paths = [files.local_path(path) for path in (flags.first, flags.second) if path is not None]
-    views, _ = model.read_views(*paths)
+    sources = [
+        frames.Source(path, selection, flags.baseline) for path in paths if frames.is_sequence(path)
+    ]
+    if 0 < len(sources) < len(paths):
+        raise InputError(f"{paths[0]} and {paths[1]}: must both be images, or both be sequences")
+    if not sources and selection != FrameSelection():
+        raise InputError(f"--frames and --every: are for a sequence, and {paths[0]} is an image")
+    views = [] if sources else model.read_views(*paths)[0]
     compute = devices.configure("float32")
     opened = open_model(flags.model, model_settings(flags), compute, flags.overrides)
     with memory.explained(_ON_THE_CPU):
         loaded = model.Model(opened, compute)
     given = {
         name: value
-        for name in ("intrinsics", "seed")
+        for name in ("intrinsics", "baseline", "seed")
         if (value := getattr(flags, name)) is not None
     }
     options = {name: value for name, value in given.items() if name in loaded.options}
-    if "intrinsics" in loaded.options:
-        options["intrinsics"] = loaded.intrinsics_of(paths[0], flags.intrinsics)
-    with memory.explained(f"Shrink the images. {_ON_THE_CPU}"):
-        outputs = loaded.predict(*views, **options)
-    assert loaded.task is not None
+    task = loaded.require_task()
     for name in given.keys() - set(loaded.options):
         _log.info(f"--{name} is not used by {loaded.config['task']['name']}")
-    picture = loaded.task.picture({"first": views[0], "second": views[-1]}, outputs)
+    with memory.explained(f"Shrink the images. {_ON_THE_CPU}"):
+        if sources:
+            return sequence.predict(loaded, sources, selection, options, out)
+        if "intrinsics" in loaded.options:
+            options["intrinsics"] = loaded.intrinsics_of(paths[0], flags.intrinsics)
+        outputs = loaded.predict(*views, **options)
+    picture = task.picture({"first": views[0], "second": views[-1]}, outputs)
     return results.write(
         out, {k: v[0] for k, v in outputs.items()} | {"picture": picture}, paths, views[0][0]
     )

@@ -94,7 +94,8 @@ class Model:
 
     def _run_in_chunks(self, function: Callable[..., Any], batch: dict[str, np.ndarray]) -> Any:
         pixels = max(math.prod(array.shape[1:3]) for array in batch.values() if array.ndim == 4)
-        if (count := pixels // getattr(self.module.encoder, "patch_size", 16) ** 2) > MAX_PATCHES:
+        encoder = getattr(self.module, "encoder", None)  # A plug-in's module may have none.
+        if (count := pixels // getattr(encoder, "patch_size", 16) ** 2) > MAX_PATCHES:
             raise InputError(
                 f"an image has {count:,} patches, more than {MAX_PATCHES:,}; shrink it"
             )
@@ -112,6 +113,25 @@ class Model:
     def options(self) -> list[str]:
         """The keywords that `predict` takes for this model's task."""
         return list(inspect.signature(self.task.infer).parameters)[2:] if self.task else []
+
+    @property
+    def view_count(self) -> int:
+        """The number of images that one prediction needs: 1 or 2."""
+        kind = getattr(getattr(self.module, "decoder", None), "kind", "single")
+        return len(getattr(self.task, "views", ())) or (1 if kind == "single" else 2)
+
+    def require_task(self) -> Task:
+        """Returns the task, and refuses a model that has none."""
+        if self.task is None:
+            raise InputError(
+                "this model is an encoder alone: it has features, but predicts nothing"
+            )
+        return self.task
+
+    def run(self, batch: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
+        """Runs the task's compiled `forward` on a `batch` that its `infer` has prepared."""
+        assert self._predict
+        return self._run_in_chunks(self._predict, batch)
 
     def intrinsics_of(self, photo: Path, given: Any) -> Any:
         """Returns the intrinsics of a photo once it is upright, or None if they are unknown.
@@ -143,10 +163,7 @@ class Model:
             **options: The task's options, such as `intrinsics`. `docs/python.md` lists them, and
                 the results.
         """
-        if self.task is None or self._predict is None:
-            raise InputError(
-                "this model is an encoder alone: it has features, but predicts nothing"
-            )
+        task = self.require_task()
         if unknown := options.keys() - set(self.options):
             takes = ", ".join(self.options) or "none"
             raise InputError(f"{min(unknown)}: is no option of this model, which takes {takes}")
@@ -155,9 +172,7 @@ class Model:
             options["intrinsics"] = self.intrinsics_of(
                 Path(first).expanduser(), options.get("intrinsics")
             )
-        outputs = self.task.infer(
-            functools.partial(self._run_in_chunks, self._predict), views, **options
-        )
+        outputs = task.infer(self.run, views, **options)
         if batched:
             return outputs
         return {name: np.asarray(array[0]) for name, array in outputs.items()}
@@ -205,9 +220,9 @@ class Model:
             reference: A second view. The decoder's blocks then follow the encoder's in the count.
             class_token: Gives the class token, [width], of an encoder that has one.
         """
-        encoder, decoder = self.module.encoder, getattr(self.module, "decoder", None)
+        encoder, decoder = (getattr(self.module, name, None) for name in ("encoder", "decoder"))
         if not isinstance(encoder, Encoder):
-            raise InputError("features: this model's encoder is a ResNet, which has no tokens")
+            raise InputError("features: this model's encoder is a ResNet or a plug-in's, not our ViT")
         if reference is not None and (decoder is None or decoder.kind == "single" or class_token):
             raise InputError("reference: needs a model with a two-view decoder, and no class_token")
         if class_token and not encoder.class_token:
@@ -276,6 +291,7 @@ def open_model(
             "--config.init_from can still train from the parts that fit"
         )
     try:
+        tasks.require_plugins(saved)
         if overrides or scoring:
             saved = _overridden(saved, overrides, scoring)
         opened, shapes = _build(saved, compute)

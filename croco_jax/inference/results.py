@@ -1,4 +1,4 @@
-"""The output files of `croco-jax predict`."""
+"""The output files of `croco-jax predict` for one image or pair."""
 
 import io
 from collections.abc import Sequence
@@ -11,7 +11,7 @@ from croco_jax.errors import InputError
 from croco_jax.formats import flow, images
 from croco_jax.utils import output_folder
 
-_MARKER = ".croco-jax-predict"
+MARKER = ".croco-jax-predict"
 
 
 def write(
@@ -32,14 +32,14 @@ def write(
     """
     contents = dict(_as_file(name, array) for name, array in outputs.items() if array.ndim)
     if contents.pop("points.npy", None):
-        contents["points.ply"] = _point_cloud(outputs["points"], image)
+        contents["points.ply"] = encode_point_cloud(outputs["points"], image)
     if "flow" in outputs:
         contents["flow.flo"] = flow.encode_flo(outputs["flow"])
     for path in inputs:
         if path.resolve() in {(out / name).resolve() for name in contents}:
             raise InputError(f"{path}: a result would replace it; choose another --out")
-    with output_folder.held(out, _MARKER, contents):
-        (out / _MARKER).touch()
+    with output_folder.held(out, MARKER, contents):
+        (out / MARKER).touch()
         output_folder.publish(out, contents)
     numbers = {name: array.item() for name, array in outputs.items() if not array.ndim}
     return {"files": [str(out / name) for name in contents], **numbers}
@@ -48,12 +48,20 @@ def write(
 def _as_file(name: str, array: np.ndarray) -> tuple[str, bytes]:
     if array.dtype == np.uint8 and array.ndim == 3:
         return f"{name}.png", images.encode_png(array)
+    return f"{name}.npy", encode_npy(array)
+
+
+def encode_npy(array: np.ndarray) -> bytes:
+    """Returns the bytes of `array` as a `.npy` file."""
     buffer = io.BytesIO()
     np.save(buffer, array)
-    return f"{name}.npy", buffer.getvalue()
+    return buffer.getvalue()
 
 
-def _point_cloud(points: np.ndarray, image: images.Image) -> bytes:
+def encode_point_cloud(points: np.ndarray, image: images.Image) -> bytes:
+    """Returns a binary PLY file of the finite `points` [h, w, 3], in the colours of `image`."""
     import trimesh
 
-    return trimesh.PointCloud(points.reshape(-1, 3), image.reshape(-1, 3)).export(file_type="ply")
+    points, colors = points.reshape(-1, 3), image.reshape(-1, 3)
+    known = np.isfinite(points).all(axis=-1)
+    return trimesh.PointCloud(points[known], colors[known]).export(file_type="ply")

@@ -53,6 +53,14 @@ def tiles(image_size: tuple[int, ...], size: Size, overlap: float) -> Iterator[T
     return (Tile(top, left, size) for top, left in corners)
 
 
+def most_at_once(size: tuple[int, ...]) -> int:
+    """Returns the most inputs of `size` (height, width) that go through the network together."""
+    pixels = PIXELS_AT_ONCE
+    if jax.default_backend() == "cpu":
+        pixels //= 8  # Smaller batches suit its caches.
+    return max(1, pixels // math.prod(size))
+
+
 def predict_tiles(
     predict: Predict, views: Sequence[np.ndarray], chosen: Iterable[Tile]
 ) -> Iterator[tuple[Tile, Example]]:
@@ -68,11 +76,7 @@ def predict_tiles(
     waiting = list(chosen)
     if not waiting:
         return
-    pixels = PIXELS_AT_ONCE
-    if jax.default_backend() == "cpu":
-        pixels //= 8  # Smaller batches suit its caches.
-    max_tiles = max(1, pixels // math.prod(waiting[0].size))
-    batch_size = 2 ** int(math.log2(min(max_tiles, len(waiting))))
+    batch_size = 2 ** int(math.log2(min(most_at_once(waiting[0].size), len(waiting))))
     for start in range(0, len(waiting), batch_size):
         chunk = waiting[start : start + batch_size]
         padded = chunk + chunk[:1] * (2 ** math.ceil(math.log2(len(chunk))) - len(chunk))

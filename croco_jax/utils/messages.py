@@ -1,8 +1,10 @@
 """Logging and progress bars, on stderr."""
 
+import contextlib
 import logging
 import os
 import sys
+from collections.abc import Iterator
 from typing import Any
 
 import tqdm
@@ -37,6 +39,22 @@ def _show_unraisable(report: Any) -> None:
     # After one read or write has failed, TensorStore's others finish with nobody waiting for them.
     if str(report.exc_value) != "Event loop is closed":
         sys.__unraisablehook__(report)
+
+
+@contextlib.contextmanager
+def without_repeats() -> Iterator[None]:
+    """Shows only the first message from each line of code, in a loop over many frames."""
+    first_from: dict[tuple[str, int], logging.LogRecord] = {}
+
+    def is_first(record: logging.LogRecord) -> bool:
+        is_shown = first_from.setdefault((record.pathname, record.lineno), record) is record
+        return is_shown or is_verbose()
+
+    with contextlib.ExitStack() as stack:
+        for handler in logging.getLogger("croco_jax").handlers:
+            handler.addFilter(is_first)
+            stack.callback(handler.removeFilter, is_first)
+        yield
 
 
 def progress_bar(label: str, unit: str, **options: Any) -> tqdm.tqdm:

@@ -1,0 +1,276 @@
+"""The frames that `predict` reads from a folder, a video or any other scene, and their names."""
+
+import collections
+import contextlib
+import functools
+import itertools
+import logging
+import os
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+from croco_jax.data import sources, splits
+from croco_jax.data.readers import (
+    captures,
+    driving,
+    manifest,
+    nerfstudio,
+    photos,
+    seven_scenes,
+    stereo_footage,
+    video_frames,
+)
+from croco_jax.data.scene import FrameSelection, ReadOptions, Scene, View
+from croco_jax.data.stereo_rig import Baselines
+from croco_jax.errors import InputError
+from croco_jax.formats import images, video
+from croco_jax.formats.images import Image
+from croco_jax.geometry.cameras import Camera
+from croco_jax.utils import files
+
+_log = logging.getLogger(__name__)
+
+_LAYOUTS = (
+    *(sources.CHALLENGE, sources.KITTI, sources.RGBD, sources.NERFSTUDIO, sources.COLMAP),
+    *(sources.STEREO, sources.VIDEO, sources.PHOTOS),
+)
+
+
+class Frame(NamedTuple):
+    """One frame of a source.
+
+    Attributes:
+        stem: The name of its results, without a suffix. No other frame has it.
+        number: Its number, by which it is selected.
+        read: Returns its upright RGB image.
+        sequence: Is equal for the frames of one unbroken stretch of footage.
+        time: Its timestamp in seconds, if that is known.
+        photo: Its file, if `read` returns that as it is.
+        camera: The intrinsics that its source gives.
+        read_second: Returns the image of its partner, such as the right camera's.
+        is_left: Whether it is the left view of a stereo rig.
+        baseline: The distance to the right camera, in metres.
+    """
+
+    stem: str
+    number: int
+    read: Callable[[], Image]
+    sequence: object = None
+    time: float | None = None
+    photo: Path | None = None
+    camera: Camera | None = None
+    read_second: Callable[[], Image] | None = None
+    is_left: bool = False
+    baseline: float | None = None
+
+
+def _is_manifest(path: Path) -> bool:
+    file = Path(splits.parse_path(str(path))[0])
+    return manifest.is_manifest(file) and not driving.is_challenge_table(file)
+
+
+def is_sequence(path: Path) -> bool:
+    """Tells whether `path` is a folder, a video or another scene, and not one image."""
+    if _is_manifest(path) or nerfstudio.project_folder(path).is_dir():
+        return True
+    if not path.exists():
+        raise InputError(f"{path}: no such file or folder")
+    return sources.recognize(path, [], path.parent, _LAYOUTS) is not None
+
+
+def distinct_stems(names: Sequence[str]) -> list[str]:
+    """Returns the stem of each of the paths `names`, with as much more as tells them apart.
+
+    If stems are equal in two folders, all keep their folder. Those that are equal within a folder
+    keep their suffix, and a repeated path gets its position. Case does not tell names apart.
+    """
+
+    def repeated(stems: list[str]) -> list[bool]:
+        counts = collections.Counter(stem.casefold() for stem in stems)
+        return [counts[stem.casefold()] > 1 for stem in stems]
+
+    paths = [Path(os.path.normpath(Path(name).absolute())) for name in names]
+    stems = [path.stem for path in paths]
+    if len({(p.parent, p.stem.casefold()) for p in paths}) > len({s.casefold() for s in stems}):
+        top = os.path.commonpath([path.parent for path in paths])
+        stems = [path.relative_to(top).with_suffix("").as_posix() for path in paths]
+    stems = [
+        s + p.suffix * twice for s, p, twice in zip(stems, paths, repeated(stems), strict=True)
+    ]
+    while any(flags := repeated(stems)):
+        stems = [stem + f"-{n}" * flags[n] for n, stem in enumerate(stems)]
+    return stems
+
+
+def _open_scenes(path: Path, baseline: float | None) -> list[Scene]:
+    """Opens the scene at `path` or, if there is none, all those in the folders below it."""
+    entries, root = (files.list_folder(path), path) if path.is_dir() else ([], path.parent)
+    found = sources.recognize(path, entries, root, _LAYOUTS)
+    if not found and any(map(photos.is_photo, entries)):  # Even a single one.
+        found = sources.SceneLocation(sources.PHOTOS, path, root)
+    lone_photos = sources.PHOTOS._replace(recognizes=lambda _, e: any(map(photos.is_photo, e)))
+    locations = [found] if found else list(sources.find_scenes(path, (*_LAYOUTS, lone_photos)))
+    if not locations:
+        raise manifest.nothing_found(path, f"has no images ({' '.join(photos.SUFFIXES)})")
+    scenes, calibrated = [], []
+    for location in locations:
+        folder, layout = location.path, location.layout
+        if layout is sources.STEREO and not stereo_footage.is_calibrated(folder, root):
+            scenes.append(_uncalibrated_rig(folder, root))
+        elif layout is sources.RGBD and _is_unposed_seven_scenes(folder):
+            calibrated.append(location._replace(layout=sources.PHOTOS))
+        else:
+            calibrated.append(location)
+    return scenes + sources.open_scenes(
+        calibrated, ReadOptions(baselines=Baselines(given=baseline))
+    )
+
+
+def _uncalibrated_rig(folder: Path, root: Path) -> Scene:
+    """Returns left and right folders as they are. Disparity needs no calibration."""
+    left, right = (
+        [View.of_file(path, os.path.relpath(path, root), n) for n, path in enumerate(paths)]
+        for paths in zip(*stereo_footage.pairs_in(folder), strict=True)
+    )
+    return Scene(stereo_footage.CUSTOM, folder, root, left, right_views=right)
+
+
+def _is_unposed_seven_scenes(folder: Path) -> bool:
+    entries = files.list_folder(folder)
+    posed = any(entry.name.lower().endswith(".pose.txt") for entry in entries)
+    named_so = captures.layout_of(entries) is seven_scenes
+    return named_so and not posed and any(map(photos.is_photo, entries))
+
+
+def _reader(scene: Scene, view: View, side: int) -> Callable[[], Image]:
+    if scene.rig:
+        return functools.partial(scene.rig.read, view.files[0], side)
+    return functools.partial(images.read_photo, view.files[0]) if view.files else view.read_image
+
+
+def _frames_of(scenes: list[Scene]) -> list[Frame]:
+    names = [str(v.files[0] if v.files else s.root / v.name) for s in scenes for v in s.views]
+    stems, frames = iter(distinct_stems(names)), []
+    for position, scene in enumerate(scenes):
+        rig = scene.rig
+        if any(any(v.distortion.terms) or v.distortion.fisheye for v in scene.views):
+            _log.warning(f"{scene.path}: its lens distorts, and the model takes it for a pinhole")
+        for view, right in itertools.zip_longest(scene.views, scene.right_views):
+            frame = Frame(
+                next(stems),
+                view.index,
+                _reader(scene, view, 0),
+                sequence=(position, view.sequence),
+                time=view.time,
+                photo=view.files[0] if view.files and not rig else None,
+                camera=rig.camera if rig else view.camera,
+                read_second=_reader(scene, right, 1) if right else None,
+                is_left=bool(right),
+                baseline=rig.baseline if rig else None,
+            )
+            frames.append(frame)
+    return frames
+
+
+def _frames_of_manifest(path: Path) -> list[Frame]:
+    """Returns a frame for each row. Ground truth is not needed, and so is not checked."""
+    listed = manifest.read_named(str(path))
+    assert listed
+    scenes = listed.scenes()
+    frames: list[Frame] = []
+    stems = distinct_stems([row.text("image") for scene in scenes for row in scene.rows])
+    for scene in scenes:
+        for row, time in zip(scene.rows, scene.times(), strict=True):
+            second = row.file("second") if "second" in row.cells else None
+            baseline = row.positive("baseline") if "baseline" in row.cells else None
+            frame = Frame(
+                stems[len(frames)],
+                row.number if len(scenes) == 1 else len(frames),
+                functools.partial(images.read_photo, row.file("image")),
+                sequence=row.scene,
+                time=time,
+                photo=row.file("image"),
+                camera=row.camera(),
+                read_second=functools.partial(images.read_photo, second) if second else None,
+                is_left=bool(baseline) or "disparity" in row.cells,
+                baseline=baseline,
+            )
+            frames.append(frame)
+    return frames
+
+
+class Source:
+    """The selected frames of a folder, a video or another scene. It can be iterated many times.
+
+    A video is decoded as it is iterated. Other images are read when they are asked for.
+
+    Args:
+        path: The folder or file.
+        selection: The frames to keep.
+        baseline: The true baseline in metres, for a rig that was calibrated in another unit.
+
+    Attributes:
+        quarter_turns: The clockwise 90° rotations by which a video's frames are made upright.
+        listed: The frames, or None for a video.
+    """
+
+    def __init__(self, path: Path, selection: FrameSelection, baseline: float | None = None):
+        self.path, self._selection = path, selection
+        self.quarter_turns = 0
+        self.listed: list[Frame] | None = None
+        if video_frames.recognizes(path, []):
+            self.quarter_turns = video.read_tags(path).quarter_turns
+            return
+        if _is_manifest(path):
+            frames = _frames_of_manifest(path)
+        else:
+            frames = _frames_of(_open_scenes(nerfstudio.project_folder(path), baseline))
+        wanted = selection.filter()  # Only now, so that the stems do not depend on the selection.
+        self.listed = [frame for frame in frames if wanted(frame.number)]
+
+    def __iter__(self) -> Iterator[Frame]:
+        if self.listed is not None:
+            yield from self.listed
+            return
+        selection = self._selection
+        for number, time, image in video.read_frames(self.path, selection.filter(), selection.last):
+            yield Frame(f"{number:06d}", number, image.view, time=time)
+
+    def count(self) -> int | None:
+        """Returns the number of frames. For a video, it relies on what the file states, if any."""
+        if self.listed is not None:
+            return len(self.listed)
+        import av
+
+        with (
+            contextlib.suppress(av.FFmpegError),
+            self.path.open("rb") as file,
+            av.open(file) as opened,
+        ):
+            stated = max((stream.frames for stream in opened.streams.video), default=0)
+            return sum(map(self._selection.filter(), range(stated))) or None
+        return None  # Reading it will say what is wrong.
+
+
+def consecutive(source: Source) -> Iterator[Frame]:
+    """Yields each frame with the next one of its sequence as its partner."""
+    for frame, following in itertools.pairwise(source):
+        if frame.sequence == following.sequence:
+            yield frame._replace(read_second=following.read, baseline=None)
+
+
+def side_by_side(first: Source, second: Source) -> Iterator[Frame]:
+    """Yields each frame of `first` with the one at the same position in `second` as its partner."""
+    if first.listed is not None and second.listed is not None:
+        one, other = ([frame.number for frame in each] for each in (first.listed, second.listed))
+        if len(one) != len(other) or (one != other and set(one) & set(other)):
+            raise InputError(
+                f"{first.path} and {second.path}: must have the same frames, and have {len(one)} "
+                f"and {len(other)}; only one has number {min({*one} ^ {*other}, default=0)}"
+            )
+    for frame, partner in itertools.zip_longest(first, second):
+        if not frame or not partner:
+            _log.warning(f"{(second if frame else first).path}: ends before the other source")
+            return
+        yield frame._replace(read_second=partner.read, baseline=None)
