@@ -2,20 +2,26 @@
 
 import contextlib
 import logging
-import os
 from collections.abc import Callable, Iterator
+from fractions import Fraction
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import cv2
+import numpy as np
 
-from croco_jax.errors import UnusableFileError
+from croco_jax.errors import UnusableFileError, system_failure
+from croco_jax.formats import hdr
 from croco_jax.formats.images import Image
 from croco_jax.utils import files
 
 _log = logging.getLogger(__name__)
 
-SUFFIXES = (".mp4", ".mov", ".m4v", ".avi", ".mkv", ".webm", ".mts", ".mpg", ".mpeg", ".wmv")
+SUFFIXES = (
+    *(".mp4", ".mov", ".m4v", ".avi", ".mkv", ".webm", ".mpg", ".mpeg", ".wmv"),
+    *(".mts", ".m2ts", ".ts"),
+)
+_CLOCKWISE = {1: cv2.ROTATE_90_CLOCKWISE, 2: cv2.ROTATE_180, 3: cv2.ROTATE_90_COUNTERCLOCKWISE}
 
 
 class VideoFrame(NamedTuple):
@@ -23,8 +29,8 @@ class VideoFrame(NamedTuple):
 
     Attributes:
         number: Its index in the video, from 0.
-        time: Its timestamp, in seconds.
-        image: Its RGB pixels, upright as a player shows them.
+        time: Its timestamp, in seconds since the first frame.
+        image: Its RGB pixels, upright and, if they are HDR, tone-mapped, as a player shows them.
     """
 
     number: int
@@ -45,25 +51,95 @@ class VideoTags(NamedTuple):
 
 
 @contextlib.contextmanager
-def _opened(path: Path) -> Iterator[cv2.VideoCapture]:
-    os.environ.setdefault("OPENCV_FFMPEG_LOGLEVEL", "0")
-    # FFmpeg would take some names for patterns or URLs, so it gets the file's descriptor. With a
-    # Python stream, OpenCV would crash at a read that fails.
-    with path.open("rb") as file:
-        video = cv2.VideoCapture(f"/dev/fd/{file.fileno()}", cv2.CAP_FFMPEG)
-        try:
-            yield video
-        finally:
-            video.release()
+def _skipping_bad_data(errors: list[str] | None = None) -> Iterator[None]:
+    """Suppresses FFmpeg's errors, unless the machine is at fault, and adds them to `errors`."""
+    import av
+
+    try:
+        yield
+    except av.FFmpegError as error:
+        if system_failure(error):
+            raise
+        if errors is not None:
+            errors.append(str(error))
+
+
+@contextlib.contextmanager
+def _opened(path: Path) -> Iterator[Any]:
+    """Opens the main video stream of `path`, or gives None if it has none that can be decoded."""
+    import av
+
+    # FFmpeg would take some names for patterns or URLs, so it gets the file's descriptor.
+    with path.open("rb") as file, contextlib.ExitStack() as stack:
+        stream: Any = None
+        with _skipping_bad_data():
+            container = av.open(f"/dev/fd/{file.fileno()}", metadata_errors="replace")
+            stream = stack.enter_context(container).streams.best("video")
+        yield stream if stream is not None and stream.codec_context else None
+
+
+def _decoded(stream: Any, errors: list[str] | None = None) -> Iterator[Any]:
+    """Yields PyAV's frames. Like a player, it passes over bad packets, and lists their `errors`."""
+    if stream is None:
+        return
+    with _skipping_bad_data(errors):
+        for packet in stream.container.demux(stream):
+            if packet.size:
+                with _skipping_bad_data(errors):
+                    yield from stream.decode(packet)
+    with _skipping_bad_data(errors):
+        yield from stream.decode(None)  # The frames that the decoder has held back.
+
+
+def _timed(stream: Any, rate: Fraction, errors: list[str]) -> Iterator[tuple[float, Any]]:
+    """Yields each frame with its time in seconds since the first one.
+
+    Where a timestamp is missing or jumps back, as between joined transport streams, the time
+    advances by one frame at the nominal `rate`.
+    """
+    time, previous = Fraction(0), None
+    for number, frame in enumerate(_decoded(stream, errors)):
+        # AVI stores no presentation times, and FFmpeg's guess at them ignores reordered frames.
+        ticks = frame.dts if stream.container.format.name == "avi" else frame.pts
+        step = 0 if None in (ticks, previous) else (ticks - previous) * stream.time_base
+        if number:
+            time += step if step > 0 else 1 / rate
+        previous = ticks
+        yield float(time), frame
+
+
+def _quarter_turns(frame: Any) -> int:
+    return round(-frame.rotation / 90) % 4
+
+
+def _upright_rgb(frame: Any, reformatter: Any, size: tuple[int, int]) -> Image:
+    """Converts a frame of the stored (height, width) `size` by its tags of colour and rotation."""
+    is_hdr = frame.color_trc in (hdr.HLG, hdr.PQ)
+    # The kernel upsamples the chroma. HDR's loses saturation under a softer one.
+    layout, kernel = ("rgb48le", "LANCZOS") if is_hdr else ("rgb24", "BICUBIC")
+    pixels = reformatter.reformat(frame, *size[::-1], layout, interpolation=kernel).to_ndarray()
+    pixels = hdr.to_srgb(pixels, frame.color_trc) if is_hdr else pixels
+    if turns := _quarter_turns(frame):
+        return cv2.rotate(pixels, _CLOCKWISE[turns])
+    return np.ascontiguousarray(pixels)
+
+
+def _stated_length(stream: Any) -> tuple[int, Fraction]:
+    """Returns the number of frames that a header states, or else 0, and the nominal frame rate."""
+    rate = Fraction(stream.average_rate or stream.guessed_rate or 25)
+    seconds = (stream.container.duration or 0) / 1e6
+    if stream.duration:  # The sound may last longer.
+        seconds = float(stream.duration * stream.time_base)
+    return stream.frames or round(seconds * rate), rate
 
 
 def read_tags(path: Path) -> VideoTags:
     """Reads a video's rotation and pixel aspect ratio."""
-    with _opened(path) as video:
-        quarter_turns = round(video.get(cv2.CAP_PROP_ORIENTATION_META) / 90) % 4
-        width, height = video.get(cv2.CAP_PROP_SAR_NUM), video.get(cv2.CAP_PROP_SAR_DEN)
-    aspect = width / height if min(width, height) > 0 else 1.0
-    return VideoTags(quarter_turns, 1 / aspect if quarter_turns % 2 else aspect)
+    with _opened(path) as stream:
+        for frame in _decoded(stream):
+            turns, aspect = _quarter_turns(frame), float(stream.sample_aspect_ratio or 1)
+            return VideoTags(turns, 1 / aspect if turns % 2 else aspect)
+    return VideoTags()
 
 
 def read_frames(
@@ -77,24 +153,38 @@ def read_frames(
         last: The number of the last frame to consider, or infinity.
         whole: Whether a truncated video is an error. Otherwise it gives a warning.
     """
-    number, time = 0, 0.0
-    with _opened(path) as video:
-        stated_count, rate = video.get(cv2.CAP_PROP_FRAME_COUNT), video.get(cv2.CAP_PROP_FPS)
-        while number <= last and video.grab():
-            time = video.get(cv2.CAP_PROP_POS_MSEC) / 1000
+    from av.video.reformatter import VideoReformatter
+
+    number, time, size, reformatter = 0, 0.0, None, VideoReformatter()
+    errors: list[str] = []
+    with _opened(path) as stream:
+        stated_count, rate = 0, Fraction(1)
+        if stream is not None:
+            stream.thread_type = "AUTO"
+            stated_count, rate = _stated_length(stream)
+        for time, frame in _timed(stream, rate, errors):
+            size = size or (frame.height, frame.width)  # A stream may change its resolution.
             if wanted(number):
-                decoded, pixels = video.retrieve()
-                if not decoded:
+                image = None
+                with _skipping_bad_data():
+                    image = _upright_rgb(frame, reformatter, size)
+                if image is None:
                     raise UnusableFileError(f"{path}: frame {number} cannot be decoded")
-                yield VideoFrame(number, time, cv2.cvtColor(pixels, cv2.COLOR_BGR2RGB))
+                yield VideoFrame(number, time, image)
             number += 1
+            if number > last:
+                break
     if number <= last and number < max(1, stated_count):
         files.checksum(path)  # Raises if the disk is at fault, which FFmpeg takes for the end.
     if not number:
         raise UnusableFileError(f"{path}: cannot be read as a video")
     # The stated count may be the duration times a nominal frame rate, when the real rate varies.
     if number <= last and max(number, time * rate) < 0.95 * stated_count - 2:
-        problem = f"{path}: ends after {number} of its {stated_count:.0f} frames; is it cut short?"
+        problem = f"{path}: ends after {number} of its {stated_count} frames; is it cut short?"
         if whole:
             raise UnusableFileError(f"{problem} --frames=0-{number - 1} takes what is there")
         _log.warning(problem)
+    elif errors:
+        _log.warning(
+            f"{path}: {len(errors)} frames are damaged; the others are numbered without them"
+        )
