@@ -2,15 +2,18 @@
 
 import collections
 import contextlib
+import functools
 import io
 import math
 import numbers
+import re
 import struct
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Literal
 
 import numpy as np
+import pi_heif
 import PIL.ExifTags
 import PIL.Image
 import PIL.ImageOps
@@ -20,9 +23,21 @@ from croco_jax.errors import InputError, system_failure
 
 Image = UInt8[np.ndarray, "h w 3"]
 
-SUFFIXES = (".png", ".jpg", ".jpeg", ".ppm", ".pgm", ".webp", ".bmp", ".tif", ".tiff")
+HEIF_SUFFIXES = (".heic", ".heif", ".hif")
+SUFFIXES = (
+    *(".png", ".jpg", ".jpeg", ".ppm", ".pgm", ".webp", ".bmp", ".tif", ".tiff"),
+    *HEIF_SUFFIXES,
+)
+_CLOCKWISE_TURNS = {3: 2, 6: 1, 8: 3}  # By EXIF orientation.
+_SAMPLED_FOR_BITS = 32
+_DECODER_ERRORS = (
+    *(OSError, SyntaxError, PIL.Image.DecompressionBombError),  # Pillow's.
+    *(EOFError, RuntimeError, ValueError),  # pi-heif's.
+)
 _UNCHECKED_PIXELS = 2**25  # Up to this many, a header is not checked against the file's size.
 _MAX_PIXELS_PER_BYTE = 10_000  # A blank PNG of one bit reaches 8,256.
+
+pi_heif.register_heif_opener(thumbnails=False, depth_images=False, aux_images=False)
 
 
 class UnreadableImageError(InputError):
@@ -51,17 +66,77 @@ def _opened(source: Path | bytes | PIL.Image.Image) -> Iterator[PIL.Image.Image]
                     image, len(source) if isinstance(source, bytes) else source.stat().st_size
                 )
             yield image
-    except (OSError, SyntaxError, PIL.Image.DecompressionBombError) as error:
-        if system_failure(error):  # The image may be sound, so nobody must leave it out.
+    except _DECODER_ERRORS as error:
+        # After a failure of the machine the image may be sound, so nobody must leave it out.
+        if isinstance(error, InputError) or system_failure(error):
             raise
         name = source if isinstance(source, Path) else "an image"
         raise UnreadableImageError(f"{name}: cannot be read as an image ({error})") from error
 
 
-def read_image(source: Path | bytes) -> Image:
-    """Reads RGB pixels as stored, ignoring EXIF orientation, as calibrations refer to those."""
+@functools.lru_cache(4096)
+def _used_bits(path: Path, stamp: tuple[int, int]) -> int:
+    """Returns the bits that a 16-bit grey image needs, or else 0. `stamp` invalidates the cache."""
+    with contextlib.suppress(UnreadableImageError), _opened(path) as image:
+        if image.mode.startswith("I"):
+            return _bits_of(np.asarray(image))
+    return 0
+
+
+def _bits_of(values: np.ndarray) -> int:
+    peak = int(values.max())
+    if peak > 0 and peak % 257 == 0 and not (values % 257).any():  # 8 bits, stretched to 16.
+        return 16
+    return next((bits for bits in (8, 10, 12, 14) if peak < 2**bits), 16)
+
+
+def _name_pattern(name: str) -> str:
+    return re.sub(r"\d+", "0", name)
+
+
+@functools.lru_cache(256)
+def _sampled_names(folder: Path, stamp: int) -> dict[str, list[str]]:
+    """Returns evenly spaced names in `folder`, for each suffix and each pattern that many share."""
+    groups = collections.defaultdict(list)
+    for path in sorted(folder.iterdir(), key=str):
+        groups[_name_pattern(path.name)].append(path.name)
+        groups[path.suffix].append(path.name)
+    return {
+        key: names[:: math.ceil(len(names) / _SAMPLED_FOR_BITS)]
+        for key, names in groups.items()
+        if len(names) > 1
+    }
+
+
+def sequence_bits(path: Path) -> int:
+    """Returns the bit depth of the sensor that took a 16-bit grey image: 8, 10, 12, 14 or 16.
+
+    Cameras write such values unscaled, and no header says so. One dark frame would not tell, so
+    this is the depth that the brightest of a sample of the images named like `path` needs.
+    """
+    sampled = _sampled_names(path.parent, path.parent.stat().st_mtime_ns)
+    bits = 8
+    for name in sampled.get(_name_pattern(path.name)) or sampled.get(path.suffix) or [path.name]:
+        with contextlib.suppress(FileNotFoundError):
+            status = (other := path.with_name(name)).stat()
+            bits = max(bits, _used_bits(other, (status.st_size, status.st_mtime_ns)))
+        if bits == 16:
+            break
+    return bits
+
+
+def read_image(source: Path | bytes, bits: int | None = None) -> Image:
+    """Reads RGB pixels as stored, ignoring EXIF orientation, as calibrations refer to those.
+
+    A HEIC photo is upright, since its rotation is a part of its decoding.
+
+    Args:
+        source: A file, or its bytes.
+        bits: The bit depth of a 16-bit grey image. The default is `sequence_bits` for a file, and
+            16 for bytes.
+    """
     with _opened(source) as image:
-        return _rgb(image)
+        return _rgb(image, source, bits)
 
 
 def decode_jpeg(content: bytes, at_least: tuple[int, int]) -> Image:
@@ -87,11 +162,14 @@ def decode_jpeg(content: bytes, at_least: tuple[int, int]) -> Image:
     raise InputError("an image in the pair dataset is damaged; copy or make the dataset again")
 
 
-def _rgb(image: PIL.Image.Image) -> Image:
+def _rgb(image: PIL.Image.Image, source: object = None, bits: int | None = None) -> Image:
     if image.mode == "F":
         raise OSError("its pixels are floating-point numbers, whose range is unknown")
     if image.mode.startswith("I"):  # Pillow would clip these at 255 instead of scaling.
-        return from_array(np.asarray(image).clip(0, 65535).astype(np.uint16))
+        values = np.asarray(image)
+        if not bits and isinstance(source, Path):
+            bits = max(sequence_bits(source), _bits_of(values))  # The sample may have missed it.
+        return from_array((values >> ((bits or 16) - 8)).clip(0, 255).astype(np.uint8))
     return np.asarray(image if image.mode == "RGB" else image.convert("RGB"))
 
 
@@ -119,7 +197,19 @@ def read_photo(source: Path | PIL.Image.Image, at_least: int | None = None) -> I
     with _opened(source) as image:
         if at_least:
             image.draft("RGB", (at_least, at_least))
-        return _rgb(PIL.ImageOps.exif_transpose(image))
+        return _rgb(PIL.ImageOps.exif_transpose(image), source)
+
+
+def read_decoder_turns(path: Path) -> int:
+    """Reads how many clockwise 90° rotations decoding applies to the sensor's image, as in HEIC."""
+    with _opened(path) as image:
+        return _CLOCKWISE_TURNS.get(image.info.get("original_orientation", 1), 0)
+
+
+def is_16_bit(path: Path) -> bool:
+    """Tells from the header whether an image is grey with more than 8 bits."""
+    with _opened(path) as image:
+        return image.mode.startswith("I")
 
 
 def read_size(path: Path) -> tuple[int, int]:
@@ -172,7 +262,7 @@ def read_exif(path: Path, by_sensor: bool = True) -> tuple[float | None, int]:
         focal_from_sensor * max(width, height) / captured_side if by_sensor else 0,
     )
     focal = next((f for f in focals if 0.1 < f / max(width, height) < 100), None)
-    return focal, {3: 2, 6: 1, 8: 3}.get(exif.get(PIL.ExifTags.Base.Orientation, 1), 0)
+    return focal, _CLOCKWISE_TURNS.get(exif.get(PIL.ExifTags.Base.Orientation, 1), 0)
 
 
 def read_mask(path: Path) -> np.ndarray:

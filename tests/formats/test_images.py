@@ -4,9 +4,12 @@ import io
 
 import numpy as np
 import PIL.Image
+import pillow_heif
 import pytest
 
+from croco_jax.data.readers import photos
 from croco_jax.formats import images
+from tests import walks
 from tests.helpers import save, wall_image
 
 
@@ -38,3 +41,59 @@ def test_stored_images_decode_as_with_pillow(photo, at_least, oddity):
     expected = PIL.Image.open(io.BytesIO(stored))
     expected.draft("RGB", at_least[::-1])
     np.testing.assert_array_equal(images.decode_jpeg(stored, at_least), expected.convert("RGB"))
+
+
+@pytest.mark.parametrize("bits", [8, 10, 12, 14, 16])
+def test_a_dark_frame_is_scaled_as_its_sequence_is(tmp_path, bits):
+    ramp = np.arange(256, dtype=np.uint16).reshape(16, 16)
+    frames = [ramp // 20, ramp * 0, ramp]
+    for n, frame in enumerate(frames):
+        save(tmp_path / f"ir_{n}.png", frame << (bits - 8))
+        save(tmp_path / f"depth_{n}.png", np.full((16, 16), 60_000, np.uint16))
+    for n, frame in enumerate(frames):
+        for read in (images.read_image, images.read_photo):
+            np.testing.assert_array_equal(read(tmp_path / f"ir_{n}.png")[..., 0], frame)
+
+
+def test_a_dark_image_that_was_stretched_to_sixteen_bits_stays_dark(tmp_path):
+    dark = np.arange(12, dtype=np.uint16).reshape(3, 4)
+    save(tmp_path / "a.png", dark * 257)
+    np.testing.assert_array_equal(images.read_image(tmp_path / "a.png")[..., 0], dark)
+
+
+def save_heic(path, stored, orientation=1):
+    exif = PIL.Image.Exif()
+    exif[0x0112] = orientation
+    exif.get_ifd(0x8769)[0xA405] = 26  # The 35 mm equivalent focal length.
+    heif = pillow_heif.from_pillow(PIL.Image.fromarray(stored))
+    heif.save(path, quality=90, exif=exif.tobytes(), enc_params={"preset": "ultrafast"})
+
+
+@pytest.mark.parametrize(("orientation", "turns"), [(1, 0), (6, 1), (3, 2), (8, 3)])
+def test_a_heic_photo_is_upright_once_and_has_its_focal_length(tmp_path, orientation, turns):
+    stored = walks.views(1)[0][:96, :144].copy()
+    save_heic(path := tmp_path / "a.HEIC", stored, orientation)
+    upright = np.rot90(stored, -turns)
+    for read in (images.read_image, images.read_photo):
+        assert np.abs(read(path).astype(int) - upright).mean() < 6
+    assert images.read_size(path) == upright.shape[:2]
+    assert images.read_exif(path) == (pytest.approx(26 * 144 / 36), 0)
+    assert images.read_decoder_turns(path) == turns
+
+
+def test_a_damaged_heic_photo_is_unreadable(tmp_path):
+    save_heic(path := tmp_path / "a.heic", wall_image(0))
+    content = path.read_bytes()
+    for length in (0, 100, len(content) - 200):
+        path.write_bytes(content[:length])
+        with pytest.raises(images.UnreadableImageError, match=r"a\.heic"):
+            images.read_image(path)
+
+
+def test_heic_photos_give_pairs_and_a_converted_one_counts_once(cli, tmp_path):
+    for n, view in enumerate(walks.views(3)):
+        save_heic(tmp_path / f"IMG_{n}.HEIC", view)
+    save(tmp_path / "IMG_1.jpg", walks.views(3)[1])
+    names = [path.name for _, path in photos.numbered(tmp_path)]
+    assert names == ["IMG_0.HEIC", "IMG_1.jpg", "IMG_2.HEIC"]
+    assert cli("pairs", tmp_path, f"--out={tmp_path / 'out'}", "--min_overlap=0.3")["pairs"] >= 2

@@ -26,7 +26,7 @@ from croco_jax.utils import files
 _log = logging.getLogger(__name__)
 
 SUFFIXES = (*images.SUFFIXES, ".jfif")
-_UNSUPPORTED_SUFFIXES = (".heic", ".heif", ".dng", ".cr2", ".cr3", ".nef", ".arw")
+_UNSUPPORTED_SUFFIXES = (".dng", ".cr2", ".cr3", ".nef", ".arw")
 _JSON_CAMERA = "intrinsic_parameters.json"
 
 # Patterns for the words in the names of files and folders.
@@ -179,15 +179,24 @@ def _without_maps(paths: list[Path]) -> list[Path]:
     return [path for path in paths if path not in maps]
 
 
+def _without_heif_twins(paths: list[Path]) -> list[Path]:
+    """Drops each HEIC photo that has been converted, such as `7.HEIC` beside `7.jpg`."""
+    heif = {path for path in paths if path.suffix.lower() in images.HEIF_SUFFIXES}
+    converted = {path.stem for path in paths if path not in heif}
+    return [
+        path for path in paths if path not in heif or converted.isdisjoint((path.stem, path.name))
+    ]
+
+
 def in_folder(folder: Path) -> list[Path]:
     """Lists the photos in `folder`, without the depth maps and masks among them."""
-    return _without_maps([path for path in files.list_folder(folder) if is_photo(path)])
+    return _without_maps(_without_heif_twins(list(filter(is_photo, files.list_folder(folder)))))
 
 
 def numbered(folder: Path, exclude: Path | None = None) -> list[tuple[int, Path]]:
     """Returns the number and path of each photo in `folder` but `exclude`, in temporal order."""
     entries = files.list_folder(folder)
-    candidates = [path for path in entries if is_photo(path)]
+    candidates = _without_heif_twins(list(filter(is_photo, entries)))
     paths = _without_maps(candidates)
     if maps := sorted(set(candidates) - set(paths)):
         _log.info(f"Left out {len(maps)} depth maps or masks, such as {maps[0]}")
