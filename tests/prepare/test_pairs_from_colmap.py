@@ -67,3 +67,22 @@ def test_a_colmap_project_in_text(cli, tmp_path, localized):
     assert result["pairs"] > 5
     (tmp_path / "site/sparse/0/cameras.txt").write_text("1 NO_SUCH_MODEL 3")
     assert "damaged COLMAP model" in cli.refuses(*arguments)
+
+
+@pytest.mark.parametrize("lacking", ["full-size images", "points"])
+def test_a_colmap_project_without_all_its_parts(cli, tmp_path, localized, poses, lacking):
+    model, site = pycolmap.Reconstruction(localized / "poses/colmap/0"), tmp_path / "site"
+    if lacking == "points":
+        model.delete_all_points2D_and_points3D()
+        shutil.copytree(localized / "photos", site / "images")
+    else:
+        photos = (images.read_image(localized / f"photos/{n}.png") for n in range(len(poses) // 2))
+        walks.save(site / "images_2", [photo[::2, ::2] for photo in photos])
+    (site / "sparse/0").mkdir(parents=True)
+    model.write(site / "sparse/0")
+    assert cli("pairs", site, f"--out={tmp_path / 'out'}", "--max_pairs=5")["pairs"] == 5
+    for record in records(tmp_path / "out"):
+        assert (
+            ground_truth_overlap(poses[2 * record.first_index], poses[2 * record.second_index])
+            > 0.2
+        )

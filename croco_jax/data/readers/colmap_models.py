@@ -43,6 +43,9 @@ class Project(NamedTuple):
             if (folder / LOCALIZE_MANIFEST).is_file():
                 candidates.append(folder / read_manifest(folder).get("images", ""))
             candidates += [folder / "images", folder]
+        # Mip-NeRF 360 and Gaussian splatting projects are often shared with smaller copies alone.
+        for folder in (real, *real.parents[:2]):
+            candidates += [folder / f"images_{factor}" for factor in (2, 4, 8)]
         for candidate in candidates:
             if all((candidate / name).is_file() for name in names):
                 return candidate.resolve()

@@ -1,11 +1,14 @@
-"""Pairs from COLMAP models: images, or crops of them, that observe the same 3D points."""
+"""Pairs from COLMAP models: images, or crops of them, that observe the same 3D points.
+
+A model with poses alone has its images matched instead, as a nerfstudio project has.
+"""
 
 import dataclasses
 import functools
 import logging
 import math
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -19,6 +22,7 @@ from croco_jax.data.scene import Scene
 from croco_jax.formats import colmap_files, images
 from croco_jax.geometry import sampling
 from croco_jax.prepare.pairs import plan
+from croco_jax.prepare.pairs.from_video import VideoSource
 from croco_jax.prepare.pairs.overlap import covered_fraction, is_stationary
 from croco_jax.prepare.pairs.plan import BuildContext, PairSettings, Plan
 from croco_jax.utils import files
@@ -174,9 +178,16 @@ class ColmapSource:
         read_scene = functools.partial(colmap_models.read_scene, read_model=read_model)
         location = self.location._replace(layout=self.location.layout._replace(read=read_scene))
         scene = functools.cache(lambda: sources.open_scenes([location])[0])
+
+        def records(context: BuildContext) -> Iterable[PairRecord]:
+            if any(read_model(folder).compute_num_observations() for folder in self.project.models):
+                return self._records(scene(), read_model, settings, context)
+            [shard] = VideoSource(location).plan(settings).shards
+            return shard(context)
+
         return Plan(
             *plan.source_hashes(paths, "colmap", names),
-            shards=[lambda context: self._records(scene(), read_model, settings, context)],
+            shards=[records],
             empty_reason=(
                 f"no two of its images, or crops of them, overlap by {settings.min_overlap}"
             ),
