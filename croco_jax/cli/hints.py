@@ -18,8 +18,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add(
         "source",
         metavar="SOURCE",
-        help="KITTI raw, or a folder with left/, right/ and a calibration; DIR@LIST takes only the "
-        "frames of a split list",
+        help="KITTI raw, EuRoC, or a folder with left/, right/ and a calibration; DIR@LIST takes "
+        "only the frames of a split list",
     )
     add("--out", required=True, metavar="DIR", help="the folder for the hints, outside SOURCE")
     add(
@@ -27,6 +27,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         type=float,
         metavar="METRES",
         help="smallest depth in the scene, which sets the disparity range (default: 3.7 baselines)",
+    )
+    add(
+        "--baseline",
+        type=float,
+        metavar="METRES",
+        help="the distance between the cameras, for a calibration in another unit; it is stored "
+        "with the hints, for `train` and `pack`",
     )
     add(
         "--width",
@@ -48,4 +55,4 @@ def run(flags: argparse.Namespace) -> dict[str, Any]:
     given = {name: value for name, value in values.items() if value is not None}
     settings = HintSettings.checked(given, "--")
     shard = JobShard.checked(flags.shard_index, flags.shard_count)
-    return hints.build(flags.source, files.local_path(flags.out), settings, shard)
+    return hints.build(flags.source, files.local_path(flags.out), settings, shard, flags.baseline)

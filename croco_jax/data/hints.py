@@ -10,7 +10,7 @@ import io
 import struct
 import zlib
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import PIL.Image
@@ -20,9 +20,10 @@ import pydantic
 from croco_jax.config import Settings
 from croco_jax.data.scene import evenly_spaced
 from croco_jax.data.stereo_frames import StereoFrame
-from croco_jax.errors import DamagedFileError, InputError, system_failure
+from croco_jax.data.stereo_rig import Baselines
+from croco_jax.errors import DamagedFileError, InputError
 from croco_jax.formats import images
-from croco_jax.utils import files, host
+from croco_jax.utils import buckets, files, host
 
 FORMAT = 1
 MARKER = "hints.json"
@@ -96,9 +97,7 @@ def stored_source_hash(path: Path, settings: HintSettings | None = None) -> str:
     """
     try:
         text = images.read_png_text(path)
-    except ValueError as error:  # Pillow raises plain ones too, for some damaged headers.
-        if system_failure(error):
-            raise
+    except images.UnreadableImageError:
         return ""
     with path.open("rb") as file:
         file.seek(-len(_PNG_END), io.SEEK_END)
@@ -140,8 +139,22 @@ def read_hint(png: Path | bytes) -> np.ndarray:
     return images.read_16_bit(file).astype(np.float32) / 65535
 
 
-def read_marker(path: Path) -> tuple[HintSettings, list[str]]:
-    """Returns the settings and the folders of footage in `path`, a `hints.json`.
+class Marker(NamedTuple):
+    """The content of `hints.json`.
+
+    Attributes:
+        settings: The settings that the hints were made with.
+        sources: The folders of footage that they were made from.
+        baselines: The calibrations that `--baseline` has rescaled, as in `Baselines.known`.
+    """
+
+    settings: HintSettings
+    sources: list[str]
+    baselines: list[tuple[pydantic.PositiveFloat, pydantic.PositiveFloat]]
+
+
+def read_marker(path: Path) -> Marker:
+    """Reads the `hints.json` at `path`.
 
     Raises:
         DamagedFileError: If the file is damaged.
@@ -150,14 +163,22 @@ def read_marker(path: Path) -> tuple[HintSettings, list[str]]:
     if isinstance(version := stored.pop("format", None), int) and version > FORMAT:
         files.check_format(path, {"format": version}, FORMAT)
     try:
-        settings, sources = pydantic.TypeAdapter(tuple[HintSettings, list[str]]).validate_python(
-            (stored.get("settings"), stored.get("sources", []))
+        marker = pydantic.TypeAdapter(Marker).validate_python(
+            (stored.get("settings"), stored.get("sources", []), stored.get("baselines", []))
         )
-        if version != FORMAT or stored.keys() - {"settings", "sources"}:
+        if version != FORMAT or stored.keys() - set(Marker._fields):
             raise ValueError("its keys are not those of its format")
     except ValueError as error:
         raise DamagedFileError(f"{path}: is damaged (a key is wrong); {_REMEDY}") from error
-    return settings, sources
+    return marker
+
+
+def stored_baselines(folder: str | None) -> Baselines:
+    """Returns the baselines that the hints in `folder` were made with, if it names any."""
+    if not folder or buckets.is_bucket_path(folder):
+        return Baselines()
+    marker = files.local_path(folder) / MARKER
+    return Baselines(read_marker(marker).baselines if marker.is_file() else ())
 
 
 class HintStore:
@@ -179,7 +200,7 @@ class HintStore:
                 f"{key}={path}: holds no hints, or has lost its {MARKER}; make them with "
                 f"`croco-jax hints SOURCE --out={path}`"
             )
-        self.settings, _ = read_marker(self.folder / MARKER)
+        self.settings = read_marker(self.folder / MARKER).settings
 
     def _find(self, frame: StereoFrame, source: str) -> Path | None:
         """Returns the hint whose hash starts with `source`, at some tail of the image's path."""

@@ -43,6 +43,8 @@ class SceneRow(NamedTuple):
     size: tuple[int, int]
     lenses: list[tuple[_Matrix, list[float], _Matrix, bool]]
     names: list[tuple[str, str]]
+    stated_baseline: float | None = None
+    bits: int | None = None
 
     @classmethod
     def of(cls, scene: Scene) -> Self:
@@ -52,7 +54,8 @@ class SceneRow(NamedTuple):
         lenses: Any = [[np.asarray(part).tolist() for part in lens] for lens in rig.lenses or ()]
         names = [(a.name, b.name) for a, b in zip(scene.views, scene.right_views, strict=True)]
         path = scene.path.relative_to(scene.root).as_posix()
-        return cls(scene.layout, path, rig.camera, rig.baseline, rig.size, lenses, names)
+        geometry = rig.camera, rig.baseline, rig.size, lenses
+        return cls(scene.layout, path, *geometry, names, rig.stated_baseline, rig.bits)
 
     def scene(self, root: Path) -> Scene:
         """Returns the scene as it was in the folder `root`. Only `PackedFootage` can read it."""
@@ -64,7 +67,9 @@ class SceneRow(NamedTuple):
             [View.of_file(root / name, name, n) for n, name in enumerate(names)]
             for names in zip(*self.names, strict=True)
         )
-        rig = Rig(self.camera, self.baseline, self.size, lenses or None)
+        rig = Rig(
+            self.camera, self.baseline, self.size, lenses or None, self.stated_baseline, self.bits
+        )
         return Scene(self.layout, root / self.path, root, left, right_views=right, rig=rig)
 
 

@@ -13,6 +13,7 @@ from croco_jax.data.packed_footage import PackedFootage
 from croco_jax.data.scene import evenly_spaced
 from croco_jax.data.splits import TEST, TRAIN
 from croco_jax.data.stereo_frames import StereoFrame
+from croco_jax.data.stereo_rig import Baselines
 from croco_jax.errors import DamagedFileError, InputError, system_failure
 from croco_jax.formats import images
 from croco_jax.geometry import sampling
@@ -29,19 +30,20 @@ class FootageFolder:
     Args:
         path: The footage.
         hints_path: The folder of hints, or empty for none.
+        baselines: The true baselines of calibrations that are not in metres.
 
     Attributes:
         has_validation: Whether the footage has a validation split.
     """
 
-    def __init__(self, path: str, hints_path: str):
+    def __init__(self, path: str, hints_path: str, baselines: Baselines | None = None):
         if buckets.is_bucket_path(path):
             raise InputError(
                 f"{path}: footage in a bucket must be packed; run "
                 f"`croco-jax pack FOOTAGE --hints=DIR --out={path}`"
             )
         self._path, self._hints_path = path, hints_path
-        self._scenes = stereo_frames.open_footage(path)
+        self._scenes = stereo_frames.open_footage(path, baselines)
         self.has_validation = stereo_frames.has_split(self._scenes, splits.VALIDATION)
 
     def select(self, split: str | None, use: str) -> tuple[str, list[StereoFrame]]:
@@ -111,6 +113,7 @@ class StereoDataset:
         neighbours: Whether a frame needs a previous and a next one, as monocular supervision does.
             Test frames never do.
         hints_path: The folder of hints, which packed footage does not need. None reads no hints.
+        baselines: The true baselines of a folder's calibrations that are not in metres.
 
     Attributes:
         source: The folder or the packed dataset, which reads the files.
@@ -124,13 +127,14 @@ class StereoDataset:
         size: sampling.Size,
         neighbours: bool,
         hints_path: str | None = None,
+        baselines: Baselines | None = None,
     ):
         self.path, split_in_path = splits.parse_path(path)
         root = files.any_path(self.path)
         self.source: PackedFootage | FootageFolder = (
             PackedFootage(self.path, root)
             if packed.is_packed(root)
-            else FootageFolder(self.path, hints_path or "")
+            else FootageFolder(self.path, hints_path or "", baselines)
         )
         self.split, frames = self.source.select(split_in_path or split, use)
         self.has_validation = self.source.has_validation

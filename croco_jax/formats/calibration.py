@@ -1,4 +1,7 @@
-"""Calibration files: intrinsics and poses as text or JSON, and stereo rigs from OpenCV or ROS."""
+"""Calibration files: intrinsics and poses as text or JSON, and stereo rigs.
+
+A rig's calibration is OpenCV's, ROS's, Kalibr's or EuRoC's.
+"""
 
 import re
 from collections.abc import Sequence
@@ -17,6 +20,7 @@ from croco_jax.utils import files
 
 _STEREO_SUFFIXES = (".yml", ".yaml", ".xml", ".json")
 _MAX_BYTES = 16_000_000
+_RADIAL_TANGENTIAL = ("radtan", "radial-tangential", "plumb_bob", "none")
 
 # The names that OpenCV files give each camera's matrices, in lower case and without underscores.
 # {} is 1 or 2, "left" or "right", or "l" or "r".
@@ -54,6 +58,7 @@ class StereoCalibration(NamedTuple):
         sized: False for an OpenCV file that does not state the size of its images.
         model_known: False if the files have four distortion coefficients and name no fisheye model,
             because both of OpenCV's lens models can have four.
+        right_first: Whether the files number their cameras, and the first is the right one.
     """
 
     lenses: tuple[Rectification, Rectification] | None
@@ -61,6 +66,19 @@ class StereoCalibration(NamedTuple):
     stated: bool
     sized: bool = True
     model_known: bool = True
+    right_first: bool = False
+
+    @property
+    def baseline(self) -> float:
+        """Returns the distance between the cameras, in the calibration's unit."""
+        left, right = self.projections
+        with np.errstate(all="ignore"):  # An impossible calibration is refused later.
+            return float(np.hypot(*(left[:2, 3] - right[:2, 3]) / right.diagonal()[:2]))
+
+    def with_baseline(self, baseline: float) -> "StereoCalibration":
+        """Returns the calibration with its translation scaled to this length."""
+        left, right = (p * (1, 1, 1, baseline / self.baseline) for p in self.projections)
+        return self._replace(projections=(left, right))
 
     def as_fisheye(self) -> "StereoCalibration":
         """Returns the calibration with its distortion coefficients read as `cv2.fisheye`'s."""
@@ -149,10 +167,20 @@ def _is_ros(text: str) -> bool:
     return "projection_matrix" in text and "opencv-matrix" not in text
 
 
+def _is_kalibr(text: str) -> bool:
+    return all(re.search(rf"(?m)^cam{n}:", text) for n in (0, 1)) and "intrinsics" in text
+
+
+def _is_euroc(path: Path) -> bool:
+    return path.name == "sensor.yaml" and "intrinsics" in _read_text(path)
+
+
 def is_stereo_calibration(path: Path) -> bool:
-    """Tells whether `path` looks like a ROS camera_info or an OpenCV FileStorage file."""
-    text = _read_text(path) if path.suffix.lower() in _STEREO_SUFFIXES and path.is_file() else ""
-    return _is_ros(text) or "opencv-matrix" in text
+    """Tells whether `path` looks like a ROS, OpenCV FileStorage, Kalibr or EuRoC camera file."""
+    if path.suffix.lower() not in _STEREO_SUFFIXES or not path.is_file():
+        return False
+    text = _read_text(path)
+    return _is_ros(text) or "opencv-matrix" in text or _is_kalibr(text) or _is_euroc(path)
 
 
 def _require_size(path: Path, width: Any, height: Any, size: tuple[int, int]) -> None:
@@ -290,12 +318,98 @@ def _from_opencv(paths: Sequence[Path], size: tuple[int, int]) -> StereoCalibrat
     return calibration._replace(model_known=not four_terms)
 
 
+def _read_yaml(path: Path) -> Any:
+    # Programs that read these files with OpenCV need its heading, which is not valid YAML.
+    return yaml.safe_load(re.sub(r"^%YAML.*", "", _read_text(path)))
+
+
+def _lens_of(path: Path, camera: dict[str, Any], size: tuple[int, int]) -> Rectification:
+    """Returns the lens of one camera in a Kalibr or EuRoC file, without a rotation."""
+    model, distortion_model = (str(camera[key]) for key in ("camera_model", "distortion_model"))
+    fisheye = distortion_model == "equi" or is_fisheye_model(distortion_model)
+    if model != "pinhole" or not (fisheye or distortion_model in _RADIAL_TANGENTIAL):
+        raise InputError(
+            f"{path}: its model {model}-{distortion_model} is not supported; calibrate with "
+            "pinhole-radtan or pinhole-equi"
+        )
+    width, height = _flatten_numbers(camera["resolution"])
+    _require_size(path, width, height, size)
+    terms = camera.get("distortion_coeffs", camera.get("distortion_coefficients")) or [0] * 4
+    matrix = Camera(*_flatten_numbers(camera["intrinsics"])).matrix
+    return Rectification(matrix, _flatten_numbers(terms), np.eye(3), fisheye)
+
+
+def _second_from_first(first: dict[str, Any], second: dict[str, Any]) -> Pose:
+    """Returns the motion between two cameras of a Kalibr or EuRoC calibration."""
+
+    def pose(camera: dict[str, Any], key: str) -> Pose:
+        stored = camera[key]
+        return _flatten_numbers(stored["data"] if key == "T_BS" else stored).reshape(4, 4)
+
+    if "T_cn_cnm1" in second:
+        return pose(second, "T_cn_cnm1")
+    if "T_cam_imu" in second:
+        return pose(second, "T_cam_imu") @ np.linalg.inv(pose(first, "T_cam_imu"))
+    key = "T_imu_cam" if "T_imu_cam" in second else "T_BS"  # Both are from the camera to the body.
+    return np.linalg.inv(pose(second, key)) @ pose(first, key)
+
+
+def _from_camera_chain(paths: Sequence[Path], size: tuple[int, int]) -> StereoCalibration:
+    """Reads cam0 and cam1 from one Kalibr file, or from the `sensor.yaml` of each."""
+    try:
+        stored = list(map(_read_yaml, paths))
+        cameras = stored if len(paths) == 2 else [stored[0]["cam0"], stored[0]["cam1"]]
+        left, right = (_lens_of(paths[n % len(paths)], cameras[n], size) for n in (0, 1))
+        if left.fisheye != right.fisheye:
+            raise InputError(f"{paths[0]}: its two cameras must have the same distortion model")
+        if not is_rigid(motion := _second_from_first(*cameras)):
+            raise InputError(f"{paths[0]}: the motion between its cameras is not rigid")
+        if right_first := bool(motion[0, 3] > 0):
+            left, right, motion = right, left, np.linalg.inv(motion)
+        terms = [np.zeros(4) if lens.fisheye else lens.distortion for lens in (left, right)]
+        lenses = left.matrix, terms[0], right.matrix, terms[1]
+        rectified = cv2.stereoRectify(*lenses, size[::-1], motion[:3, :3], motion[:3, 3:], alpha=0)
+    except InputError:
+        raise
+    except (
+        yaml.YAMLError,
+        cv2.error,
+        ArithmeticError,
+        LookupError,
+        TypeError,
+        ValueError,
+    ) as error:
+        raise InputError(f"{paths[0]}: is no Kalibr or EuRoC calibration ({error!r})") from error
+    calibration = StereoCalibration(
+        (left._replace(rotation=rectified[0]), right._replace(rotation=rectified[1])),
+        (rectified[2], rectified[3]),
+        stated=False,
+        right_first=right_first,
+    )
+    return calibration.as_fisheye() if left.fisheye else calibration
+
+
+def _from_kalibr(paths: Sequence[Path], size: tuple[int, int]) -> StereoCalibration:
+    """Reads Kalibr's files. It writes one for the cameras and another, alike, with the IMU."""
+    first, *others = (_from_camera_chain([path], size) for path in paths)
+    for path, other in zip(paths[1:], others, strict=True):
+        if not np.allclose(first.projections, other.projections, rtol=0.005):
+            raise InputError(f"{path}: is another calibration than {paths[0].name}; keep only one")
+    return first
+
+
 def read_stereo(paths: Sequence[Path], size: tuple[int, int]) -> StereoCalibration:
-    """Reads the calibration of a stereo rig. ROS files take precedence over OpenCV's.
+    """Reads the calibration of a stereo rig: ROS's, or else OpenCV's, Kalibr's or EuRoC's.
 
     Args:
-        paths: The files of one folder for which `is_stereo_calibration` holds.
+        paths: The files of one folder for which `is_stereo_calibration` holds, or the `sensor.yaml`
+            of the first and of the second camera.
         size: The (height, width) of the images. A file that states another size is refused.
     """
-    ros = [path for path in paths if _is_ros(_read_text(path))]
-    return _from_ros(ros, size) if ros else _from_opencv(paths, size)
+    texts = {path: _read_text(path) for path in paths}
+    if ros := [path for path in paths if _is_ros(texts[path])]:
+        return _from_ros(ros, size)
+    kalibr = [path for path in paths if _is_kalibr(texts[path])]
+    if opencv := [path for path in paths if path not in kalibr and not _is_euroc(path)]:
+        return _from_opencv(opencv, size)
+    return _from_kalibr(kalibr, size) if kalibr else _from_camera_chain(paths, size)

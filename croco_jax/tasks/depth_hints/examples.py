@@ -11,6 +11,8 @@ from typing import Any
 
 import numpy as np
 
+from croco_jax.data import stereo_rig
+from croco_jax.data.hints import stored_baselines
 from croco_jax.data.pipeline import Example
 from croco_jax.data.splits import TEST, TRAIN
 from croco_jax.data.stereo_dataset import StereoDataset
@@ -61,7 +63,8 @@ class FootageExamples(Task):
         uses_stored_hints = self.settings.hint_loss != "none" and self.settings.hints == "fused"
         # `evaluate` scores a folder without hints, and must score its packed copy alike.
         hints_path = hints if uses_stored_hints and (hints or use != TEST) else None
-        return StereoDataset(path, split, use, self.size, self._temporal, hints_path)
+        baselines = stereo_rig.Baselines([*stored_baselines(hints).known, *self.settings.baselines])
+        return StereoDataset(path, split, use, self.size, self._temporal, hints_path, baselines)
 
     def settings_from_data(self, datasets: Sequence[StereoDataset]) -> dict[str, Any]:
         """Returns the training cameras, and the median unit and focal length unless set."""
@@ -78,7 +81,9 @@ class FootageExamples(Task):
                     )
         common = collections.Counter(rigs).most_common()
         cameras = training_camera.distinct_cameras((rig.camera, rig.size) for rig, _ in common)
-        return {"unit": float(unit), "focal": float(focal), "cameras": cameras}
+        found = {"unit": float(unit), "focal": float(focal), "cameras": cameras}
+        baselines = stereo_rig.rescaled_baselines(rig for rig, _ in common)
+        return found | ({"baselines": baselines} if baselines else {})
 
     def unused_settings(self) -> dict[str, str]:
         """Returns the keys that Depth Hints ignores, each with the reason."""
