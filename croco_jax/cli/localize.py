@@ -32,7 +32,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add(
         "source",
         metavar="SOURCE",
-        help="a folder of photos, a video, a KITTI sequence, an RGB-D capture or an AISG-SLA CSV",
+        help="a folder of photos, a video, a KITTI sequence, an RGB-D capture, a CSV manifest or "
+        "an AISG-SLA CSV",
     )
     add("--out", required=True, metavar="DIR", help="a folder for the results")
     add("--config", default="localize/sift_sfm", metavar="C", help="the method (%(default)s)")

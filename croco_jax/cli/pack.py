@@ -20,8 +20,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add(
         "source",
         metavar="SOURCE",
-        help="a folder in a known layout, a TFDS name, or rooms:COUNT; of stereo footage, "
-        "DIR@LIST takes only the frames of a split list",
+        help="a folder in a known layout, a CSV manifest, a TFDS name, or rooms:COUNT; of stereo "
+        "footage, DIR@LIST takes only the frames of a split list",
     )
     add(
         "--out", required=True, metavar="DIR", help="the packed dataset's folder, local or on gs://"

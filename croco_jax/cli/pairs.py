@@ -21,9 +21,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "sources",
         nargs="+",
         metavar="SOURCE",
-        help="a video or a mesh; a folder of videos, meshes, photos, COLMAP or nerfstudio "
-        "projects, 7-Scenes, ScanNet or TUM captures, or CroCo's official Habitat or crop pairs; "
-        "or built-in rooms, as rooms:COUNT or rooms:FIRST-LAST",
+        help="a video, a mesh or a CSV manifest; a folder of videos, meshes, photos, COLMAP or "
+        "nerfstudio projects, 7-Scenes, ScanNet or TUM captures, or CroCo's official Habitat or "
+        "crop pairs; or built-in rooms, as rooms:COUNT or rooms:FIRST-LAST",
     )
     add("--out", required=True, metavar="DIR", help="the dataset's folder, local or on gs://")
     add("--min_overlap", type=float, metavar="X", help="minimum co-visibility (default: 0.5)")
