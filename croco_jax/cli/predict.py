@@ -61,14 +61,12 @@ def run(flags: argparse.Namespace) -> dict[str, Any]:
         raise InputError(f"--baseline={flags.baseline}: must be a distance above 0, in metres")
     out, selection = files.local_path(flags.out), FrameSelection(flags.frames, flags.every)
     paths = [files.local_path(path) for path in (flags.first, flags.second) if path is not None]
-    sources = [
-        frames.Source(path, selection, flags.baseline) for path in paths if frames.is_sequence(path)
-    ]
-    if 0 < len(sources) < len(paths):
+    is_sequence = frames.is_sequence(paths[0])
+    if frames.is_sequence(paths[-1]) != is_sequence:
         raise InputError(f"{paths[0]} and {paths[1]}: must both be images, or both be sequences")
-    if not sources and selection != FrameSelection():
+    if not is_sequence and selection != FrameSelection():
         raise InputError(f"--frames and --every: are for a sequence, and {paths[0]} is an image")
-    views = [] if sources else model.read_views(*paths)[0]
+    views = [] if is_sequence else model.read_views(*paths)[0]
     compute = devices.configure("float32")
     opened = open_model(flags.model, model_settings(flags), compute, flags.overrides)
     with memory.explained(_ON_THE_CPU):
@@ -83,8 +81,8 @@ def run(flags: argparse.Namespace) -> dict[str, Any]:
     for name in given.keys() - set(loaded.options):
         _log.info(f"--{name} is not used by {loaded.config['task']['name']}")
     with memory.explained(f"Shrink the images. {_ON_THE_CPU}"):
-        if sources:
-            return sequence.predict(loaded, sources, selection, options, out)
+        if is_sequence:
+            return sequence.predict(loaded, paths, selection, options, out)
         if "intrinsics" in loaded.options:
             options["intrinsics"] = loaded.intrinsics_of(paths[0], flags.intrinsics)
         outputs = loaded.predict(*views, **options)

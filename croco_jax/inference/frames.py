@@ -103,14 +103,15 @@ def distinct_stems(names: Sequence[str]) -> list[str]:
     return stems
 
 
-def _open_scenes(path: Path, baseline: float | None) -> list[Scene]:
+def _open_scenes(path: Path, stereo: bool, baseline: float | None) -> list[Scene]:
     """Opens the scene at `path` or, if there is none, all those in the folders below it."""
     entries, root = (files.list_folder(path), path) if path.is_dir() else ([], path.parent)
-    found = sources.recognize(path, entries, root, _LAYOUTS)
+    layouts = (sources.STEREO, *_LAYOUTS) if stereo else _LAYOUTS  # A KITTI drive has two layouts.
+    found = sources.recognize(path, entries, root, layouts)
     if not found and any(map(photos.is_photo, entries)):  # Even a single one.
         found = sources.SceneLocation(sources.PHOTOS, path, root)
     lone_photos = sources.PHOTOS._replace(recognizes=lambda _, e: any(map(photos.is_photo, e)))
-    locations = [found] if found else list(sources.find_scenes(path, (*_LAYOUTS, lone_photos)))
+    locations = [found] if found else list(sources.find_scenes(path, (*layouts, lone_photos)))
     if not locations:
         raise manifest.nothing_found(path, f"has no images ({' '.join(photos.SUFFIXES)})")
     scenes, calibrated = [], []
@@ -156,10 +157,13 @@ def _frames_of(scenes: list[Scene]) -> list[Frame]:
         rig = scene.rig
         if any(any(v.distortion.terms) or v.distortion.fisheye for v in scene.views):
             _log.warning(f"{scene.path}: its lens distorts, and the model takes it for a pinhole")
-        for view, right in itertools.zip_longest(scene.views, scene.right_views):
+        numbers = [view.index for view in scene.views]
+        if scene.right_views:  # Its reader counts positions, and `--frames` goes by the names.
+            numbers = photos.numbers_of([view.name for view in scene.views])
+        for view, right, number in itertools.zip_longest(scene.views, scene.right_views, numbers):
             frame = Frame(
                 next(stems),
-                view.index,
+                number,
                 _reader(scene, view, 0),
                 sequence=(position, view.sequence),
                 time=view.time,
@@ -208,6 +212,7 @@ class Source:
     Args:
         path: The folder or file.
         selection: The frames to keep.
+        stereo: Whether both cameras of a rig are wanted.
         baseline: The true baseline in metres, for a rig that was calibrated in another unit.
 
     Attributes:
@@ -215,7 +220,7 @@ class Source:
         listed: The frames, or None for a video.
     """
 
-    def __init__(self, path: Path, selection: FrameSelection, baseline: float | None = None):
+    def __init__(self, path: Path, selection: FrameSelection, stereo: bool, baseline: float | None):
         self.path, self._selection = path, selection
         self.quarter_turns = 0
         self.listed: list[Frame] | None = None
@@ -225,7 +230,7 @@ class Source:
         if _is_manifest(path):
             frames = _frames_of_manifest(path)
         else:
-            frames = _frames_of(_open_scenes(nerfstudio.project_folder(path), baseline))
+            frames = _frames_of(_open_scenes(nerfstudio.project_folder(path), stereo, baseline))
         wanted = selection.filter()  # Only now, so that the stems do not depend on the selection.
         self.listed = [frame for frame in frames if wanted(frame.number)]
 

@@ -99,16 +99,23 @@ def _model_digest(model: Model) -> str:
 class _Prediction:
     """One command's work: a model, its options, and the frames that it runs on."""
 
-    def __init__(self, model: Model, sources: Sequence[Source], options: dict[str, Any]):
-        self._model, self._task = model, model.require_task()
-        self._sources, self._options = sources, options
+    def __init__(
+        self,
+        model: Model,
+        paths: Sequence[Path],
+        selection: FrameSelection,
+        options: dict[str, Any],
+    ):
+        self._model, self._task, self._options = model, model.require_task(), options
+        if len(paths) > model.view_count:
+            raise InputError(f"{paths[1]}: this model takes one view, and so one source")
+        is_stereo = tuple(getattr(self._task, "kinds", ())) == ("stereo",)
+        wants_rig, baseline = is_stereo and len(paths) == 1, options.get("baseline")
+        self._sources = sources = [Source(path, selection, wants_rig, baseline) for path in paths]
         self.model_digest = _model_digest(model)
         listed = sources[0].listed
-        has_partners = bool(listed and all(frame.read_second for frame in listed))
-        is_stereo = tuple(getattr(self._task, "kinds", ())) == ("stereo",)
-        if len(sources) > model.view_count:
-            raise InputError(f"{sources[1].path}: this model takes one view, and so one source")
-        if is_stereo and len(sources) == 1 and not has_partners:
+        has_partners = listed is not None and all(frame.read_second for frame in listed)
+        if wants_rig and not has_partners:
             raise InputError(
                 f"{sources[0].path}: a stereo model needs both cameras: give two folders or "
                 "videos, LEFT RIGHT, or a folder that holds left/ and right/"
@@ -241,7 +248,7 @@ class _Prediction:
 
 def predict(
     model: Model,
-    sources: Sequence[Source],
+    paths: Sequence[Path],
     selection: FrameSelection,
     options: dict[str, Any],
     out: Path,
@@ -250,26 +257,26 @@ def predict(
 
     Args:
         model: The trained model.
-        sources: The footage. A second source holds the second views, frame for frame.
-        selection: The selection with which `sources` were opened.
+        paths: The footage. A second source holds the second views, frame for frame.
+        selection: The frames to predict.
         options: The options of `Model.predict`, which apply to all frames.
         out: The output folder.
 
     Returns:
         The result of the command.
     """
-    paths = [source.path.resolve() for source in sources]
-    if (out / PREVIEW).resolve() in paths:
+    resolved = [str(path.resolve()) for path in paths]
+    if str((out / PREVIEW).resolve()) in resolved:
         raise InputError(f"{out / PREVIEW}: a result would replace it; choose another --out")
-    prediction = _Prediction(model, sources, options)
+    prediction = _Prediction(model, paths, selection, options)
     step = selection.every if prediction.is_consecutive else 1
-    job = files.digest([prediction.model_digest, options, list(map(str, paths)), step])
+    job = files.digest([prediction.model_digest, options, resolved, step])
     with sequence_results.held(out, job) as results, messages.without_repeats():
         done, made = prediction.make_results(results)
         if not done:
             wanted = "two consecutive frames" if prediction.is_consecutive else "frames"
             among = " among those selected" if selection != FrameSelection() else ""
-            raise InputError(f"{sources[0].path}: has no {wanted}{among}")
+            raise InputError(f"{paths[0]}: has no {wanted}{among}")
         key = files.digest([[one.stem, one.key, one.time] for one in done])
         if not results.is_current("", key):
             with results.new_preview(key) as path:
