@@ -29,9 +29,10 @@ GROUP = "croco_jax.plugins"
 HINT = "a plug-in adds others, with --plugin=FILE_OR_MODULE (docs/extending.md)"
 
 _NAME = re.compile(r"\w[\w./-]*")
+_CONFIG_MODULE = "<run_path>"  # The `__name__` of a config file while it runs.
 _NOT_THE_USERS = (
     "<",  # The frozen modules of the import system.
-    str(Path(__file__).parent / "_")[:-1],
+    f"{Path(__file__).parent}/",
     sysconfig.get_path("stdlib"),
 )
 
@@ -93,7 +94,11 @@ def register(table: dict[str, Any], kind: str, name: str, cls: type) -> None:
     """
     if not isinstance(name, str) or not _NAME.fullmatch(name):
         raise InputError(f"register_{kind}: the name must be a word such as 'mine', not {name!r}")
-    if (taken := table.get(name)) and _full_name(taken) != _full_name(cls):
+    taken = table.get(name)
+    is_copy = taken and cls.__module__ == _CONFIG_MODULE and taken.__qualname__ == cls.__qualname__
+    if is_copy and provider(taken):
+        return  # One file is both plug-in and config. Only the imported class can be pickled.
+    if taken and _full_name(taken) != _full_name(cls):
         owner = "is built in" if is_built_in(taken) else f"comes from {label(taken)}"
         raise InputError(f"register_{kind}: the {kind} {name!r} {owner}; choose another name")
     table[name] = cls

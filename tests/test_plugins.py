@@ -26,6 +26,8 @@ TINY = {"steps": 2, "data.batch_size": 4, "task.image_size": (32, 32), "task.sho
 TINY |= {"model.encoder.width": 16, "model.encoder.depth": 1, "data.path": "rooms:1"}
 LINEAR = TINY | {"model.head.kind": "linear"}
 MLP = TINY | {"model.head.kind": "mlp", "model.head.options.hidden": 5}
+SMALL_VIT = {f"model.encoder.{k}": v for k, v in {"width": 16, "depth": 1, "heads": 2}.items()}
+SMALL_VIT |= {"model.head.kind": "linear"}
 # Two tasks whose Flax module is their own: one around our encoder, and one with nothing of ours.
 OWN_MODULES = """
 import flax.linen as nn
@@ -136,6 +138,12 @@ def test_a_plugin_that_cannot_be_found_is_named(cli, argument, shown):
     assert shown in cli.refuses("configs", f"--plugin={argument}")
 
 
+def test_one_file_may_be_both_plugin_and_config(cli):
+    write("whole.py", Path("my_task.py").read_text() + Path("log_depth.py").read_text())
+    cli("configs", "--plugin=whole.py", "--config=whole.py")
+    assert tasks.TASKS["log_depth"] is sys.modules["whole"].LogDepth
+
+
 def test_a_plugin_may_not_start_the_devices():
     write("eager.py", "import jax.numpy\nMEAN = jax.numpy.zeros(3)")
     done = subprocess.run(command("configs", "--plugin=eager.py"), capture_output=True, text=True)
@@ -176,6 +184,26 @@ def test_a_heads_options_are_its_own_and_are_checked(cli):
         tasks.build(values, tasks.Compute())
     misplaced = flags(TINY | mlp | {"model.head.hidden": 3})
     assert "are in model.head.options" in cli.refuses("train", "--config=depth/tiny", *misplaced)
+
+
+@pytest.mark.parametrize(
+    ("recipe", "changes", "module"),
+    [
+        ("pretrain/tiny", {}, "CroCo"),
+        ("pose/tiny", {}, "Downstream"),
+        ("depth_hints/tiny", {"model.resnet.width": 4}, None),
+        ("depth_hints/croco_b16", SMALL_VIT, "Monodepth"),
+    ],
+)
+def test_a_subclass_of_any_task_keeps_our_names_in_an_export(cli, recipe, changes, module):
+    values = make_config(recipe, changes)
+    croco_jax.register_task("mine", type("Mine", (tasks.task_class(values),), {"__module__": "a"}))
+    values["task"]["name"] = "mine"
+    variables = exported(values, cli, ".safetensors")
+    assert_trees_equal(model_files.read_model("model.safetensors").variables, variables)
+    assert not any("flax/" in name for name in tensor_files.read(Path("model.safetensors")).tensors)
+    if module:  # No PyTorch module runs a ResNet.
+        assert type(croco_jax.torch.load("model.safetensors")).__name__ == module
 
 
 @pytest.mark.parametrize("suffix", [".safetensors", ".pth"])

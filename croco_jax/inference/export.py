@@ -95,13 +95,16 @@ def _with_plugins(opened: OpenedModel, labels: dict[str, str]) -> tensor_files.T
     """Returns a model that needs the plug-ins `labels`, in the layout of `plugin_files`."""
     saved, ours = opened.saved._replace(plugins=labels), _our_parts(opened)
     own_parts = {part for tree in saved.variables.values() for part in tree} - ours
-    own_module = not plugins.is_built_in(type(opened.module)) or bool(own_parts - {"head"})
+    # The config describes a plug-in's head, but no other part of a plug-in's.
+    own_module = not plugins.is_built_in(type(opened.module)) or bool(own_parts - labels.keys())
     if own_parts:
         _log.warning(
             f"No PyTorch code here runs this model's {', '.join(sorted(own_parts))}, whose arrays "
             "keep Flax's names and layout. croco_jax.load runs it with its plug-in"
         )
-    return plugin_files.to_tensor_file(saved, ours, own_module)
+    return plugin_files.to_tensor_file(
+        saved, ours, None if own_module else type(opened.module).__name__
+    )
 
 
 def _for_timm(opened: OpenedModel) -> tensor_files.TensorFile:

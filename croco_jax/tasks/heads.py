@@ -36,6 +36,12 @@ HEADS = dict(_BUILT_IN)  # By `model.head.kind`. Plug-ins add to it.
 _NOT_OPTIONS = ("channels", "dtype", "parent", "name")  # The last two are Flax's own fields.
 
 
+class _Options(Settings):
+    """The base class of `model.head.options`. A module's fields may have any type."""
+
+    model_config = pydantic.ConfigDict(arbitrary_types_allowed=True)
+
+
 def register_head(name: str, cls: type[nn.Module]) -> None:
     """Makes a head available to every fine-tuning task, as `model.head.kind=name`.
 
@@ -49,6 +55,7 @@ def register_head(name: str, cls: type[nn.Module]) -> None:
         raise InputError(f"register_head: {cls!r} is no subclass of flax.linen.Module")
     if "channels" not in _fields(cls):
         raise InputError(f"register_head: {cls.__name__} needs the field `channels: int`")
+    _options(cls)  # An annotation that cannot be checked fails here, at the user's line.
     plugins.register(HEADS, "head", name, cls)
 
 
@@ -69,9 +76,9 @@ def _options(cls: type[nn.Module]) -> type[Settings]:
         name: (types[name], ... if field.default is dataclasses.MISSING else field.default)
         for name, field in _fields(cls).items()
         # A config cannot hold a function, such as an activation, so that keeps its default.
-        if name in types and not callable(field.default)
+        if name in types and not callable(field.default) and not callable(field.default_factory)
     }
-    return pydantic.create_model(cls.__name__, __base__=Settings, **fields)
+    return pydantic.create_model(cls.__name__, __base__=_Options, **fields)
 
 
 def is_among(kind: str, accepted: Collection[str]) -> bool:

@@ -45,7 +45,7 @@ def load(file: str | os.PathLike, *, drop_path: float = 0.0) -> nn.Module:
     """
     path = Path(file).expanduser()
     export = exports.read(path)
-    if export.metadata.get("own_module"):
+    if "plugins" in export.metadata and not export.metadata.get("module"):
         raise ValueError(
             f"{path}: its task {export.metadata['task'].get('name')!r} has a Flax module of its "
             "own, which these modules lack. If that holds our encoder, load_backbone loads it"
@@ -97,7 +97,9 @@ def _model(export: Export, drop_path: float) -> nn.Module:
         return CroCo(encoder, decoder, maps)
     if not export.metadata.get("head"):
         return nn.Sequential(collections.OrderedDict(encoder=encoder))
-    model = Monodepth if export.metadata["task"].get("name") == "depth_hints" else Downstream
+    # A plug-in's task may have any name, so its export states the class.
+    names = export.metadata["task"].get("name"), export.metadata.get("module")
+    model = Monodepth if names[0] == "depth_hints" or names[1] == "Monodepth" else Downstream
     return model(encoder, decoder, _head(export, encoder, decoder))
 
 

@@ -26,13 +26,13 @@ def recognizes(content: TensorFile) -> bool:
     return isinstance(metadata := content.extras.get(EXPORT_KEY), dict) and "plugins" in metadata
 
 
-def to_tensor_file(saved: SavedModel, ours: Collection[str], own_module: bool) -> TensorFile:
+def to_tensor_file(saved: SavedModel, ours: Collection[str], module: str | None) -> TensorFile:
     """Converts a model that needs plug-ins.
 
     Args:
         saved: The model, whose `plugins` are known.
         ours: The top-level parts, such as "encoder", that the name tables know.
-        own_module: Whether the module that joins the parts is a plug-in's.
+        module: The name of our class that joins the parts, or None if that is a plug-in's too.
     """
     arrays = traverse_util.flatten_dict(saved.variables)
     known = {path: arrays.pop(path) for path in list(arrays) if path[1] in ours}
@@ -55,7 +55,7 @@ def to_tensor_file(saved: SavedModel, ours: Collection[str], own_module: bool) -
     extras[EXPORT_KEY] |= {
         "plugins": dict(saved.plugins),
         "model": saved.config["model"],
-        "own_module": own_module,
+        "module": module,
         "dtypes": dtypes,
     }
     return TensorFile(tensors, extras)
