@@ -4,23 +4,23 @@ python benchmarks/predict.py VIDEO MODEL [MODEL ...] [--rounds=3]
 
 The plain loop is what a user would write. In a new process, it loads the model, decodes the video,
 calls `model.predict` on 16 frames at a time, and saves each result with `np.save`. It draws no
-preview and checks nothing. The two run in turns, and the medians of their wall times are printed.
+preview and checks nothing. The two run in turns, and their median times are printed.
 """
 
 import argparse
 import itertools
 import math
-import statistics
+import os
 import subprocess
 import sys
 import tempfile
 import time
 from pathlib import Path
 
+import numpy as np
+
 
 def plain_loop(name, path, out):
-    import numpy as np
-
     import croco_jax
     from croco_jax.formats import video
 
@@ -36,20 +36,24 @@ def plain_loop(name, path, out):
 
 
 def seconds(arguments):
+    """Returns the wall time and the processor time of a Python command."""
+
+    def clocks():
+        return np.array([time.perf_counter(), sum(os.times()[2:4])])
+
     with tempfile.TemporaryDirectory() as out:
-        start = time.perf_counter()
-        subprocess.run(
-            [sys.executable, *arguments, f"--out={out}"], check=True, capture_output=True
-        )
-        return time.perf_counter() - start
+        command, start = [sys.executable, *arguments, f"--out={out}"], clocks()
+        subprocess.run(command, check=True, capture_output=True)
+        return clocks() - start
 
 
 def report(name, path, rounds):
     commands = ["-m", "croco_jax", "predict", name, path], [__file__, path, name]
-    times = [[seconds(command) for command in commands] for _ in range(rounds)]
-    ours, plain = map(statistics.median, zip(*times, strict=True))
-    ratios = ", ".join(f"{a / b:.2f}" for a, b in times)
-    print(f"{name}: predict {ours:.1f} s, plain {plain:.1f} s: {ours / plain:.2f}x ({ratios})")
+    times = np.array([[seconds(command) for command in commands] for _ in range(rounds)])
+    for kind, rows in zip(("wall", "processor"), np.moveaxis(times, -1, 0), strict=True):
+        ours, plain = np.median(rows, axis=0)
+        each = ", ".join(f"{a / b:.2f}" for a, b in rows)
+        print(f"{name}, {kind}: {ours:.1f} s, plain {plain:.1f} s: {ours / plain:.2f}x ({each})")
 
 
 if __name__ == "__main__":

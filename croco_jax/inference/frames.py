@@ -31,9 +31,11 @@ from croco_jax.utils import files
 
 _log = logging.getLogger(__name__)
 
+# Unlike a scene, a sequence may have a single photo.
+_PHOTOS = sources.PHOTOS._replace(recognizes=lambda _, entries: any(map(photos.is_photo, entries)))
 _LAYOUTS = (
     *(sources.CHALLENGE, sources.KITTI, sources.RGBD, sources.NERFSTUDIO, sources.COLMAP),
-    *(sources.STEREO, sources.VIDEO, sources.PHOTOS),
+    *(sources.STEREO, sources.VIDEO, _PHOTOS),
 )
 
 
@@ -108,10 +110,15 @@ def _open_scenes(path: Path, stereo: bool, baseline: float | None) -> list[Scene
     entries, root = (files.list_folder(path), path) if path.is_dir() else ([], path.parent)
     layouts = (sources.STEREO, *_LAYOUTS) if stereo else _LAYOUTS  # A KITTI drive has two layouts.
     found = sources.recognize(path, entries, root, layouts)
-    if not found and any(map(photos.is_photo, entries)):  # Even a single one.
-        found = sources.SceneLocation(sources.PHOTOS, path, root)
-    lone_photos = sources.PHOTOS._replace(recognizes=lambda _, e: any(map(photos.is_photo, e)))
-    locations = [found] if found else list(sources.find_scenes(path, (*layouts, lone_photos)))
+    locations = [found] if found else list(sources.find_scenes(path, layouts))
+    subfolders = filter(Path.is_dir, entries) if found and found.layout is _PHOTOS else ()
+    if below := list(filter(photos.in_folder, subfolders)):
+        _log.warning(f"{path}: has images itself, so those in {below[0].name}/ are left out")
+    folders = {one.path: photos.in_folder(one.path) for one in locations if one.layout is _PHOTOS}
+    maps = photos.derived_folders(folders, root) if len(folders) > 1 else set()
+    if maps:
+        _log.info(f"Left out {len(maps)} folders of maps or smaller copies, such as {min(maps)}")
+    locations = [one for one in locations if one.path not in maps]
     if not locations:
         raise manifest.nothing_found(path, f"has no images ({' '.join(photos.SUFFIXES)})")
     scenes, calibrated = [], []
@@ -120,7 +127,7 @@ def _open_scenes(path: Path, stereo: bool, baseline: float | None) -> list[Scene
         if layout is sources.STEREO and not stereo_footage.is_calibrated(folder, root):
             scenes.append(_uncalibrated_rig(folder, root))
         elif layout is sources.RGBD and _is_unposed_seven_scenes(folder):
-            calibrated.append(location._replace(layout=sources.PHOTOS))
+            calibrated.append(location._replace(layout=_PHOTOS))
         else:
             calibrated.append(location)
     return scenes + sources.open_scenes(
@@ -260,7 +267,8 @@ class Source:
 
 def consecutive(source: Source) -> Iterator[Frame]:
     """Yields each frame with the next one of its sequence as its partner."""
-    for frame, following in itertools.pairwise(source):
+    read_once = (frame._replace(read=functools.cache(frame.read)) for frame in source)
+    for frame, following in itertools.pairwise(read_once):
         if frame.sequence == following.sequence:
             yield frame._replace(read_second=following.read, baseline=None)
 

@@ -15,7 +15,7 @@ import croco_jax
 from croco_jax import tasks
 from croco_jax.errors import InputError
 from croco_jax.formats import video
-from croco_jax.inference import frames, model, preview
+from croco_jax.inference import frames, model, preview, results
 from croco_jax.inference.batching import Batcher
 from croco_jax.weights.checkpoints import SavedModel
 from tests import damage, rigs, walks
@@ -112,9 +112,25 @@ def test_a_video_gives_the_flow_between_the_selected_frames_and_a_preview(predic
 def test_flow_is_not_taken_across_folders_or_sizes(predict, cli, tmp_path):
     numbered(tmp_path / "in/a", 2), numbered(tmp_path / "in/b", 2)
     photos(tmp_path / "in/b", ["2.png"], (50, 70))
+    for n in range(2):
+        save(tmp_path / f"in/masks/{n}.png", np.zeros(SIZE, np.uint8))
     predict("flow", "in")
     assert stems(tmp_path / "out/flow") == {"a/0", "b/0"}
     assert "another size" in cli.stderr
+
+
+def test_two_photos_with_one_stem_both_get_a_result(predict, tmp_path):
+    photos(tmp_path / "in", ["a.jpg", "a.png", "b.png"])
+    predict("depth", "in")
+    assert stems(tmp_path / "out/depth") == {"a.jpg", "a.png", "b"}
+
+
+def test_a_point_cloud_leaves_out_unknown_points(tmp_path):
+    points, image = np.full((2, 2, 3), np.nan, np.float32), np.zeros((2, 2, 3), np.uint8)
+    assert b"element vertex 0\n" in results.encode_point_cloud(points, image)
+    points[1, 0] = 1, 2, 3
+    results.write(tmp_path, {"points": points}, [], image)
+    assert trimesh.load(tmp_path / "points.ply").vertices.tolist() == [[1, 2, 3]]
 
 
 @pytest.mark.parametrize(
