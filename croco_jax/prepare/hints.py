@@ -147,7 +147,8 @@ def _source_folders(out: Path, frames: list[StereoFrame]) -> list[str]:
 
 def _write_preview(out: Path, frames: list[StereoFrame]) -> float:
     """Visualises four frames' hints, and returns the fraction of their pixels that have one."""
-    rows, coverage = [], []
+    rows: list[list[Any]] = []
+    coverage = []
     for frame in evenly_spaced(frames, 4):
         image = frame.rig.read(frame.files[0], 0)
         stored = [hints.read_hint(out / hints.hint_name(view.name)) for view in frame.pair()]

@@ -10,7 +10,8 @@ import pytest
 from croco_jax.data.readers import photos
 from croco_jax.formats import images
 from tests import walks
-from tests.helpers import save, wall_image
+from tests.helpers import assert_trees_equal, save, wall_image
+from tests.labelled import samples
 
 
 def test_both_marks_of_missing_depth_are_holes(tmp_path):
@@ -97,3 +98,11 @@ def test_heic_photos_give_pairs_and_a_converted_one_counts_once(cli, tmp_path):
     names = [path.name for _, path in photos.numbered(tmp_path)]
     assert names == ["IMG_0.HEIC", "IMG_1.jpg", "IMG_2.HEIC"]
     assert cli("pairs", tmp_path, f"--out={tmp_path / 'out'}", "--min_overlap=0.3")["pairs"] >= 2
+
+
+def test_twelve_bit_images_are_packed_as_they_are_read(cli, tmp_path):
+    for n, name in enumerate(("cats", "dogs")):
+        save(tmp_path / f"pets/{name}/0.png", wall_image(n)[..., 0].astype(np.uint16) << 4)
+    cli("pack", tmp_path / "pets", f"--out={tmp_path / 'pack'}")
+    in_folder, packed = (samples(tmp_path / name, "classes") for name in ("pets", "pack"))
+    assert_trees_equal(packed, in_folder)

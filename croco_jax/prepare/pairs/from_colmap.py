@@ -182,7 +182,8 @@ class ColmapSource:
         def records(context: BuildContext) -> Iterable[PairRecord]:
             if any(read_model(folder).compute_num_observations() for folder in self.project.models):
                 return self._records(scene(), read_model, settings, context)
-            [shard] = VideoSource(location).plan(settings).shards
+            # No release has mined such a model with the first miner.
+            [shard] = VideoSource(location).plan(settings.model_copy(update={"miner": 2})).shards
             return shard(context)
 
         return Plan(
