@@ -95,8 +95,8 @@ def register(table: dict[str, Any], kind: str, name: str, cls: type) -> None:
     if not isinstance(name, str) or not _NAME.fullmatch(name):
         raise InputError(f"register_{kind}: the name must be a word such as 'mine', not {name!r}")
     taken = table.get(name)
-    is_copy = taken and cls.__module__ == _CONFIG_MODULE and taken.__qualname__ == cls.__qualname__
-    if is_copy and provider(taken):
+    in_config = cls.__module__ == _CONFIG_MODULE
+    if in_config and taken and taken.__qualname__ == cls.__qualname__ and provider(taken):
         return  # One file is both plug-in and config. Only the imported class can be pickled.
     if taken and _full_name(taken) != _full_name(cls):
         owner = "is built in" if is_built_in(taken) else f"comes from {label(taken)}"

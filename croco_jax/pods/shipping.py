@@ -110,7 +110,7 @@ def _modules(needed: Sequence[plugins.Plugin], check_imports: bool) -> set[str]:
         name for name, owners in distributions.items() if pinned & set(map(_canonical, owners))
     }
     sent = {plugin.package for plugin in needed} - on_workers
-    own = {owner for name in sent for owner in distributions.get(name, ())}
+    own = {owner for plugin in plugins.loaded() for owner in distributions.get(plugin.package, ())}
     queue = sorted(sent)
     while queue:
         for source in sorted(_sources_in_use(queue.pop())):
@@ -144,6 +144,10 @@ def _check_files(shipped: Mapping[str, Path]) -> None:
         )
 
 
+def _class_names(config: dict[str, Any]) -> set[str]:
+    return {cls.__qualname__ for cls in tasks.plugin_classes(config).values()}
+
+
 def _check_start(shipment: Shipment, config: dict[str, Any]) -> None:
     """Builds the task as a worker would: in a new process, from copies of the shipped files."""
     with tempfile.TemporaryDirectory() as folder:
@@ -153,7 +157,7 @@ def _check_start(shipment: Shipment, config: dict[str, Any]) -> None:
         search = os.pathsep.join([str(CHECKOUT), str(Path(folder, PLUGINS))])
         done = subprocess.run(
             [sys.executable, "-P", "-m", __name__, *shipment.targets],
-            input=pickle.dumps(config),
+            input=pickle.dumps((config, _class_names(config))),
             stdout=subprocess.DEVNULL,
             stderr=subprocess.PIPE,
             cwd=folder,
@@ -196,7 +200,10 @@ def _start_as_a_worker(targets: Sequence[str]) -> None:
     """Imports the plug-ins `targets` and builds the task of the config on the standard input."""
     try:
         plugins.load(targets)
-        pickle.dumps(tasks.build(pickle.load(sys.stdin.buffer), tasks.Compute()))  # For a loader.
+        config, expected = pickle.load(sys.stdin.buffer)
+        if lacking := expected - _class_names(config):
+            raise InputError(f"no plug-in registers {min(lacking)}")
+        pickle.dumps(tasks.build(config, tasks.Compute()))  # As for a loader process.
     except Exception as error:
         if not is_bad_input(error):
             raise

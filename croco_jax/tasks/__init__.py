@@ -75,7 +75,7 @@ def _head_kind(config: Mapping[str, Any]) -> str | None:
     """Returns `model.head.kind`, unless a task's own `model` section gives it another meaning."""
     head = config["model"].get("head")
     is_ours = isinstance(head, Mapping) and Architecture.describes(config["model"])
-    return head.get("kind") if is_ours else None
+    return head["kind"] if is_ours and isinstance(head.get("kind"), str) else None
 
 
 def plugin_classes(config: Mapping[str, Any]) -> dict[str, type]:

@@ -1,7 +1,6 @@
 """The `model.head` section of a config, and the heads that it describes, ours and plug-ins'."""
 
 import dataclasses
-import functools
 import inspect
 import typing
 from collections.abc import Collection, Mapping
@@ -63,7 +62,6 @@ def _fields(cls: type[nn.Module]) -> dict[str, dataclasses.Field]:
     return {field.name: field for field in dataclasses.fields(cls) if field.init}
 
 
-@functools.cache
 def _options(cls: type[nn.Module]) -> type[Settings]:
     """Returns the class that validates `model.head.options` against the fields of `cls`."""
     types: dict[str, Any] = {}

@@ -61,12 +61,15 @@ def test_a_package_that_the_workers_lack_is_refused_with_the_remedy(shipment):
 
 
 @pytest.mark.long
-def test_a_task_that_only_the_config_registers_is_refused(launch):
+@pytest.mark.parametrize("name", ["log_depth", "depth"])  # It may also replace one of ours.
+def test_a_task_that_only_the_config_registers_is_refused(launch, name):
     sys.path.append(str(Path.cwd()))
-    Path("sneaky.py").write_text("import my_task\n" + Path("log_depth.py").read_text())
+    patch = f"import my_task, croco_jax.tasks\ncroco_jax.tasks.TASKS['{name}'] = my_task.LogDepth\n"
+    config = Path("log_depth.py").read_text().replace("log_depth", name)
+    Path("sneaky.py").write_text(patch + config)
     changes = {"data.path": "gs://absent/data"}
     message = launch("--dry_run", config="sneaky.py", changes=changes, refused=True)
-    assert "no worker could start: task.name='log_depth'" in message
+    assert "no worker could start: no plug-in registers LogDepth" in message
 
 
 @pytest.mark.long
