@@ -10,8 +10,7 @@ from croco_jax.config import load
 
 def get_config() -> ConfigDict:
     config = load("depth/nyu_b16")
-    config.steps = 600
-    config.log_every = 50
+    config.steps = 1000
     config.init_from = "facebook/dinov2-small"
     config.freeze = "encoder"
     config.data.batch_size = 4
@@ -21,7 +20,7 @@ def get_config() -> ConfigDict:
     config.model.encoder.update(width=384, depth=12, heads=6)
     config.model.head.update(widths=(16, 32, 64, 64), features=32, last=8)
     config.optimizer.update(
-        learning_rate=1e-3,
+        learning_rate=3e-3,
         initial_learning_rate=0.0,
         weight_decay=0.05,
         b2=0.95,

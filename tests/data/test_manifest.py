@@ -139,6 +139,14 @@ def test_a_mistake_is_named_with_its_line(wall, line, column, cell, message):
         opened(write(wall / "m.csv", rows), "depth")
 
 
+def test_a_misspelt_split_is_not_taken_for_a_new_one(wall):
+    rows = with_column(rows_of(wall), "split", ["train", "test2", "trainval", *["test"] * 7])
+    assert len(opened(write(wall / "m.csv", rows), "depth", "trainval")) == 1
+    rows[2][-1] = "trian"
+    with pytest.raises(InputError, match="line 3: has the split 'trian'; did you mean 'train'"):
+        opened(write(wall / "m.csv", rows), "depth")
+
+
 def test_scenes_are_validated_as_folders_are(cli, tmp_path):
     capture = walks.save_capture(tmp_path / "room", range(8), change=np.linalg.inv)
     listed = write(capture / "m.csv", with_column(rows_of(capture), "scene", ["hall"] * 8))
@@ -195,7 +203,7 @@ def test_flow_stereo_segmentation_and_classes(cli, tmp_path):
 
 
 def test_pairs_stay_within_a_scene_and_a_split(cli, wall, tmp_path):
-    rows = with_column(rows_of(wall), "scene", "ababababab")
+    rows = with_column(rows_of(wall), "scene", "abAbaBabab")
     listed = write(wall / "m.csv", with_column(rows, "split", ["train"] * 8 + ["test"] * 2))
     whole = mined(cli, out := tmp_path / "out", listed)
     assert "rows for validation and testing give pairs too" in cli.stderr

@@ -167,9 +167,9 @@ class Manifest(NamedTuple):
 
         Without a split column, RGB-D frames are split as in any capture, and the rest is "train".
         """
-        if "split" not in self.headings and self.has("depth"):
-            return splits.split_capture(len(self.rows))
-        return [row.split or splits.TRAIN for row in self.rows]
+        frames = list(dict.fromkeys(row.name for row in self.rows if "depth" in row.cells))
+        default = dict(zip(frames, splits.split_capture(len(frames)), strict=True))
+        return [row.split or default.get(row.name, splits.TRAIN) for row in self.rows]
 
     def times(self) -> Sequence[float | None]:
         """Returns the timestamp in seconds of each row of one scene, or None for each."""
@@ -232,10 +232,21 @@ def _absolute(folder: str, text: str) -> str:
     return os.path.normpath(os.path.join(folder, path))  # noqa: PTH118
 
 
+@functools.lru_cache(64)
+def _misspelt_split(name: str) -> str | None:
+    """Returns the standard split that `name` is a slip of. Names such as "test2" are meant."""
+    standard = (splits.TRAIN, splits.VALIDATION, splits.TEST)
+    if name in standard or re.search(r"\d", name):
+        return None
+    as_long = [other for other in standard if abs(len(other) - len(name)) < 2]
+    return next(iter(difflib.get_close_matches(name, as_long, 1, _MISSPELT)), None)
+
+
 def _rows(folder: str, columns: list[str | None], lines: list[tables.Row]) -> Iterator[Row]:
     """Yields the `lines` below the heading as rows, and refuses malformed and repeated ones."""
     required = [name for name in ("image", "scene", "split") if name in columns]
     seen: dict[Any, str] = {}
+    scenes: dict[str, str] = {}
     for place, fields in lines:
         if len(fields) > len(columns):
             raise InputError(
@@ -250,6 +261,10 @@ def _rows(folder: str, columns: list[str | None], lines: list[tables.Row]) -> It
         row = Row(place, cells)
         for column in required:
             row.text(column)
+        if scene := row.scene:  # Letter case does not tell scenes apart.
+            cells["scene"] = scenes.setdefault(scene.casefold(), scene)
+        if meant := _misspelt_split(row.split):
+            raise InputError(f"{place}: has the split '{cells['split']}'; did you mean '{meant}'?")
         for column in cells.keys() & _FILES:
             cells[column] = _absolute(folder, cells[column])
         if (first := seen.setdefault((cells["image"], cells.get("second")), place)) != place:

@@ -86,6 +86,11 @@ class _GivenPairs(OfficialPairsSource):
         """The place of its `scene`."""
         return self.scene.place
 
+    def plan(self, settings: PairSettings) -> Plan:
+        """Plans all pairs, unless the user limits them."""
+        limit = {"max_pairs": settings.max_pairs or len(self.pairs)}
+        return super().plan(settings.model_copy(update=limit))
+
 
 def _given_pairs(scene: Manifest) -> _GivenPairs:
     pairs = [
