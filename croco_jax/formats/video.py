@@ -142,6 +142,12 @@ def read_tags(path: Path) -> VideoTags:
     return VideoTags()
 
 
+def stated_count(path: Path) -> int:
+    """Returns the number of frames that a video's header implies, or 0 if it does not."""
+    with _opened(path) as stream:
+        return 0 if stream is None else int(_stated_length(stream)[0])
+
+
 def read_frames(
     path: Path, wanted: Callable[[int], bool], last: float, whole: bool = False
 ) -> Iterator[VideoFrame]:

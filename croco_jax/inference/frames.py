@@ -1,7 +1,6 @@
 """The frames that `predict` reads from a folder, a video or any other scene, and their names."""
 
 import collections
-import contextlib
 import functools
 import itertools
 import logging
@@ -120,7 +119,8 @@ def _open_scenes(path: Path, stereo: bool, baseline: float | None) -> list[Scene
         _log.info(f"Left out {len(maps)} folders of maps or smaller copies, such as {min(maps)}")
     locations = [one for one in locations if one.path not in maps]
     if not locations:
-        raise manifest.nothing_found(path, f"has no images ({' '.join(photos.SUFFIXES)})")
+        suffixes = " ".join(photos.SUFFIXES)
+        raise InputError(f"{path}: has no images ({suffixes}). {manifest.advice(path)}")
     scenes, calibrated = [], []
     for location in locations:
         folder, layout = location.path, location.layout
@@ -253,16 +253,7 @@ class Source:
         """Returns the number of frames. For a video, it relies on what the file states, if any."""
         if self.listed is not None:
             return len(self.listed)
-        import av
-
-        with (
-            contextlib.suppress(av.FFmpegError),
-            self.path.open("rb") as file,
-            av.open(file) as opened,
-        ):
-            stated = max((stream.frames for stream in opened.streams.video), default=0)
-            return sum(map(self._selection.filter(), range(stated))) or None
-        return None  # Reading it will say what is wrong.
+        return sum(map(self._selection.filter(), range(video.stated_count(self.path)))) or None
 
 
 def consecutive(source: Source) -> Iterator[Frame]:

@@ -189,7 +189,9 @@ class _Prediction:
 
         def run_group() -> None:
             functions = [functools.partial(self._infer, one) for one in group]
-            outputs = batcher.run(functions, min(_group_size(group[0].views[0]), total or math.inf))
+            outputs = batcher.run(
+                functions, min(_group_size(group[0].views[0]), total or _MAX_GROUP)
+            )
             finish_writing()
             for one, arrays in zip(group, outputs, strict=True):
                 arguments = one.frame.stem, one.key, arrays, one.views[0], derived

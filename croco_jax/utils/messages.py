@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from typing import Any
 
 import tqdm
+import tqdm.contrib.logging
 
 _VERBOSE = "CROCO_JAX_VERBOSE"  # Worker processes inherit the environment.
 
@@ -43,7 +44,10 @@ def _show_unraisable(report: Any) -> None:
 
 @contextlib.contextmanager
 def without_repeats() -> Iterator[None]:
-    """Shows only the first message from each line of code, in a loop over many frames."""
+    """Shows only the first message from each line of code, in a loop over many frames.
+
+    Messages appear above a progress bar, and not on its line.
+    """
     first_from: dict[tuple[str, int], logging.LogRecord] = {}
 
     def is_first(record: logging.LogRecord) -> bool:
@@ -51,7 +55,9 @@ def without_repeats() -> Iterator[None]:
         return is_shown or is_verbose()
 
     with contextlib.ExitStack() as stack:
-        for handler in logging.getLogger("croco_jax").handlers:
+        logger = logging.getLogger("croco_jax")
+        stack.enter_context(tqdm.contrib.logging.logging_redirect_tqdm([logger]))
+        for handler in logger.handlers:
             handler.addFilter(is_first)
             stack.callback(handler.removeFilter, is_first)
         yield

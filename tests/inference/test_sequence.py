@@ -119,6 +119,20 @@ def test_flow_is_not_taken_across_folders_or_sizes(predict, cli, tmp_path):
     assert "another size" in cli.stderr
 
 
+def test_a_source_without_frames_is_refused_with_what_it_holds(predict, tmp_path):
+    (tmp_path / "in").mkdir()
+    (tmp_path / "in/a.mp4").write_bytes(b"no video")
+    assert "1 .mp4 file" in predict.refuses("depth", "in")
+    assert "cannot be read as a video" in predict.refuses("depth", "in/a.mp4")
+    assert "no such file" in predict.refuses("depth", "other")
+
+
+def test_a_warning_is_shown_once_and_progress_to_the_end(predict, cli, tmp_path):
+    numbered(tmp_path / "in", 3, size=(48, 60))
+    predict("depth", "in")
+    assert cli.stderr.count("has no intrinsics") == 1 and "3/3" in cli.stderr
+
+
 def test_two_photos_with_one_stem_both_get_a_result(predict, tmp_path):
     photos(tmp_path / "in", ["a.jpg", "a.png", "b.png"])
     predict("depth", "in")
