@@ -222,7 +222,9 @@ class Model:
         """
         encoder, decoder = (getattr(self.module, name, None) for name in ("encoder", "decoder"))
         if not isinstance(encoder, Encoder):
-            raise InputError("features: this model's encoder is a ResNet or a plug-in's, not our ViT")
+            raise InputError(
+                "features: this model's encoder is a ResNet or a plug-in's, not our ViT"
+            )
         if reference is not None and (decoder is None or decoder.kind == "single" or class_token):
             raise InputError("reference: needs a model with a two-view decoder, and no class_token")
         if class_token and not encoder.class_token:
