@@ -1,5 +1,6 @@
 """`croco-jax pairs` on videos and folders of photos."""
 
+import itertools
 import shutil
 
 import cv2
@@ -7,9 +8,12 @@ import numpy as np
 import pytest
 from scipy.spatial.transform import Rotation
 
+from croco_jax.data.pair_dataset import PairDataset
 from croco_jax.data.readers import seven_scenes
+from croco_jax.data.rooms.furnishing import Label
 from croco_jax.formats import images
 from croco_jax.geometry import covisibility, rigid, sampling
+from croco_jax.prepare.pairs import parts
 from tests import walks
 from tests.prepare.helpers import ground_truth_overlap, records
 
@@ -67,6 +71,77 @@ def test_a_folder_of_footage_with_a_bad_video_and_photos_named_like_a_pair(cli, 
 def test_a_camera_that_never_moves_gives_no_pairs(cli, tmp_path, views):
     path = walks.save_video(tmp_path / "still.avi", [views[0]] * 5)
     assert "stood still" in cli.refuses("pairs", path, f"--out={tmp_path / 'out'}")
+
+
+def noisy(image, rng, sigma=2):
+    return (image + rng.normal(0, sigma, image.shape)).clip(0, 255).astype(np.uint8)
+
+
+def plain_and_blurred(steps, room=0):
+    """Renders the walk with blank walls, floor and ceiling, half the contrast and motion blur."""
+    rng, renderer, frames = np.random.default_rng(room), walks.room(room)[0], []
+    for step in steps:
+        pose = walks.pose(step, room)
+        image = renderer.image(pose, 160).astype(np.float32)
+        image[renderer.labels(pose, 160) <= Label.CEILING] = 180
+        frames.append(noisy(64 + cv2.blur(image, (9, 1) if step % 2 else (1, 9)) / 2, rng))
+    return frames
+
+
+def test_a_plain_blurred_room_gives_most_of_its_pairs_and_none_with_another_room(cli, tmp_path):
+    count = 14
+    frames = plain_and_blurred(range(count)) + plain_and_blurred(range(4), room=1)
+    walks.save(tmp_path / "in", frames)
+    cli("pairs", tmp_path / "in", f"--out={tmp_path / 'out'}")
+    found = {
+        frozenset((r.first_index, r.second_index)): r.overlap for r in records(tmp_path / "out")
+    }
+    assert all(min(pair) >= count or max(pair) < count for pair in found)
+    true = {
+        frozenset(pair): ground_truth_overlap(*map(walks.pose, pair))
+        for pair in itertools.combinations(range(count), 2)
+    }
+    scored = found.keys() & true.keys()
+    good = {pair for pair, overlap in true.items() if overlap >= 0.5}
+    assert len(scored & good) >= 0.4 * len(good)
+    assert len(scored & good) >= 0.9 * len(scored)
+    assert np.mean([abs(found[pair] - true[pair]) for pair in scored]) < 0.08
+
+
+@pytest.mark.parametrize("kind", ["blank", "noise", "clouds", "wallpaper", "standstill"])
+def test_photos_without_evidence_of_a_second_viewpoint_give_no_pairs(cli, tmp_path, views, kind):
+    rng = np.random.default_rng(0)
+
+    def clouds(cells, side):
+        coarse = rng.uniform(0, 255, (cells, cells, 3))
+        return cv2.resize(coarse, (side, side), interpolation=cv2.INTER_CUBIC)
+
+    wallpaper = np.tile(clouds(6, 40), (5, 5, 1))
+    photo = {
+        "blank": lambda: np.full((200, 200, 3), 150) + rng.normal(0, 0.1) * np.arange(200)[:, None],
+        "noise": lambda: rng.uniform(0, 255, (200, 200, 3)),
+        "clouds": lambda: clouds(10, 200),
+        "wallpaper": lambda: np.roll(wallpaper, rng.integers(40, size=2), (0, 1)),
+        "standstill": lambda: cv2.blur(views[0], tuple(1 + 2 * rng.integers(6, size=2))),
+    }[kind]
+    walks.save(tmp_path / "in", [noisy(photo(), rng, 4) for _ in range(8)])
+    assert "gives no pairs" in cli.refuses("pairs", tmp_path / "in", f"--out={tmp_path / 'out'}")
+
+
+def test_pairs_of_the_first_miner_stay_until_the_settings_change(cli, tmp_path, views, monkeypatch):
+    walks.save(tmp_path / "in", [cv2.blur(view[::2, ::2], (5, 5)) for view in views[:7]])
+    out = tmp_path / "out"
+    with monkeypatch.context() as patch:
+        patch.setattr(parts, "_with_miner", lambda settings, _: settings)
+        count = cli("pairs", tmp_path / "in", f"--out={out}")["pairs"]
+    before = PairDataset.open(out).fingerprint
+    moved = (tmp_path / "in").rename(tmp_path / "moved")
+    for _ in range(2):  # It is mined again because it has moved, and then because it is damaged.
+        cli("pairs", moved, f"--out={out}")
+        assert "an earlier release mined" in cli.stderr
+        assert PairDataset.open(out).fingerprint == before
+        next(out.glob("parts/*/*array_record*")).write_bytes(b"")
+    assert cli("pairs", moved, f"--out={out}", "--seed=1")["pairs"] > count
 
 
 @pytest.mark.long

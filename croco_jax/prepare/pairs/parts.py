@@ -130,6 +130,22 @@ def _settings_per_part(
     return [settings.model_copy(update=fractions | {"split": split}) for split in part_splits]
 
 
+def _mines_footage(source: PairSource, settings: PairSettings) -> bool:
+    return isinstance(source, VideoSource) and settings.method == "mined"
+
+
+def _with_miner(settings: PairSettings, earlier: Sequence[Part]) -> PairSettings:
+    """Chooses the latest miner, unless the first one made an `earlier` part with these settings.
+
+    That part must come out the same if its source has moved or its files are damaged, or else a
+    run that trains on it could not resume.
+    """
+    stored = json.loads(json.dumps(settings.stored()))  # Tuples become lists, as when stored.
+    if any(part.settings | {"split": ""} == stored | {"split": ""} for part in earlier):
+        return settings
+    return settings.model_copy(update={"miner": 2})
+
+
 def _parts_by_content(
     source: PairSource, settings: PairSettings, orphans: Sequence[Part]
 ) -> list[Part]:
@@ -177,17 +193,25 @@ def part_specs(
         by_name[base_name(guess)].append(guess)
     names = {pair_dataset.part_name(source.place) for source in sources.values()}
     orphans = [part for part in existing if not part.identity and base_name(part) not in names]
-    if not settings.hold_out_scenes and all(part.split == TRAIN for part in orphans):
-        orphans = []  # Finding their sources could not change any split.
+    may_change_split = settings.hold_out_scenes or any(part.split != TRAIN for part in orphans)
     specs = []
     for identity, source in sources.items():
+        mines_footage = _mines_footage(source, settings)
         earlier = (
             by_name[pair_dataset.part_name(source.place)]
             or by_identity[identity]
-            or _parts_by_content(source, settings, orphans)
+            or _parts_by_content(
+                source, settings, orphans if may_change_split or mines_footage else []
+            )
         )
         for part_settings in _settings_per_part(source, settings, earlier):
-            specs.append(PartSpec(source, identity, part_settings))
+            chosen = _with_miner(part_settings, earlier) if mines_footage else part_settings
+            specs.append(PartSpec(source, identity, chosen))
+    if kept := sum(_mines_footage(s.source, settings) and s.settings.miner == 1 for s in specs):
+        _log.info(
+            f"{kept} parts keep the pairs that an earlier release mined, so that training on them "
+            "can resume. Another --out would get more pairs from plain or blurred footage"
+        )
     return specs
 
 

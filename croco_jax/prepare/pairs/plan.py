@@ -48,6 +48,8 @@ class PairSettings(Settings):
         hold_out_scenes: The fraction of the scenes that goes to validation.
         hold_out_frames: The fraction at the end of each sequence that goes to validation.
         split: The split of one part. It is not a flag: `parts.part_specs` sets it.
+        miner: The version of the search for overlap in videos and photos. It is not a flag either:
+            a new part gets 2, and a part of release 0.4.0 keeps 1, and with it the same pairs.
     """
 
     min_overlap: Annotated[float, pydantic.Field(gt=0, le=1)] = 0.5
@@ -61,6 +63,7 @@ class PairSettings(Settings):
     hold_out_scenes: _Fraction | None = None
     hold_out_frames: _Fraction | None = None
     split: Literal["train", "validation"] = "train"
+    miner: Literal[1, 2] = 1
 
     @pydantic.model_validator(mode="after")
     def _one_way_to_hold_out(self) -> Self:
@@ -181,6 +184,8 @@ def identity_of_folder(folder: Path) -> str:
         for name in sorted(names, key=len):
             by_extension[name.rpartition(".")[2].lower()].append((parent, name))
     groups = [by_extension[extension] for extension in _SCENE_EXTENSIONS]
+    if not any(groups[:3]):  # A plug-in's layout may have images of any other type.
+        groups = [by_extension[extension] for extension in sorted(by_extension)]
     identities = [
         identity_of_files([parent / name for parent, name in evenly_spaced(group, _SAMPLED_FILES)])
         for group in groups
