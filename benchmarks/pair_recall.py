@@ -50,7 +50,7 @@ def rendered_frames(number: int, selected: slice, side: int, plain: bool = False
     for step in range(60)[selected]:
         angle = step * np.pi / 30
         heading = angle + 0.3 * np.sin(0.5 * step)
-        eye = np.append(room.walkable.mean(axis=0), 1.7) + [np.cos(angle), np.sin(angle), 0]
+        eye = np.append(room.walkable.mean(axis=0) + np.array([np.cos(angle), np.sin(angle)]), 1.7)
         target = eye - [np.cos(heading), np.sin(heading), 0.2 + 0.1 * np.sin(0.7 * step)]
         pose = np.linalg.inv(rigid.look_at(eye, target, np.array([0, 0, 1.0])))
         surface = covisibility.Surface(scene.depth(pose, 160), renderer.square_camera(160), pose)

@@ -129,19 +129,25 @@ def test_photos_without_evidence_of_a_second_viewpoint_give_no_pairs(cli, tmp_pa
 
 
 def test_pairs_of_the_first_miner_stay_until_the_settings_change(cli, tmp_path, views, monkeypatch):
-    walks.save(tmp_path / "in", [cv2.blur(view[::2, ::2], (5, 5)) for view in views[:7]])
+    walks.save(tmp_path / "in", views[:5])
     out = tmp_path / "out"
     with monkeypatch.context() as patch:
         patch.setattr(parts, "_with_miner", lambda settings, _: settings)
-        count = cli("pairs", tmp_path / "in", f"--out={out}")["pairs"]
-    before = PairDataset.open(out).fingerprint
+        cli("pairs", tmp_path / "in", f"--out={out}")
+
+    def content():
+        return PairDataset.open(out).fingerprint, (out / "pairs.csv").read_text()
+
+    before = content()
     moved = (tmp_path / "in").rename(tmp_path / "moved")
     for _ in range(2):  # It is mined again because it has moved, and then because it is damaged.
         cli("pairs", moved, f"--out={out}")
         assert "an earlier release mined" in cli.stderr
-        assert PairDataset.open(out).fingerprint == before
+        assert content() == before
         next(out.glob("parts/*/*array_record*")).write_bytes(b"")
-    assert cli("pairs", moved, f"--out={out}", "--seed=1")["pairs"] > count
+    cli("pairs", moved, f"--out={out}", "--max_pairs=999")  # This cap is never reached.
+    assert "miner was 1" in cli.stderr
+    assert content() != before
 
 
 @pytest.mark.long
