@@ -42,6 +42,16 @@ def _kitchen(path):
         file.rename(file.with_name(f"frame-{760 + 10 * number:06d}{file.name[12:]}"))
 
 
+def _manifest(path):
+    """Writes the manifest that own-data.md shows, and its files."""
+    [text] = [block for language, block in blocks("own-data.md") if language == "csv"]
+    path.write_text(text)
+    for n, row in enumerate(text.splitlines()[1:]):
+        image, depth, *_ = row.split(",")
+        save(path.parent / image, labelled.texture(n, (480, 640)))
+        save(path.parent / depth, np.full((480, 640), 2000, np.uint16))
+
+
 def _kitti_raw(path):
     rigs.write_rig(path / "drive", count=1)
     (path.parent / "splits/eigen").mkdir(parents=True)
@@ -127,6 +137,7 @@ def givens(pairs, unseen_pairs, run):
         "kitti/sequences/00": lambda path: walks.save(path / "image_0", _views(3)),
         "data/submission_format.csv": _challenge,
         "7scenes/redkitchen": _kitchen,
+        "kitchen/frames.csv": _manifest,
         **dict.fromkeys(["scannet/scans", "scans"], lambda path: write_scannet(path, STEPS)),
         "tum": lambda path: write_tum(path, STEPS),
         "MPI-Sintel": labelled.write_chairs,
