@@ -273,7 +273,8 @@ def predict(
     prediction = _Prediction(model, paths, selection, options)
     step = selection.every if prediction.is_consecutive else 1
     job = files.digest([prediction.model_digest, options, resolved, step])
-    with sequence_results.held(out, job) as results, messages.without_repeats():
+    task = model.config["task"]["name"]
+    with sequence_results.held(out, task, job) as results, messages.without_repeats():
         done, made = prediction.make_results(results)
         if not done:
             wanted = "two consecutive frames" if prediction.is_consecutive else "frames"

@@ -1,8 +1,8 @@
 """The results of a sequence: `OUT/<result>/<stem>.npy`, and the journal by which they are resumed.
 
-The journal has a line for each frame, with a hash of its inputs and the checksums of its files. A
-line is appended before its files are written, so after a kill every file of ours is listed, and a
-listed file counts only if it has its checksum. A damaged line is skipped.
+The journal has a line for each task and frame, with a hash of its inputs and the checksums of its
+files. A line is appended before its files are written, so after a kill every file of ours is
+listed, and a listed file counts only if it has its checksum. A damaged line is skipped.
 """
 
 import contextlib
@@ -36,12 +36,14 @@ class _Entry(NamedTuple):
     """A line of the journal.
 
     Attributes:
+        task: The task's name, or "" for the preview, which all tasks share.
         stem: The frame's name, or "" for the preview.
         job: A hash of the model, the options and the source.
         key: A hash of all that the files depend on.
         checksums: Of each file, by its relative path.
     """
 
+    task: str
     stem: str
     job: str
     key: str
@@ -60,17 +62,17 @@ class SequenceResults:
         damaged: The files that were found damaged or missing.
     """
 
-    def __init__(self, out: Path, job: str):
-        self._out, self._journal, self.job = out, out / _JOURNAL, job
-        self._entries: dict[str, _Entry] = {}
+    def __init__(self, out: Path, task: str, job: str):
+        self._out, self._journal, self._task, self.job = out, out / _JOURNAL, task, job
+        self._entries: dict[tuple[str, str], _Entry] = {}  # By task and stem.
         self._lock = threading.Lock()
         self.damaged: list[Path] = []
         self._journal.touch()
         with self._journal.open("rb") as lines:
             for line in lines:
                 self._read(line)
-        self._ours = {name for entry in self._entries.values() for name in entry.checksums}
-        for folder in {out, *((out / name).parent for name in self._ours)}:
+        self._job_of = {name: e.job for e in self._entries.values() for name in e.checksums}
+        for folder in {out, *((out / name).parent for name in self._job_of)}:
             for path in folder.glob(".*.partial"):
                 if _PARTIAL.fullmatch(path.name):
                     path.unlink()
@@ -84,20 +86,23 @@ class SequenceResults:
         if "checksum" in stored:
             files.check_format(self._journal, content, FORMAT)
             entry = _Entry(*(content[field] for field in _Entry._fields))
-            self._entries[entry.stem] = entry
+            self._entries[entry.task, entry.stem] = entry
 
     def _append(self, entry: _Entry) -> None:
         with self._lock, self._journal.open("a") as journal:
             journal.write(entry.line())
-            self._entries[entry.stem] = entry
-            self._ours.update(entry.checksums)
+            self._entries[entry.task, entry.stem] = entry
+            self._job_of.update(dict.fromkeys(entry.checksums, entry.job))
+
+    def _entry(self, stem: str) -> _Entry | None:
+        return self._entries.get((self._task if stem else "", stem))
 
     def _has(self, name: str, checksum: str) -> bool:
         return (self._out / name).is_file() and files.checksum(self._out / name) == checksum
 
     def is_current(self, stem: str, key: str) -> bool:
         """Tells whether a frame's files were made from the inputs `key`, and are intact."""
-        entry = self._entries.get(stem)
+        entry = self._entry(stem)
         if not entry or entry.key != key:
             return False
         if wrong := [name for name, sum_ in entry.checksums.items() if not self._has(name, sum_)]:
@@ -137,19 +142,24 @@ class SequenceResults:
         checksums = {name: files.checksum_of(content) for name, content in contents.items()}
         for name, checksum in checksums.items():
             # An unlisted file that is equal to ours has only lost its line.
-            unlisted = name not in self._ours and (self._out / name).exists()
+            unlisted = name not in self._job_of and (self._out / name).exists()
             if unlisted and not self._has(name, checksum):
                 raise output_folder.not_ours(self._out, name)
-        if earlier := self._entries.get(stem):
+        if any(self._job_of.get(name, self.job) != self.job for name in checksums):
+            _log.warning(
+                f"{self._out}: replacing results of the same names, which came from another "
+                "model, source or settings"
+            )
+        if earlier := self._entry(stem):  # Such as points that no longer match the depth.
             self._delete(earlier, checksums)
-        self._append(_Entry(stem, self.job, key, checksums))
+        self._append(_Entry(self._task, stem, self.job, key, checksums))
         for name, content in contents.items():
             files.write_atomically(self._out / name, content)
 
     def load(self, stem: str) -> dict[str, np.ndarray]:
         """Returns the arrays of a frame that has been saved or verified."""
         ending, arrays = f"/{stem}.npy", {}
-        for name in self._entries[stem].checksums:
+        for name in self._entries[self._task, stem].checksums:
             if name.endswith(ending):
                 content = io.BytesIO((self._out / name).read_bytes())
                 with self._lock:  # NumPy's parser of headers is not thread-safe in Python 3.11.
@@ -158,44 +168,53 @@ class SequenceResults:
 
     def folders(self, stem: str) -> list[Path]:
         """Returns the folders of a frame's results."""
-        names = (name.partition("/")[0] for name in self._entries[stem].checksums)
+        names = (name.partition("/")[0] for name in self._entries[self._task, stem].checksums)
         return [self._out / name for name in dict.fromkeys(names)]
 
     def size(self, stem: str) -> int:
         """Returns the bytes of a frame's results."""
-        return sum(int(sum_.partition(":")[0]) for sum_ in self._entries[stem].checksums.values())
+        checksums = self._entries[self._task, stem].checksums
+        return sum(int(checksum.partition(":")[0]) for checksum in checksums.values())
 
     @contextlib.contextmanager
     def new_preview(self, key: str) -> Iterator[Path]:
         """Yields a temporary file, which becomes the preview of the inputs `key`."""
         with files.atomic_file(self._out / PREVIEW) as partial:
             yield partial
-            self._append(_Entry("", self.job, key, {PREVIEW: files.checksum(partial)}))
+            self._append(_Entry("", "", self.job, key, {PREVIEW: files.checksum(partial)}))
             # This lists the name as ours. The video itself may be too large to hand over.
             output_folder.publish(self._out, {PREVIEW: b""})
 
     def finish(self, stems: set[str], whole: bool) -> None:
-        """Deletes the results that would mislead beside those of `stems`, and compacts the journal.
+        """Warns of the results that could mislead beside those of `stems`. Compacts the journal.
 
-        They are those of another job and, if `stems` are the `whole` source, all others.
+        They are this task's from another job and, if `stems` are the `whole` source, all its
+        others. They are kept, since they may have taken hours, and their source may be gone.
         """
-        others = (e for stem, e in self._entries.items() if stem and stem not in stems)
-        if stale := [entry for entry in others if whole or entry.job != self.job]:
-            _log.info(f"Deleting the results of {len(stale)} frames of an earlier prediction")
-        for entry in stale:
-            self._delete(self._entries.pop(entry.stem), {})
-        gone = {(self._out / name).parent for name in self._ours}
+        earlier = [
+            entry.stem
+            for entry in self._entries.values()
+            if entry.task == self._task and entry.stem not in stems
+            if whole or entry.job != self.job
+            if any((self._out / name).exists() for name in entry.checksums)
+        ]
+        if earlier:
+            _log.warning(
+                f"{self._out}: also holds the results of {len(earlier)} frames from another model, "
+                f"source or settings, such as '{min(earlier)}'; they are kept"
+            )
+        gone = {(self._out / name).parent for name in self._job_of}
         for folder in sorted(gone - {self._out}, reverse=True):
             with contextlib.suppress(OSError):  # It holds something.
                 folder.rmdir()
         with files.atomic_file(self._journal) as partial, partial.open("w") as journal:
-            journal.writelines(self._entries[stem].line() for stem in sorted(self._entries))
+            journal.writelines(entry.line() for _, entry in sorted(self._entries.items()))
 
 
 @contextlib.contextmanager
-def held(out: Path, job: str) -> Iterator[SequenceResults]:
-    """Locks the folder `out` for the results of `job`, and yields them."""
+def held(out: Path, task: str, job: str) -> Iterator[SequenceResults]:
+    """Locks the folder `out` for the results of a `job` of the named `task`, and yields them."""
     with output_folder.held(out, results.MARKER, [PREVIEW]):
         (out / results.MARKER).touch()
         output_folder.require_ours(out, [PREVIEW])
-        yield SequenceResults(out, job)
+        yield SequenceResults(out, task, job)
