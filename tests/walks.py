@@ -4,6 +4,7 @@ import csv
 import functools
 import itertools
 
+import av
 import cv2
 import numpy as np
 import PIL.Image
@@ -115,3 +116,12 @@ def errors(ours, poses, scale=None):
     return Rotation.from_matrix(error[:, :3, :3]).magnitude(), np.linalg.norm(
         error[:, :3, 3], axis=1
     )
+
+
+def damage_frame(path, number):
+    """Overwrites one packet of a video with zeros."""
+    with av.open(str(path)) as container:
+        start, size = [(packet.pos, packet.size) for packet in container.demux()][number]
+    with path.open("r+b") as file:
+        file.seek(start)
+        file.write(bytes(size))

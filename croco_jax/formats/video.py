@@ -91,21 +91,24 @@ def _decoded(stream: Any, errors: list[str] | None = None) -> Iterator[Any]:
         yield from stream.decode(None)  # The frames that the decoder has held back.
 
 
-def _timed(stream: Any, rate: Fraction, errors: list[str]) -> Iterator[tuple[float, Any]]:
-    """Yields each frame with its time in seconds since the first one.
+def _numbered(stream: Any, rate: Fraction, errors: list[str]) -> Iterator[tuple[int, float, Any]]:
+    """Yields each frame with its number, and its time in seconds since the first one.
 
     Where a timestamp is missing or jumps back, as between joined transport streams, the time
-    advances by one frame at the nominal `rate`.
+    advances by one frame at the nominal `rate`. A damaged frame keeps its number, which the gap in
+    the timestamps shows, so that later frames still match the user's other files.
     """
-    time, previous = Fraction(0), None
-    for number, frame in enumerate(_decoded(stream, errors)):
+    time, previous, lost = Fraction(0), None, 0
+    for position, frame in enumerate(_decoded(stream, errors)):
         # AVI stores no presentation times, and FFmpeg's guess at them ignores reordered frames.
         ticks = frame.dts if stream.container.format.name == "avi" else frame.pts
         step = 0 if None in (ticks, previous) else (ticks - previous) * stream.time_base
-        if number:
+        if position:
             time += step if step > 0 else 1 / rate
+        # Without an error, a gap may be a variable frame rate.
+        lost = min(len(errors), lost + max(0, round(step * rate) - 1))
         previous = ticks
-        yield float(time), frame
+        yield position + lost, float(time), frame
 
 
 def _quarter_turns(frame: Any) -> int:
@@ -161,36 +164,34 @@ def read_frames(
     """
     from av.video.reformatter import VideoReformatter
 
-    number, time, size, reformatter = 0, 0.0, None, VideoReformatter()
+    count, time, size, reformatter = 0, 0.0, None, VideoReformatter()
     errors: list[str] = []
     with _opened(path) as stream:
         stated_count, rate = 0, Fraction(1)
         if stream is not None:
             stream.thread_type = "AUTO"
             stated_count, rate = _stated_length(stream)
-        for time, frame in _timed(stream, rate, errors):
+        for number, time, frame in _numbered(stream, rate, errors):
             size = size or (frame.height, frame.width)  # A stream may change its resolution.
-            if wanted(number):
+            if number <= last and wanted(number):
                 image = None
                 with _skipping_bad_data():
                     image = _upright_rgb(frame, reformatter, size)
                 if image is None:
                     raise UnusableFileError(f"{path}: frame {number} cannot be decoded")
                 yield VideoFrame(number, time, image)
-            number += 1
-            if number > last:
+            count = number + 1
+            if count > last:
                 break
-    if number <= last and number < max(1, stated_count):
+    if count <= last and count < max(1, stated_count):
         files.checksum(path)  # Raises if the disk is at fault, which FFmpeg takes for the end.
-    if not number:
+    if not count:
         raise UnusableFileError(f"{path}: cannot be read as a video")
     # The stated count may be the duration times a nominal frame rate, when the real rate varies.
-    if number <= last and max(number, time * rate) < 0.95 * stated_count - 2:
-        problem = f"{path}: ends after {number} of its {stated_count} frames; is it cut short?"
+    if count <= last and max(count, time * rate) < 0.95 * stated_count - 2:
+        problem = f"{path}: ends after {count} of its {stated_count} frames; is it cut short?"
         if whole:
-            raise UnusableFileError(f"{problem} --frames=0-{number - 1} takes what is there")
+            raise UnusableFileError(f"{problem} --frames=0-{count - 1} takes what is there")
         _log.warning(problem)
     elif errors:
-        _log.warning(
-            f"{path}: {len(errors)} frames are damaged; the others are numbered without them"
-        )
+        _log.warning(f"{path}: {len(errors)} frames are damaged, and are left out")

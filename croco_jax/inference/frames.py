@@ -273,8 +273,14 @@ def side_by_side(first: Source, second: Source) -> Iterator[Frame]:
                 f"{first.path} and {second.path}: must have the same frames, and have {len(one)} "
                 f"and {len(other)}; only one has number {min({*one} ^ {*other}, default=0)}"
             )
-    for frame, partner in itertools.zip_longest(first, second):
-        if not frame or not partner:
-            _log.warning(f"{(second if frame else first).path}: ends before the other source")
-            return
-        yield frame._replace(read_second=partner.read, baseline=None)
+    are_videos = first.listed is None and second.listed is None
+    ones, others = iter(first), iter(second)
+    frame, partner = next(ones, None), next(others, None)
+    while frame and partner:
+        ahead = frame.number - partner.number if are_videos else 0  # One lacks a damaged frame.
+        if not ahead:
+            yield frame._replace(read_second=partner.read, baseline=None)
+        frame = frame if ahead > 0 else next(ones, None)
+        partner = partner if ahead < 0 else next(others, None)
+    if frame or partner:
+        _log.warning(f"{(second if frame else first).path}: ends before the other source")

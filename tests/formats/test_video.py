@@ -120,6 +120,17 @@ def test_a_truncated_video_gives_its_first_frames_or_is_refused(tmp_path, caplog
     )
 
 
+@pytest.mark.parametrize(("name", "codec"), [("a.mp4", "mpeg4"), ("a.avi", "mjpeg")])
+def test_frames_after_a_damaged_one_keep_their_numbers(tmp_path, caplog, name, codec):
+    path = write(tmp_path / name, moving(30), codec, color_range=2)
+    walks.damage_frame(path, 7)
+    frames = read(path)
+    assert [frame.number for frame in frames] == [n for n in range(30) if n != 7]
+    assert all(frame.time == pytest.approx(frame.number / 25) for frame in frames)
+    assert "1 frames are damaged" in caplog.text
+    assert [frame.number for frame in video.read_frames(path, lambda n: n > 5, last=7)] == [6]
+
+
 def test_a_file_that_is_no_video_is_refused(tmp_path):
     (path := tmp_path / "script.ts").write_text("let count: number = 1;\n")
     assert video.read_tags(path) == video.VideoTags()

@@ -13,6 +13,7 @@ import trimesh
 
 import croco_jax
 from croco_jax import tasks
+from croco_jax.data.scene import FrameSelection
 from croco_jax.errors import InputError
 from croco_jax.formats import video
 from croco_jax.inference import frames, model, preview, results
@@ -109,6 +110,17 @@ def test_a_video_gives_the_flow_between_the_selected_frames_and_a_preview(predic
     assert len(stems(tmp_path / "out")) == 3
 
 
+def test_two_videos_stay_in_step_after_a_damaged_frame(tmp_path):
+    paths = [tmp_path / "left.avi", tmp_path / "right.avi"]
+    for path, damaged in zip(paths, (2, 5), strict=True):
+        walks.save_video(path, [texture(n, SIZE) for n in range(30)])
+        walks.damage_frame(path, damaged)
+    sources = (frames.Source(path, FrameSelection(), False, None) for path in paths)
+    pairs = list(frames.side_by_side(*sources))
+    assert [pair.number for pair in pairs] == [n for n in range(30) if n not in (2, 5)]
+    assert all((pair.read() == pair.read_second()).all() for pair in pairs)
+
+
 def test_flow_is_not_taken_across_folders_or_sizes(predict, cli, tmp_path):
     numbered(tmp_path / "in/a", 2), numbered(tmp_path / "in/b", 2)
     photos(tmp_path / "in/b", ["2.png"], (50, 70))
@@ -179,12 +191,22 @@ def test_only_stale_and_damaged_results_are_made_again(predict, cli, tmp_path):
     save(paths[1], texture(9, SIZE))
     paths[3].unlink()
     assert predict("depth", "in")["made"] == 1
-    assert stems(out / "depth") == {"0", "1", "2"}
+    assert "1 frames from another model, source or settings, such as '3'" in cli.stderr
     shutil.move("in", "moved")
     assert predict("depth", "moved")["made"] == 0
     assert predict("depth", "moved", INTRINSICS)["made"] == 3
     assert predict("depth:1", "moved", "--frames=1")["made"] == 1
-    assert [path.relative_to(out).as_posix() for path in out.glob("*/*")] == ["depth/1.npy"]
+    assert "replacing results" in cli.stderr and "results of 3 frames" in cli.stderr
+    assert stems(out / "depth") == {"0", "1", "2", "3"}
+    assert {path.name for path in out.glob("points/*")} == {"0.ply", "2.ply"}
+
+
+def test_the_results_of_other_sources_and_tasks_stay(predict, cli, tmp_path):
+    photos(tmp_path / "one", ["a.png", "b.png"]), photos(tmp_path / "two", ["c.png"])
+    predict("depth", "one"), predict("depth", "two"), predict("flow", "one")
+    assert "replacing" not in cli.stderr and "also holds" not in cli.stderr
+    assert stems(tmp_path / "out") == {"depth/a", "depth/b", "depth/c", "flow/a"}
+    assert [predict(task, "one")["made"] for task in ("depth", "flow")] == [0, 0]
 
 
 def test_the_user_s_files_are_neither_replaced_nor_deleted(predict, tmp_path):
@@ -196,7 +218,10 @@ def test_the_user_s_files_are_neither_replaced_nor_deleted(predict, tmp_path):
     assert "'depth/2.npy' that this" in predict.refuses("depth", "in", "--frames=2")
     predict("flow", "in")
     assert [path.read_text() for path in mine] == ["mine"] * 3
-    assert not (tmp_path / "out/depth/0.npy").exists()
+    predict("depth", "in", "--frames=0", INTRINSICS)
+    (edited := tmp_path / "out/points/0.ply").write_text("mine")
+    predict("depth", "in", "--frames=0")
+    assert edited.read_text() == "mine"
     assert "would replace it" in predict.refuses("depth", "out/preview.mp4")
     shutil.rmtree("out")
     walks.save_video(tmp_path / "out/preview.mp4", [texture(0)])
@@ -249,6 +274,7 @@ def test_stereo_takes_two_folders_or_a_rig(predict, tmp_path):
     right[0].unlink()
     assert "only one has number 0" in predict.refuses("stereo", "in/left", "in/right")
 
+    shutil.rmtree("out")
     predict("stereo", rigs.write_rig(tmp_path / "rig", count=1))
     depth, disparity = (np.load(*tmp_path.glob(f"out/{n}/*")) for n in ("depth", "disparity"))
     focal = rigs.rectification(0.063)[1][2][0, 0]
