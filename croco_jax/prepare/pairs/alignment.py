@@ -18,6 +18,7 @@ THUMBNAIL_SIDE = 64  # The short side. At this size, motion blur and noise matte
 _MIN_INLIERS, _MIN_RIVAL_INLIERS = 5, 3
 _INLIER_THRESHOLD = 2.5  # It is loose, since a similarity does not model parallax.
 _MAX_ZOOM = 2.0
+_OVERLAP_SLACK = 0.05  # By this much, refinement may raise the overlap that the similarity gives.
 
 _WINDOW = (9, 9)
 _NOISE_VARIANCE, _TEXTURE_VARIANCE = 4, 25  # Of the grey levels in a window.
@@ -55,6 +56,11 @@ def _sample(values: np.ndarray, warp: Warp) -> np.ndarray:
     return sampling.sample_at(values, warp[..., 0], warp[..., 1])
 
 
+def _lands_inside(warp: Warp, target: Thumbnail) -> Bool[np.ndarray, "h w"]:
+    (x, y), (height, width) = np.moveaxis(warp + 0.5, -1, 0), target.shape
+    return (x > 0) & (x < width) & (y > 0) & (y < height)
+
+
 def _fit_similarity(matches: np.ndarray, min_inliers: int) -> tuple[Similarity | None, np.ndarray]:
     """Returns the similarity that RANSAC fits to [n, 4] `matches`, if any, and its outliers."""
     if len(matches) < min_inliers:
@@ -89,8 +95,7 @@ def _verify(source: Thumbnail, target: Thumbnail, warp: Warp, back: Warp) -> Ali
     ncc = (ab - mean_a * mean_b) / np.sqrt(
         (variance_a + _NOISE_VARIANCE) * (variance_b + _NOISE_VARIANCE)
     )
-    (x, y), (height, width) = np.moveaxis(warp + 0.5, -1, 0), target.shape
-    inside = (x > 0) & (x < width) & (y > 0) & (y < height)
+    inside = _lands_inside(warp, target)
     textured = inside & (np.maximum(variance_a, variance_b) > _TEXTURE_VARIANCE)
     cycle_error = np.linalg.norm(_sample(back, warp) - sampling.pixel_grid(a.shape), axis=-1)
     confirmed = textured & (ncc > _CONFIRMING_NCC) & (cycle_error < _MAX_CYCLE_ERROR)
@@ -114,16 +119,21 @@ def _align_from(first: Thumbnail, second: Thumbnail, start: Similarity | None) -
 
 
 def align(
-    first: Thumbnail, second: Thumbnail, matches: Float[np.ndarray, "n 4"]
+    first: Thumbnail, second: Thumbnail, matches: Float[np.ndarray, "n 4"], min_overlap: float
 ) -> Alignment | None:
     """Aligns two thumbnails, starting from putative `matches`: (x, y) in one, then in the other.
 
     Returns:
-        The alignment, or None if the images do not confirm it, or confirm a different one too, as
-        a repeated pattern does.
+        The alignment, or None if it overlaps by less than `min_overlap`, if the images do not
+        confirm it, or if they confirm a different one too, as a repeated pattern does.
     """
     similarity, outliers = _fit_similarity(matches, _MIN_INLIERS)
-    if (best := _align_from(first, second, similarity)) is None:
+    if similarity is None:
+        return None
+    rough_warp = cv2.transform(sampling.pixel_grid(first.shape), similarity)
+    if _lands_inside(rough_warp, second).mean() < min_overlap - _OVERLAP_SLACK:
+        return None
+    if (best := _align_from(first, second, similarity)) is None or best.overlap < min_overlap:
         return None
     if rival := _align_from(first, second, _fit_similarity(outliers, _MIN_RIVAL_INLIERS)[0]):
         distinct = np.linalg.norm(rival.warp - best.warp, axis=-1) > _DISTINCT

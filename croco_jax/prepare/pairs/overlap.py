@@ -143,7 +143,9 @@ def sparse_overlap(first: ImageFeatures, second: ImageFeatures) -> MeasuredOverl
     return MeasuredOverlap(overlap, _has_parallax(inliers_a, inliers_b, threshold))
 
 
-def _align(first: ImageFeatures, second: ImageFeatures) -> alignment.Alignment | None:
+def _align(
+    first: ImageFeatures, second: ImageFeatures, min_overlap: float
+) -> alignment.Alignment | None:
     def in_thumbnail(view: ImageFeatures, indices: np.ndarray) -> Keypoints:
         from_stored = sampling.resize_matrix(view.image.lens.size, view.thumbnail.shape)
         return sampling.apply_homography(from_stored, view.features.points[indices])
@@ -151,12 +153,14 @@ def _align(first: ImageFeatures, second: ImageFeatures) -> alignment.Alignment |
     a, b = first.features, second.features
     in_a, in_b = sift.nearest(a.descriptors, b.descriptors, _LOOSE_RATIO_TEST)
     matches = np.hstack([in_thumbnail(first, in_a), in_thumbnail(second, in_b)], dtype=np.float32)
-    return alignment.align(first.thumbnail, second.thumbnail, one_to_one(matches))
+    return alignment.align(first.thumbnail, second.thumbnail, one_to_one(matches), min_overlap)
 
 
-def dense_overlap(first: ImageFeatures, second: ImageFeatures) -> MeasuredOverlap | None:
-    """Returns the overlap by dense alignment, or None if that fails or shows little motion."""
-    if (aligned := _align(first, second)) is None:
+def dense_overlap(
+    first: ImageFeatures, second: ImageFeatures, min_overlap: float
+) -> MeasuredOverlap | None:
+    """Returns the overlap by dense alignment, or None for too little overlap or motion."""
+    if (aligned := _align(first, second, min_overlap)) is None:
         return None
     a, b = aligned.correspondences()
     if np.median(np.linalg.norm(a - b, axis=-1)) < _MIN_DENSE_MOTION * alignment.THUMBNAIL_SIDE:
@@ -213,16 +217,15 @@ class PairSearch:
                 return extract_features(image)
             return _without_repeats(extract_features(_stretch_contrast(image)))
 
-        self._count, self._context = len(paths), context
+        self._count, self._context, self._dense = len(paths), context, dense
         self._features = functools.lru_cache(_CACHED_IMAGES)(features)
-        self._estimators = [dense_overlap, sparse_overlap] if dense else [sparse_overlap]
 
     def without_false_cuts(self, shots: Int[np.ndarray, " keyframes"]) -> np.ndarray:
         """Renumbers the keyframes' `shots`, joining those that blur or a jolt has split."""
 
         def is_cut(n: int) -> bool:
-            aligned = _align(self._features(n - 1), self._features(n))
-            return aligned is None or aligned.overlap < _MIN_OVERLAP_WITHOUT_CUT
+            before, after = self._features(n - 1), self._features(n)
+            return _align(before, after, _MIN_OVERLAP_WITHOUT_CUT) is None
 
         starts, cuts = np.flatnonzero(np.diff(shots)) + 1, np.zeros(len(shots), int)
         cuts[starts] = list(self._context.pool.map(is_cut, starts.tolist()))
@@ -264,8 +267,9 @@ class PairSearch:
         pool, tried = self._context.pool, 0
 
         def measure(pair: list[int]) -> MeasuredOverlap | None:
-            results = (estimate(*map(self._features, pair)) for estimate in self._estimators)
-            return next((r for r in results if r and r.overlap >= min_overlap), None)
+            first, second = map(self._features, pair)
+            aligned = dense_overlap(first, second, min_overlap) if self._dense else None
+            return aligned or sparse_overlap(first, second)
 
         while tried < len(candidates) and len(accepted) < max_pairs:
             missing = max_pairs - len(accepted)
@@ -277,7 +281,7 @@ class PairSearch:
                 list(pool.map(self._features, np.unique(candidates[batch]).tolist()))
                 results = pool.map(measure, candidates[batch].tolist())
                 for row, measured in zip(batch, results, strict=True):
-                    if measured:
+                    if measured and measured.overlap >= min_overlap:
                         accepted[row] = measured
                 self._context.report(f"{len(accepted)} pairs")
             tried += len(rows)
