@@ -130,9 +130,14 @@ def _open_scenes(path: Path, stereo: bool, baseline: float | None) -> list[Scene
             calibrated.append(location._replace(layout=_PHOTOS))
         else:
             calibrated.append(location)
-    return scenes + sources.open_scenes(
-        calibrated, ReadOptions(baselines=Baselines(given=baseline))
-    )
+    options = ReadOptions(baselines=Baselines(given=baseline))
+    try:
+        return scenes + sources.open_scenes(calibrated, options)
+    except InputError as error:
+        if any(location.layout is sources.RGBD for location in calibrated):
+            advice = "To predict without its depth and poses, give the folder of its colour images"
+            raise InputError(f"{error}. {advice}") from error
+        raise
 
 
 def _uncalibrated_rig(folder: Path, root: Path) -> Scene:
@@ -184,10 +189,14 @@ def _frames_of(scenes: list[Scene]) -> list[Frame]:
     return frames
 
 
-def _frames_of_manifest(path: Path) -> list[Frame]:
-    """Returns a frame for each row. Ground truth is not needed, and so is not checked."""
+def _frames_of_manifest(path: Path, view_count: int) -> list[Frame]:
+    """Returns a frame for each image or pair. Ground truth is not needed, and so is not checked."""
     listed = manifest.read_named(str(path))
     assert listed
+    if view_count == 1:  # An image has a row for each of its partners.
+        listed = listed._replace(rows=list({row.name: row for row in listed.rows}.values()))
+    elif listed.has("second"):
+        listed = listed.having("second")
     scenes = listed.scenes()
     frames: list[Frame] = []
     stems = distinct_stems([row.text("image") for scene in scenes for row in scene.rows])
@@ -219,6 +228,7 @@ class Source:
     Args:
         path: The folder or file.
         selection: The frames to keep.
+        view_count: The number of views that this source must give for each frame, 1 or 2.
         stereo: Whether both cameras of a rig are wanted.
         baseline: The true baseline in metres, for a rig that was calibrated in another unit.
 
@@ -227,7 +237,14 @@ class Source:
         listed: The frames, or None for a video.
     """
 
-    def __init__(self, path: Path, selection: FrameSelection, stereo: bool, baseline: float | None):
+    def __init__(
+        self,
+        path: Path,
+        selection: FrameSelection,
+        view_count: int = 1,
+        stereo: bool = False,
+        baseline: float | None = None,
+    ):
         self.path, self._selection = path, selection
         self.quarter_turns = 0
         self.listed: list[Frame] | None = None
@@ -235,7 +252,7 @@ class Source:
             self.quarter_turns = video.read_tags(path).quarter_turns
             return
         if _is_manifest(path):
-            frames = _frames_of_manifest(path)
+            frames = _frames_of_manifest(path, view_count)
         else:
             frames = _frames_of(_open_scenes(nerfstudio.project_folder(path), stereo, baseline))
         wanted = selection.filter()  # Only now, so that the stems do not depend on the selection.

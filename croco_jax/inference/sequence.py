@@ -111,7 +111,9 @@ class _Prediction:
             raise InputError(f"{paths[1]}: this model takes one view, and so one source")
         is_stereo = tuple(getattr(self._task, "kinds", ())) == ("stereo",)
         wants_rig, baseline = is_stereo and len(paths) == 1, options.get("baseline")
-        self._sources = sources = [Source(path, selection, wants_rig, baseline) for path in paths]
+        views_each = model.view_count // len(paths)
+        sources = [Source(path, selection, views_each, wants_rig, baseline) for path in paths]
+        self._sources = sources
         self.model_digest = _model_digest(model)
         listed = sources[0].listed
         has_partners = listed is not None and all(frame.read_second for frame in listed)

@@ -115,7 +115,7 @@ def test_two_videos_stay_in_step_after_a_damaged_frame(tmp_path):
     for path, damaged in zip(paths, (2, 5), strict=True):
         walks.save_video(path, [texture(n, SIZE) for n in range(30)])
         walks.damage_frame(path, damaged)
-    sources = (frames.Source(path, FrameSelection(), False, None) for path in paths)
+    sources = (frames.Source(path, FrameSelection()) for path in paths)
     pairs = list(frames.side_by_side(*sources))
     assert [pair.number for pair in pairs] == [n for n in range(30) if n not in (2, 5)]
     assert all((pair.read() == pair.read_second()).all() for pair in pairs)
@@ -239,6 +239,24 @@ def test_a_manifest_gives_its_intrinsics_and_a_thinned_point_cloud(predict, tmp_
     np.testing.assert_allclose(cloud.vertices, expected.reshape(-1, 3), rtol=1e-5)
     colors = texture(0, (240, 400))[::2, ::2]
     np.testing.assert_array_equal(cloud.colors[:, :3], colors.reshape(-1, 3))
+
+
+def test_a_manifest_s_partners_are_used_though_a_row_has_none(predict, cli, tmp_path):
+    paths = numbered(tmp_path, 4)
+    (tmp_path / "list.csv").write_text("image,second\n0.png,3.png\n1.png,3.png\n2.png,\n")
+    assert predict("flow", "list.csv")["frames"] == 2
+    assert "Left out 1 rows with no second" in cli.stderr
+    alone = loaded("flow").predict(paths[0], paths[3])["flow"]
+    np.testing.assert_allclose(np.load("out/flow/0.npy"), alone, atol=1e-5)
+    (tmp_path / "list.csv").write_text("image,second\n0.png,1.png\n0.png,2.png\n1.png,\n")
+    predict("depth", "list.csv")
+    assert stems(tmp_path / "out/depth") == {"0", "1"}
+
+
+def test_a_capture_that_is_refused_names_the_way_around_its_ground_truth(predict, tmp_path):
+    numbered(tmp_path / "in/color", 2), (tmp_path / "in/pose").mkdir()
+    assert "give the folder of its colour images" in predict.refuses("depth", "in")
+    assert predict("depth", "in/color")["frames"] == 2
 
 
 def test_stereo_points_lie_on_the_wall_that_the_disparity_implies():
