@@ -30,6 +30,7 @@ SUFFIXES = (
 )
 _CLOCKWISE_TURNS = {3: 2, 6: 1, 8: 3}  # By EXIF orientation.
 _SAMPLED_FOR_BITS = 32
+_DEPTH_NAME = re.compile("depth|disp", re.IGNORECASE)
 _DECODER_ERRORS = (
     *(OSError, SyntaxError, PIL.Image.DecompressionBombError),  # Pillow's.
     *(EOFError, RuntimeError, ValueError),  # pi-heif's.
@@ -100,7 +101,8 @@ def _sampled_names(folder: Path, stamp: int) -> dict[str, list[str]]:
     groups = collections.defaultdict(list)
     for path in sorted(folder.iterdir(), key=str):
         groups[_name_pattern(path.name)].append(path.name)
-        groups[path.suffix].append(path.name)
+        if not _DEPTH_NAME.search(path.name):  # Its values say nothing of a photo beside it.
+            groups[path.suffix].append(path.name)
     return {
         key: names[:: math.ceil(len(names) / _SAMPLED_FOR_BITS)]
         for key, names in groups.items()
@@ -197,6 +199,9 @@ def read_photo(source: Path | PIL.Image.Image, at_least: int | None = None) -> I
     with _opened(source) as image:
         if at_least:
             image.draft("RGB", (at_least, at_least))
+        name = getattr(source, "filename", "")  # So an opened file is scaled as its path is.
+        if isinstance(name, str) and Path(name).is_file():
+            source = Path(name)
         return _rgb(PIL.ImageOps.exif_transpose(image), source)
 
 

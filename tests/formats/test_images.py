@@ -56,6 +56,15 @@ def test_a_dark_frame_is_scaled_as_its_sequence_is(tmp_path, bits):
             np.testing.assert_array_equal(read(tmp_path / f"ir_{n}.png")[..., 0], frame)
 
 
+def test_a_lone_twelve_bit_photo_is_not_darkened_by_its_depth_map_or_by_pillow(tmp_path):
+    grey = wall_image(0)[..., 0]
+    save(path := tmp_path / "photo.png", grey.astype(np.uint16) << 4)
+    save(tmp_path / "depth.png", np.full((16, 16), 60_000, np.uint16))
+    with PIL.Image.open(path) as opened:
+        for source in (path, opened):
+            np.testing.assert_array_equal(images.read_photo(source)[..., 0], grey)
+
+
 def test_a_dark_image_that_was_stretched_to_sixteen_bits_stays_dark(tmp_path):
     dark = np.arange(12, dtype=np.uint16).reshape(3, 4)
     save(tmp_path / "a.png", dark * 257)
