@@ -244,7 +244,7 @@ def _misspelt_split(name: str) -> str | None:
 
 def _rows(folder: str, columns: list[str | None], lines: list[tables.Row]) -> Iterator[Row]:
     """Yields the `lines` below the heading as rows, and refuses malformed and repeated ones."""
-    required = [name for name in ("image", "scene", "split") if name in columns]
+    required: list[str] = [name for name in ("image", "scene", "split") if name in columns]
     seen: dict[Any, str] = {}
     scenes: dict[str, str] = {}
     for place, fields in lines:
