@@ -89,6 +89,8 @@ def shrinking(words):
         return []
     keys = config.flatten(config.load(name).to_dict())
     small = {key: value for key, value in SMALL.items() if key in keys}
+    if name == "depth/dinov2_small":  # Its weights fit only its own sizes.
+        small |= {"init_from": "", "freeze": ""}
     if "model.resnet.width" in keys:
         small |= {"task.image_size": (64, 64), "init_from": ""}
     return flags(small | ({"task.image_size": (48, 64)} if keys.get("task.short_side") else {}))

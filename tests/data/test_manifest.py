@@ -96,6 +96,18 @@ def test_the_kitchen_gives_the_pairs_and_losses_of_its_folder(cli, real_data, tm
     assert ours == losses_of(cli, tmp_path / "d", "depth/tiny", kitchen)
 
 
+@pytest.mark.long
+def test_the_dinov2_recipe_learns_from_a_manifest(cli, wall, tmp_path):
+    helpers.fetched(helpers.DINOV2)
+    for path in wall.glob("seq-01/*.depth.png"):  # Far from the recipe's mean of 2 m.
+        save(path, helpers.wall_depth(1500))
+    listed, run = write(wall / "m.csv", [row[:3] for row in rows_of(wall)]), tmp_path / "run"
+    flags = helpers.flags({"steps": 25, "data.batch_size": 8, "data.path": listed})
+    flags += helpers.flags({"task.image_size": (28, 42), "task.short_side": 28})
+    cli("train", "--config=depth/dinov2_small", f"--workdir={run}", *flags)
+    assert cli("evaluate", run, f"--data={listed}")["abs_rel"] < 0.15
+
+
 def test_a_spreadsheet_s_file_reads_as_the_clean_one(wall):
     names = ["train"] * 7 + ["validation"] * 3
     clean = write(wall / "clean.csv", with_column(rows_of(wall), "split", names))
