@@ -18,8 +18,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add(
         "source",
         metavar="SOURCE",
-        help="KITTI raw, EuRoC, or a folder with left/, right/ and a calibration; DIR@LIST takes "
-        "only the frames of a split list",
+        help="KITTI raw, EuRoC, a CSV manifest, or a folder with left/, right/ and a calibration; "
+        "DIR@LIST takes only the frames of a split list",
     )
     add("--out", required=True, metavar="DIR", help="the folder for the hints, outside SOURCE")
     add(
