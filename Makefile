@@ -48,7 +48,7 @@ test-jax-%: $(VENV)/.dev-installed
 	$(BIN)/uv venv --quiet --allow-existing --no-project --no-python-downloads \
 		--python="$(WITH_PYTHON)" $(VENV)/jax-$*
 	$(BIN)/uv pip install --quiet --upgrade --python=$(VENV)/jax-$* --editable ".[cuda]" $(WITH_VERSIONS)
-	$(BIN)/uv pip install --quiet --python=$(VENV)/jax-$* hypothesis psutil pytest pytest-xdist
+	$(BIN)/uv pip install --quiet --python=$(VENV)/jax-$* hypothesis pillow-heif psutil pytest pytest-xdist
 	$(VENV)/jax-$*/bin/python -c "import jax_cuda12_plugin"  # Or the GPU tests would skip.
 	JAX_PLATFORMS=cpu $(VENV)/jax-$*/bin/pytest --numprocesses=2 -m "not (release or long)" \
 		$(JAX_TESTS) $(MORE_TESTS)

@@ -141,10 +141,9 @@ class _Prediction:
     def _options_of(self, frame: Frame, size: tuple[int, ...]) -> dict[str, Any]:
         """Returns the user's options, with the camera of the source where they have none."""
         model, options = self._model, dict(self._options)
-        usable = self._task.takes_any_camera
         if "baseline" in model.options:
             options.setdefault("baseline", frame.baseline)
-            usable = options["baseline"] is not None
+        usable = options.get("baseline", 0) is not None  # Stereo needs both, or neither.
         if "intrinsics" in model.options:
             if frame.baseline and not frame.photo and options.pop("intrinsics", None):
                 _log.warning("--intrinsics is not used: the rig's calibration gives them")

@@ -1,6 +1,7 @@
 """Monocular depth in metres, by MultiMAE's protocol for NYUv2 (arXiv:2204.01678)."""
 
 import itertools
+import logging
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -12,10 +13,9 @@ from croco_jax.data import spatial
 from croco_jax.data.labelled import Record
 from croco_jax.data.pipeline import Example
 from croco_jax.data.samples import Sample
-from croco_jax.errors import InputError
 from croco_jax.formats import images
 from croco_jax.geometry import sampling
-from croco_jax.geometry.cameras import Camera
+from croco_jax.geometry.cameras import Camera, checked_camera
 from croco_jax.losses import dense as losses
 from croco_jax.metrics import dense as metrics
 from croco_jax.metrics import pooling
@@ -24,6 +24,8 @@ from croco_jax.tasks import pictures, training_camera
 from croco_jax.tasks.supervised import Supervised, SupervisedSettings
 from croco_jax.tasks.task import Batch, Predict
 from croco_jax.tasks.training_camera import TrainingCamera
+
+_log = logging.getLogger(__name__)
 
 _MIN_DEPTH = 1e-3  # Metres.
 
@@ -116,15 +118,16 @@ class Depth(Supervised[DepthSettings]):
         """
         self.check_views(views)
         size, known = views[0].shape[1:3], self.settings.cameras
-        if intrinsics is not None and not known:
-            raise InputError(
-                "intrinsics: this model does not know its training camera, so it cannot allow for "
-                "another. Its depth holds for images with the training data's field of view"
-            )
         camera = training_camera.camera_of(size, intrinsics, known) if known else None
         depth = self._depth(predict, views, camera)
-        if camera is None or intrinsics is None:
+        if intrinsics is None:
             return {"depth": depth}
+        if camera is None:
+            camera = checked_camera(intrinsics, size)
+            _log.warning(
+                "This model's training data had no intrinsics, so yours only turn its depth into "
+                "points. That depth holds for images with the training data's field of view"
+            )
         return {"depth": depth, "points": np.stack(list(map(camera.unproject, depth)))}
 
     def _depth(

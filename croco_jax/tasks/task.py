@@ -140,8 +140,8 @@ class InferenceTask(Protocol):
     """What `Model.predict` and a run's sample images need of a task.
 
     Attributes:
-        takes_any_camera: Whether `infer`, if it has the option `intrinsics`, can use it. If not,
-            the focal length in a photo's EXIF data is ignored.
+        takes_any_camera: Whether `infer`, if it has the option `intrinsics`, allows for another
+            camera. If not, the focal length in a photo's EXIF data is ignored.
         training_data_path: The `data.path` on which a loaded model was trained, if that is known.
         points_are_derived: Whether the "points" of `infer` follow from its "depth" and the
             intrinsics. A sequence then keeps only a thinned point cloud of them.

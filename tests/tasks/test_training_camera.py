@@ -61,10 +61,19 @@ def test_another_camera_gets_the_road_s_true_depth(name, changes, output, camera
     np.testing.assert_allclose(found[seen], expected[seen], rtol=0.04)
 
 
+def test_without_a_training_camera_intrinsics_give_points_and_the_same_depth():
+    task, image = trained_task("depth", cameras=[]), np.zeros((1, 48, 64, 3), np.uint8)
+
+    def predict(batch):
+        return {"depth": np.full(batch["first"].shape[:3], 2, np.float32)}
+
+    found = task.infer(predict, [image], (50, 40, 32, 24))
+    np.testing.assert_array_equal(found["depth"], task.infer(predict, [image])["depth"])
+    np.testing.assert_allclose(found["points"][0, 4, 57], [1, -1, 2], rtol=1e-5)
+
+
 def test_intrinsics_are_refused_where_they_cannot_be_allowed_for():
     image = np.zeros((1, 200, 600, 3), np.uint8)
-    with pytest.raises(InputError, match="does not know its training camera"):
-        trained_task("depth", cameras=[]).infer(None, [image], (400, 400, 300, 100))
     with pytest.raises(InputError, match="too far from"):
         trained_task("depth").infer(None, [image], (9000, 9000, 300, 100))
     with pytest.raises(InputError, match="fill only"):
