@@ -217,11 +217,12 @@ def test_flow_stereo_segmentation_and_classes(cli, tmp_path):
 def test_pairs_stay_within_a_scene_and_a_split(cli, wall, tmp_path):
     rows = with_column(rows_of(wall), "scene", "abAbaBabab")
     listed = write(wall / "m.csv", with_column(rows, "split", ["train"] * 8 + ["test"] * 2))
-    whole = mined(cli, out := tmp_path / "out", listed)
-    assert "rows for validation and testing give pairs too" in cli.stderr
+    whole = mined(cli, out := tmp_path / "out", f"{listed}@all")
     assert {part.scene for part in read_parts(out)} == {"m.csv/a", "m.csv/b"}
     assert all((r.first_index - r.second_index) % 2 == 0 for r in whole)
-    trained = mined(cli, out, f"{listed}@train")
+    trained = mined(cli, out, listed)
+    assert "left out its 2 rows for validation and testing" in cli.stderr
+    assert {8, 9} <= {n for r in whole for n in (r.first_index, r.second_index)}
     assert {n for r in trained for n in (r.first_index, r.second_index)} == set(range(8))
     with pytest.raises(InputError, match="is named with two splits"):
         inputs.find_sources([f"{listed}@train", f"{listed}@test"])

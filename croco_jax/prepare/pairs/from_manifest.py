@@ -108,14 +108,28 @@ def require_same_rows(first: PairSource, other: PairSource) -> None:
         raise InputError(f"{first.name}: is named with two splits; give each its own --out")
 
 
-def sources_in(listed: Manifest) -> Iterator[PairSource]:
-    """Yields a source for each scene of a manifest, by the most telling columns that it fills."""
-    held_out = sum(row.split in (splits.VALIDATION, splits.TEST) for row in listed.rows)
-    if 0 < held_out < len(listed.rows):
-        _log.warning(
-            f"{listed.path}: its {held_out} rows for validation and testing give pairs too; leave "
-            f"them out with {listed.path}@train"
-        )
+def _without_held_out(listed: Manifest) -> Manifest:
+    """Leaves out the rows for validation and testing, on which pre-training must not train."""
+    rows = [row for row in listed.rows if row.split not in (splits.VALIDATION, splits.TEST)]
+    if not 0 < len(rows) < len(listed.rows):
+        return listed
+    _log.info(
+        f"{listed.path}: left out its {len(listed.rows) - len(rows)} rows for validation and "
+        f"testing; {listed.path}@all takes them too"
+    )
+    return listed._replace(rows=rows)
+
+
+def sources_in(listed: Manifest, split_is_named: bool) -> Iterator[PairSource]:
+    """Yields a source for each scene of a manifest, by the most telling columns that it fills.
+
+    Args:
+        listed: The manifest's rows.
+        split_is_named: Whether the user has chosen them with `@SPLIT`. If not, held-out rows are
+            left out.
+    """
+    if not split_is_named:
+        listed = _without_held_out(listed)
     if listed.has("depth") and not listed.has("second") and listed.lacks(*_RGBD_COLUMNS):
         _log.warning(
             f"{listed.path}: has depth but no {listed.lacks(*_RGBD_COLUMNS)}, so pairs are found "

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import TypeGuard
 
-from croco_jax.data import pair_dataset, sources
+from croco_jax.data import pair_dataset, sources, splits
 from croco_jax.data.readers import colmap_models, manifest, nerfstudio, official_pairs, photos
 from croco_jax.data.readers.official_pairs import ListedPair
 from croco_jax.data.rooms import room_numbers
@@ -126,7 +126,7 @@ def _without_derived_images(candidates: list[PairSource], root: Path) -> list[Pa
 
 def _sources_of(argument: str) -> list[PairSource]:
     if listed := manifest.read_named(argument):
-        return list(from_manifest.sources_in(listed))
+        return list(from_manifest.sources_in(listed, bool(splits.parse_path(argument)[1])))
     path = nerfstudio.project_folder(files.local_path(argument))
     if path.is_dir():
         usable = _without_derived_images(_best_kind_only(list(_sources_below(path)), path), path)
