@@ -146,6 +146,9 @@ def givens(pairs, unseen_pairs, run):
         "footage": lambda path: rigs.write_rig(path, count=1),
         "kitti_raw": _kitti_raw,
         "runs/r50": _depth_model,
+        "runs/depth": lambda path: train(path, "depth/tiny", "rooms:1"),
+        "runs/stereo": lambda path: train(path, "stereo/tiny", "rooms:1"),
+        **dict.fromkeys(["left", "right"], lambda path: save(path / "0.png", labelled.texture(0))),
         **dict.fromkeys(
             ["a.jpg", "b.jpg", "left.jpg", "right.jpg", "photo.jpg"],
             lambda path: save(path, labelled.texture(0)),

@@ -13,16 +13,17 @@ import pytest
 import croco_jax
 from croco_jax import config
 from croco_jax.cli import tpu
-from tests import bucket, manual, walks
-from tests.helpers import command, random_batch
+from tests import manual, walks
+from tests.helpers import command, copy_folder, random_batch
 
 # Other programs. Installing and the Slurm launcher have tests of their own.
 NOT_RUN = ("make", "pip", "source", "tensorboard", "gcloud", "launch/slurm.sh")
 SUBSTITUTES = {
     r"rooms:\d+": "rooms:1",
-    "BUCKET": f"{bucket.NAME}/manual",
     r"\$SLURM_ARRAY_TASK_ID": "0",
-    "v5litepod-256": "v5litepod-4",
+    r"v5litepod-\d+": "v5litepod-4",
+    r"\bJAX_\w+=\S+": "",  # One host runs the command for several.
+    "700,700,640,360": "50,50,23.5,19.5",
     "1400,1400,960,540": ",".join(map(str, walks.CAMERA)),
     "facebook/vit-mae-base": "runs/b16",
     "localize/method_2a": "localize/sift_sfm",  # Its weights cannot be had here.
@@ -38,7 +39,7 @@ def words_of(block):
 
 
 @pytest.fixture
-def follow(cli, tmp_path, monkeypatch, pairs, unseen_pairs, cosine_run):
+def follow(cli, tmp_path, gs, monkeypatch, pairs, unseen_pairs, cosine_run):
     """Goes through a page in an empty folder, and gives each command's result."""
     monkeypatch.chdir(tmp_path)
     givens, results = manual.givens(pairs, unseen_pairs, cosine_run), []
@@ -53,7 +54,10 @@ def follow(cli, tmp_path, monkeypatch, pairs, unseen_pairs, cosine_run):
                 make(tmp_path / name)
 
     def run(words):
+        words = [word.replace("gs://BUCKET", gs) for word in words]
         provide(" ".join(words))
+        if f"--config.data.path={gs}/pairs" in words:
+            copy_folder(pairs, f"{gs}/pairs")
         program, verb, *rest = words + manual.shrinking(words)
         if program == "launch/tpu.sh" and verb != "run":
             assert tpu._parse([verb, *rest]).name  # They need a slice.
