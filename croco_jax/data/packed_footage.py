@@ -24,6 +24,7 @@ from croco_jax.data.stereo_rig import Rig
 from croco_jax.errors import InputError
 from croco_jax.formats.calibration import Rectification
 from croco_jax.geometry.cameras import Camera
+from croco_jax.utils import files
 
 # The fields of a record. Each holds the bytes of a file, or none.
 IMAGES, HINTS, DEPTH = ("left", "right"), ("left_hint", "right_hint"), "depth"
@@ -231,7 +232,9 @@ class PackedFootage:
         return self._pairs[frame.name][1].image_id
 
     def _depth(self, number: int) -> np.ndarray:
-        return np.load(io.BytesIO(zlib.decompress(self._content(number, DEPTH))))
+        content = io.BytesIO(zlib.decompress(self._content(number, DEPTH)))
+        with files.NUMPY_LOAD_LOCK:
+            return np.load(content)
 
     def ground_truth_reader(
         self, frame: StereoFrame, improved: str

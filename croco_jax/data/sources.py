@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from croco_jax.data import validation
+from croco_jax.data import splits, validation
 from croco_jax.data.readers import (
     captures,
     colmap_models,
@@ -72,6 +72,12 @@ class SceneLocation(NamedTuple):
     def name(self) -> str:
         """Returns the scene's path, beginning with the name of the folder that the user gave."""
         return scene_name(self.path, self.root)
+
+
+def names_manifest(path: Path) -> bool:
+    """Tells whether `path`, which may end in `@SPLIT`, is a manifest and not an AISG-SLA table."""
+    file = Path(splits.parse_path(str(path))[0])
+    return manifest.is_manifest(file) and not driving.is_challenge_table(file)
 
 
 def not_a_source(path: Path) -> str:

@@ -10,6 +10,7 @@ import numpy as np
 
 from croco_jax.errors import InputError
 from croco_jax.formats import images
+from croco_jax.utils import files
 
 _FLO_MAGIC = b"PIEH"
 _PFM_HEADER = re.compile(rb"P([fF])\s+(\d{1,9})\s+(\d{1,9})\s+([-+]?\d[\d.eE+-]*)[ \t\r]*\n")
@@ -53,7 +54,8 @@ def _read_kitti_flow(path: Path) -> np.ndarray:
 def map_npy(path: Path) -> np.ndarray:
     """Maps a 2D or 3D NumPy array of numbers into memory, in its stored type."""
     try:
-        values = np.load(path, mmap_mode="r")
+        with files.NUMPY_LOAD_LOCK:
+            values = np.load(path, mmap_mode="r")
     except (ValueError, EOFError, SyntaxError, TypeError, tokenize.TokenError) as error:
         raise InputError(f"{path}: is cut short, or no NumPy array of numbers") from error
     if values.ndim not in (2, 3) or values.dtype.kind not in "fiu":

@@ -9,14 +9,12 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from croco_jax.data import sources, splits
+from croco_jax.data import sources
 from croco_jax.data.readers import (
     captures,
-    driving,
     manifest,
     nerfstudio,
     photos,
-    seven_scenes,
     stereo_footage,
     video_frames,
 )
@@ -66,14 +64,9 @@ class Frame(NamedTuple):
     baseline: float | None = None
 
 
-def _is_manifest(path: Path) -> bool:
-    file = Path(splits.parse_path(str(path))[0])
-    return manifest.is_manifest(file) and not driving.is_challenge_table(file)
-
-
 def is_sequence(path: Path) -> bool:
     """Tells whether `path` is a folder, a video or another scene, and not one image."""
-    if _is_manifest(path) or nerfstudio.project_folder(path).is_dir():
+    if sources.names_manifest(path) or nerfstudio.project_folder(path).is_dir():
         return True
     if not path.exists():
         raise InputError(f"{path}: no such file or folder")
@@ -97,10 +90,11 @@ def distinct_stems(names: Sequence[str]) -> list[str]:
         top = os.path.commonpath([path.parent for path in paths])
         stems = [path.relative_to(top).with_suffix("").as_posix() for path in paths]
     stems = [
-        s + p.suffix * twice for s, p, twice in zip(stems, paths, repeated(stems), strict=True)
+        s + p.suffix if twice else s
+        for s, p, twice in zip(stems, paths, repeated(stems), strict=True)
     ]
-    while any(flags := repeated(stems)):
-        stems = [stem + f"-{n}" * flags[n] for n, stem in enumerate(stems)]
+    while any(is_repeated := repeated(stems)):
+        stems = [f"{stem}-{n}" if is_repeated[n] else stem for n, stem in enumerate(stems)]
     return stems
 
 
@@ -126,7 +120,7 @@ def _open_scenes(path: Path, stereo: bool, baseline: float | None) -> list[Scene
         folder, layout = location.path, location.layout
         if layout is sources.STEREO and not stereo_footage.is_calibrated(folder, root):
             scenes.append(_uncalibrated_rig(folder, root))
-        elif layout is sources.RGBD and _is_unposed_seven_scenes(folder):
+        elif layout is sources.RGBD and captures.is_unposed_seven_scenes(files.list_folder(folder)):
             calibrated.append(location._replace(layout=_PHOTOS))
         else:
             calibrated.append(location)
@@ -147,13 +141,6 @@ def _uncalibrated_rig(folder: Path, root: Path) -> Scene:
         for paths in zip(*stereo_footage.pairs_in(folder), strict=True)
     )
     return Scene(stereo_footage.CUSTOM, folder, root, left, right_views=right)
-
-
-def _is_unposed_seven_scenes(folder: Path) -> bool:
-    entries = files.list_folder(folder)
-    posed = any(entry.name.lower().endswith(".pose.txt") for entry in entries)
-    named_so = captures.layout_of(entries) is seven_scenes
-    return named_so and not posed and any(map(photos.is_photo, entries))
 
 
 def _reader(scene: Scene, view: View, side: int) -> Callable[[], Image]:
@@ -251,7 +238,7 @@ class Source:
         if video_frames.recognizes(path, []):
             self.quarter_turns = video.read_tags(path).quarter_turns
             return
-        if _is_manifest(path):
+        if sources.names_manifest(path):
             frames = _frames_of_manifest(path, view_count)
         else:
             frames = _frames_of(_open_scenes(nerfstudio.project_folder(path), stereo, baseline))

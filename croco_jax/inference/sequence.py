@@ -141,13 +141,13 @@ class _Prediction:
     def _options_of(self, frame: Frame, size: tuple[int, ...]) -> dict[str, Any]:
         """Returns the user's options, with the camera of the source where they have none."""
         model, options = self._model, dict(self._options)
-        if "baseline" in model.options:
-            options.setdefault("baseline", frame.baseline)
-        usable = options.get("baseline", 0) is not None  # Stereo needs both, or neither.
+        camera = frame.camera
+        if "baseline" in model.options and options.setdefault("baseline", frame.baseline) is None:
+            camera = None  # Stereo takes intrinsics only together with a baseline.
         if "intrinsics" in model.options:
             if frame.baseline and not frame.photo and options.pop("intrinsics", None):
                 _log.warning("--intrinsics is not used: the rig's calibration gives them")
-            known = options.get("intrinsics") or (frame.camera if usable else None)
+            known = options.get("intrinsics") or camera
             turns = self._sources[0].quarter_turns
             if frame.photo:
                 known = model.intrinsics_of(frame.photo, known)

@@ -162,7 +162,7 @@ class SequenceResults:
         for name in self._entries[self._task, stem].checksums:
             if name.endswith(ending):
                 content = io.BytesIO((self._out / name).read_bytes())
-                with self._lock:  # NumPy's parser of headers is not thread-safe in Python 3.11.
+                with files.NUMPY_LOAD_LOCK:
                     arrays[name.removesuffix(ending)] = np.load(content)
         return arrays
 

@@ -9,8 +9,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from croco_jax.data import sources, splits
-from croco_jax.data.readers import captures, driving, manifest, nerfstudio, photos, seven_scenes
+from croco_jax.data import sources
+from croco_jax.data.readers import captures, manifest, nerfstudio, photos
 from croco_jax.data.scene import FrameSelection, ReadOptions, Scene, View
 from croco_jax.errors import InputError
 from croco_jax.formats import images, tables, trajectories, video
@@ -27,8 +27,7 @@ _MAX_ERRORS_LISTED = 20
 
 def _locate(path: Path) -> sources.SceneLocation:
     """Recognises the layout of the source. A folder in no other layout is a folder of photos."""
-    file = Path(splits.parse_path(str(path))[0])
-    if manifest.is_manifest(file) and not driving.is_challenge_table(file):
+    if sources.names_manifest(path):
         listed = manifest.read_named(str(path))
         assert listed
         return sources.listed_scene(listed.without("depth").single_images())
@@ -38,10 +37,9 @@ def _locate(path: Path) -> sources.SceneLocation:
     location = sources.recognize(path, entries, root, _LAYOUTS)
     if not location and not path.is_dir():
         raise InputError(f"{path}: is no folder, video ({' '.join(video.SUFFIXES)}) or CSV file")
-    posed = any(entry.name.lower().endswith(".pose.txt") for entry in entries)
-    unposed = captures.layout_of(entries) is seven_scenes and not posed
-    unposed = unposed and not (location and location.layout.from_plugin)
-    if not location or (unposed and any(map(photos.is_photo, entries))):
+    if not location or (
+        not location.layout.from_plugin and captures.is_unposed_seven_scenes(entries)
+    ):
         return sources.SceneLocation(sources.PHOTOS, path, root)
     return location
 

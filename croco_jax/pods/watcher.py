@@ -23,9 +23,8 @@ from croco_jax.weights import checkpoints
 _log = logging.getLogger(__name__)
 
 MAX_RESTARTS = 10  # In a row, without a new checkpoint.
-MAX_CRASHES = (
-    3  # Likewise. It is lower, since a bug or a divergence would recur at a slice's price.
-)
+# Fewer of those may follow a crash, since a bug or a divergence would recur on a paid slice.
+MAX_CRASHES = 3
 MAX_FAILED_CALLS = 10  # In a row, to start the workers or to create a slice again.
 _MAX_STOP_POLLS = 8  # The time that the workers get to save after `launch/tpu.sh stop`.
 _CRASH_LOG_LINES = 60

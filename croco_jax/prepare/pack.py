@@ -28,7 +28,6 @@ _SCRATCH = ".scratch"
 _EXAMPLES_PER_SHARD = 400  # Shards grow beyond this if there would be more than `_MAX_SHARDS`.
 _MAX_SHARDS = 512
 _RECORDS_PER_READ = 8
-_TFDS_METADATA = ("dataset_info.json", "features.json")
 
 
 class Shard(NamedTuple):
@@ -180,7 +179,7 @@ def _damage(path: Path, index: packed.Index, length: int | None) -> str | None:
 def _damaged_files(folder: Path, index: packed.Index) -> list[Path]:
     """Returns the files of the kind in `folder` that are missing or damaged, and names them."""
     lengths = dict(zip(index.shard_paths(folder), index.shards, strict=True))
-    paths = [*lengths, *(folder / name for name in _TFDS_METADATA)]
+    paths = [*lengths, *(folder / name for name in records.TFDS_METADATA)]
     found = host.map_in_threads(lambda path: _damage(path, index, lengths.get(path)), paths)
     for description in filter(None, found):
         _log.warning(description)

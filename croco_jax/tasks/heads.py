@@ -121,9 +121,8 @@ class HeadSettings(Settings):
         defaults = super().defaults(values)
         del defaults["options"]
         if (kind := values.get("kind", "")) in HEADS and kind not in _BUILT_IN:
-            options = _options(
-                HEADS[kind]
-            )  # Those without a default are None, so a flag sets them.
+            options = _options(HEADS[kind])
+            # An option without a default is None, so that a flag can set it.
             defaults["options"] = dict.fromkeys(options.model_fields) | options.defaults({})
         return defaults
 

@@ -14,6 +14,7 @@ import json
 import os
 import secrets
 import shutil
+import threading
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
@@ -23,6 +24,8 @@ import natsort
 from croco_jax.errors import DamagedFileError, InputError
 from croco_jax.utils import buckets
 
+# NumPy parses a header with `ast`, which in Python 3.11 fails when two threads do it at once.
+NUMPY_LOAD_LOCK = threading.Lock()
 _CHECKSUM = "checksum"
 
 _MAX_DESCRIBED_FOLDERS = 2000
@@ -120,9 +123,9 @@ def describe_contents(root: Path) -> str:
             folders[suffix].append(f"{folder.relative_to(root).as_posix()}/")
 
     def described(suffix: str, count: int) -> str:
-        shown = [*folders[suffix][:2], *["..."] * (len(folders[suffix]) > 2)]
+        shown = folders[suffix] if len(folders[suffix]) <= 2 else [*folders[suffix][:2], "..."]
         where = "" if shown == ["./"] else f" in {', '.join(shown)}"
-        return f"{count} {suffix} file{'s' * (count > 1)}{where}"
+        return f"{count} {suffix} {'files' if count > 1 else 'file'}{where}"
 
     kinds = list(itertools.starmap(described, counts.most_common(5)))
     more = len(counts) > len(kinds) or next(listings, None)

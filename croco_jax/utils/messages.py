@@ -25,8 +25,8 @@ def is_verbose() -> bool:
 
 def show_messages() -> None:
     """Sends this package's log to stderr and, with `--verbose`, that of Orbax and Grain."""
-    # Orbax, through absl, warns of what is routine. All three log the tracebacks of errors that
-    # are raised too, asyncio once for each array of a checkpoint that could not be written.
+    # Orbax, through absl, warns of what is routine. These libraries also log the traceback of an
+    # error that is then raised; asyncio does so for each array of a checkpoint whose save fails.
     libraries = dict.fromkeys(("absl", "asyncio", "gcsfs"), logging.CRITICAL)
     for name, quiet_level in {"croco_jax": logging.INFO, **libraries}.items():
         logger = logging.getLogger(name)

@@ -8,7 +8,6 @@ import contextlib
 import io
 import logging
 import shutil
-import threading
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any
@@ -19,9 +18,6 @@ from croco_jax.errors import DamagedFileError
 from croco_jax.utils import files
 
 _log = logging.getLogger(__name__)
-
-# NumPy parses a header with `ast`, which in Python 3.11 fails when two threads do it at once.
-_LOADING = threading.Lock()
 
 
 def _checksum(path: Path) -> str | None:
@@ -109,7 +105,7 @@ class Stage:
     def array(self, name: str, compute: Callable[[], np.ndarray]) -> np.ndarray:
         """Returns the array `name`, memory-mapped, and calls `compute` if it is not stored."""
         path = self._numpy_file(f"{name}.npy", lambda file: np.save(file, compute()))
-        with _LOADING:
+        with files.NUMPY_LOAD_LOCK:
             return np.asarray(np.load(path, mmap_mode="r"))
 
     def arrays(self, name: str, compute: Callable[[], Mapping[str, Any]]) -> dict[str, np.ndarray]:
@@ -119,7 +115,7 @@ class Stage:
 
     def stored(self, name: str) -> dict[str, np.ndarray]:
         """Returns the arrays `name`, which this object's `arrays` has stored or verified."""
-        with _LOADING, np.load(self.folder / f"{name}.npz") as stored:
+        with files.NUMPY_LOAD_LOCK, np.load(self.folder / f"{name}.npz") as stored:
             return dict(stored)
 
     def subfolder(self, name: str, fill: Callable[[Path], None]) -> Path:

@@ -11,7 +11,7 @@ import re
 from pathlib import Path
 from types import ModuleType
 
-from croco_jax.data.readers import scannet, seven_scenes, tum
+from croco_jax.data.readers import photos, scannet, seven_scenes, tum
 from croco_jax.data.scene import ReadOptions, Scene
 from croco_jax.data.splits import TEST, TRAIN
 from croco_jax.errors import InputError
@@ -30,6 +30,12 @@ def layout_of(entries: list[Path]) -> ModuleType | None:
 def recognizes(folder: Path, entries: list[Path]) -> bool:
     """Tells whether a folder with these `entries` is an RGB-D capture."""
     return layout_of(entries) is not None
+
+
+def is_unposed_seven_scenes(entries: list[Path]) -> bool:
+    """Tells whether `entries` include photos that are named as in 7-Scenes, but no pose file."""
+    posed = any(entry.name.lower().endswith(".pose.txt") for entry in entries)
+    return layout_of(entries) is seven_scenes and not posed and any(map(photos.is_photo, entries))
 
 
 def read_scene(folder: Path, root: Path, options: ReadOptions) -> Scene:

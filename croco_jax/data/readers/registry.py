@@ -17,7 +17,7 @@ _READERS: dict[str, Any] = {}
 
 
 @runtime_checkable
-class ExampleReader(Protocol):
+class LabelledReader(Protocol):
     """A reader of labelled examples. It may also have `classes`, the names of its labels' classes.
 
     Attributes:
@@ -46,14 +46,14 @@ def register_reader(name: str, cls: type) -> None:
 
     Args:
         name: The layout's name, for results and messages.
-        cls: A class that follows `ExampleReader`, `SceneReader` or both, and takes no arguments.
+        cls: A class that follows `LabelledReader`, `SceneReader` or both, and takes no arguments.
     """
-    if not (inspect.isclass(cls) and isinstance(cls, ExampleReader | SceneReader)):
+    if not (inspect.isclass(cls) and isinstance(cls, LabelledReader | SceneReader)):
         raise InputError(
             f"register_reader: {cls!r} is no class with `kind` and `examples`, or with "
             "`recognizes` and `views`"
         )
-    if isinstance(cls, ExampleReader) and not re.fullmatch(r"\w+", str(cls.kind)):
+    if isinstance(cls, LabelledReader) and not re.fullmatch(r"\w+", str(cls.kind)):
         raise InputError(f"register_reader: {cls.__name__}.kind must be one word, such as 'flow'")
     plugins.register(_READERS, "reader", name, cls)
 
@@ -65,18 +65,18 @@ def _readers(protocol: type) -> dict[str, Any]:
 
 def kinds() -> tuple[str, ...]:
     """Returns our kinds of example, and then those that plug-ins add."""
-    return tuple(dict.fromkeys([*KINDS, *(cls.kind for cls in _readers(ExampleReader).values())]))
+    return tuple(dict.fromkeys([*KINDS, *(cls.kind for cls in _readers(LabelledReader).values())]))
 
 
 def names(kind: str) -> list[str]:
     """Returns the names of the plug-ins' layouts that may hold examples of `kind`."""
-    labelled = [name for name, cls in _readers(ExampleReader).items() if cls.kind == kind]
+    labelled = [name for name, cls in _readers(LabelledReader).items() if cls.kind == kind]
     return labelled + list(_readers(SceneReader) if kind == "depth" else ())
 
 
 def read_examples(folder: Folder, kind: str) -> Iterator[Collection]:
     """Yields the examples of `kind` that each plug-in finds in `folder`."""
-    for name, cls in _readers(ExampleReader).items():
+    for name, cls in _readers(LabelledReader).items():
         if cls.kind == kind:
             reader = cls()
             entries = list(reader.examples(folder))

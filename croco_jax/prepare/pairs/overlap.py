@@ -221,7 +221,7 @@ class PairSearch:
         self._features = functools.lru_cache(_CACHED_IMAGES)(features)
 
     def without_false_cuts(self, shots: Int[np.ndarray, " keyframes"]) -> np.ndarray:
-        """Renumbers the keyframes' `shots`, joining those that blur or a jolt has split."""
+        """Renumbers the keyframes' `shots`, joining those that blur or camera shake has split."""
 
         def is_cut(n: int) -> bool:
             before, after = self._features(n - 1), self._features(n)
