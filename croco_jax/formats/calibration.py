@@ -3,6 +3,7 @@
 A rig's calibration is OpenCV's, ROS's, Kalibr's or EuRoC's.
 """
 
+import math
 import re
 from collections.abc import Sequence
 from pathlib import Path
@@ -231,6 +232,15 @@ def _is_number(node: cv2.FileNode) -> bool:
     return node.isInt() or node.isReal()
 
 
+def _stated_count(matrix: cv2.FileNode) -> float:
+    """Returns how many numbers a FileStorage `matrix` must hold, by its shape and channels."""
+    sizes = matrix.getNode("sizes")
+    sides = [sizes.at(n) for n in range(sizes.size())] if sizes.isSeq() else []
+    sides = sides or [matrix.getNode("rows"), matrix.getNode("cols")]
+    channels = re.match(r"\d{1,3}", matrix.getNode("dt").string())
+    return math.prod(side.real() for side in sides) * (int(channels[0]) if channels else 1)
+
+
 def _read_opencv(path: Path, size: tuple[int, int]) -> dict[str, np.ndarray]:
     """Returns the matrices of a FileStorage file by normalised name, and "size" if it has one."""
     values: dict[str, Any] = {}
@@ -242,6 +252,8 @@ def _read_opencv(path: Path, size: tuple[int, int]) -> dict[str, np.ndarray]:
                 rows, columns = (node.getNode(side).real() for side in ("rows", "cols"))
                 if rows * columns > node.getNode("data").size():
                     raise InputError(f"{path}: its '{key}' lacks numbers for {rows:g}x{columns:g}")
+                if _stated_count(node) != node.getNode("data").size():  # `mat` would overflow.
+                    raise InputError(f"{path}: the numbers of its '{key}' do not fit its shape")
                 values[name] = node.mat().astype(float)
             elif _is_number(node):
                 values[name] = np.array(node.real())

@@ -49,3 +49,11 @@ def test_a_broken_pose_is_named(tmp_path, content, shown):
     (tmp_path / "pose.txt").write_bytes(content)
     with pytest.raises(InputError, match=f"pose.txt.*{shown}"):
         calibration.read_cam_from_world(tmp_path / "pose.txt")
+
+
+@pytest.mark.parametrize("shape", ["rows: 1\n   cols: 2", "rows: 3"])
+def test_a_matrix_with_more_numbers_than_its_shape_is_refused(tmp_path, shape):
+    text = f"%YAML:1.0\n---\nP1: !!opencv-matrix\n   {shape}\n   dt: d\n   data: {[1.5] * 12}\n"
+    (path := tmp_path / "stereo.yml").write_text(text)
+    with pytest.raises(InputError, match="'P1' do not fit its shape"):
+        calibration.read_stereo([path], (48, 64))
