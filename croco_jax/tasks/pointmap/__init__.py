@@ -1,0 +1,1 @@
+"""Pointmap regression from two views: DUSt3R and MASt3R."""
