@@ -3,7 +3,6 @@
 A rig's calibration is OpenCV's, ROS's, Kalibr's or EuRoC's.
 """
 
-import math
 import re
 from collections.abc import Sequence
 from pathlib import Path
@@ -14,6 +13,7 @@ import numpy as np
 import yaml
 
 from croco_jax.errors import InputError
+from croco_jax.formats import file_storage
 from croco_jax.formats.tables import read_matrix
 from croco_jax.geometry.cameras import Camera, Distortion
 from croco_jax.geometry.rigid import Pose, is_rigid
@@ -228,39 +228,10 @@ def _from_ros(paths: Sequence[Path], size: tuple[int, int]) -> StereoCalibration
     return StereoCalibration((left, right), (first, second), stated=True)
 
 
-def _is_number(node: cv2.FileNode) -> bool:
-    return node.isInt() or node.isReal()
-
-
-def _stated_count(matrix: cv2.FileNode) -> float:
-    """Returns how many numbers a FileStorage `matrix` must hold, by its shape and channels."""
-    sizes = matrix.getNode("sizes")
-    sides = [sizes.at(n) for n in range(sizes.size())] if sizes.isSeq() else []
-    sides = sides or [matrix.getNode("rows"), matrix.getNode("cols")]
-    channels = re.match(r"\d{1,3}", matrix.getNode("dt").string())
-    return math.prod(side.real() for side in sides) * (int(channels[0]) if channels else 1)
-
-
 def _read_opencv(path: Path, size: tuple[int, int]) -> dict[str, np.ndarray]:
     """Returns the matrices of a FileStorage file by normalised name, and "size" if it has one."""
-    values: dict[str, Any] = {}
-    try:
-        storage = cv2.FileStorage(_read_text(path), cv2.FILE_STORAGE_READ | cv2.FILE_STORAGE_MEMORY)
-        for key in storage.root().keys():  # noqa: SIM118  It is no dict.
-            node, name = storage.getNode(key), re.sub(r"[_\W]", "", key.lower())
-            if node.isMap() and not node.getNode("dt").empty():
-                rows, columns = (node.getNode(side).real() for side in ("rows", "cols"))
-                if rows * columns > node.getNode("data").size():
-                    raise InputError(f"{path}: its '{key}' lacks numbers for {rows:g}x{columns:g}")
-                if _stated_count(node) != node.getNode("data").size():  # `mat` would overflow.
-                    raise InputError(f"{path}: the numbers of its '{key}' do not fit its shape")
-                values[name] = node.mat().astype(float)
-            elif _is_number(node):
-                values[name] = np.array(node.real())
-            elif node.isSeq() and all(_is_number(node.at(n)) for n in range(node.size())):
-                values[name] = np.array([node.at(n).real() for n in range(node.size())])
-    except (cv2.error, SystemError, AttributeError) as error:
-        raise InputError(f"{path}: is not as OpenCV's FileStorage writes it") from error
+    arrays = file_storage.read_arrays(path, _read_text(path))
+    values = {re.sub(r"[_\W]", "", key.lower()): array for key, array in arrays.items()}
     sides: Any = [values.get(f"image{side}", values.get(side)) for side in ("width", "height")]
     sides = values.get("imagesize", values.get("size", sides))
     matrices = {name: value for name, value in values.items() if value.size > 2}
