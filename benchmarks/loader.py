@@ -56,8 +56,8 @@ def write_official_layout(frames, folder, quality):
 def ours(path, block_size=1):
     task = tasks.build(config.resolve("pretrain/croco_b16", []), tasks.Compute())
     data = pipeline.Mixture.open(str(path), task.open, "data.path")
-    stream = pipeline.Stream(data, task.training_example, BATCH, 0, range(10**6), block_size)
-    return stream.batches(task.blank_example(), np.arange(BATCH))
+    stream = pipeline.Stream(data, [task.training_example], BATCH, 0, range(10**6), block_size)
+    return stream.batches([task.blank_example()], np.arange(BATCH))
 
 
 def official(checkout, folder, transforms):

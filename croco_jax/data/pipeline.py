@@ -1,7 +1,7 @@
 """The input pipeline: batches for training and evaluation.
 
-Order and augmentation depend only on the seed and on an example's position in the stream, so a run
-resumes by seeking, and the number of threads, workers or hosts changes nothing.
+Order, shape and augmentation depend only on the seed and on an example's position in the stream, so
+a run resumes by seeking, and the number of threads, workers or hosts changes nothing.
 
 Grain shuffles and mixes the datasets, but the loader processes are our own. Each fills its rows of
 every batch in place, in a ring buffer of a few batches. So memory does not grow with the number of
@@ -10,6 +10,7 @@ start, cannot outlive a killed run. Grain's workers offer none of the three.
 """
 
 import bisect
+import collections
 import contextlib
 import dataclasses
 import functools
@@ -23,7 +24,7 @@ import shutil
 import signal
 import tempfile
 import traceback
-from collections.abc import Callable, Generator, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol, runtime_checkable
@@ -38,7 +39,8 @@ Example = dict[str, np.ndarray]
 Prepare = Callable[[Any, np.random.Generator], Example]  # Decodes and augments a record.
 ExampleSource = Callable[[np.ndarray], Iterator[Example]]  # Yields the given rows of each batch.
 
-_ORDER, _AUGMENTATION, _SCHEDULE = 0, 1, 2  # These keep the random streams of one seed apart.
+# These keep the random streams of one seed apart.
+_ORDER, _AUGMENTATION, _SCHEDULE, _SHAPE = 0, 1, 2, 3
 _RING_SIZE = 4  # Batches.
 # Records requested from a bucket at once: what one core uses in a tenth of a second.
 _RECORDS_IN_FLIGHT = 128
@@ -214,20 +216,30 @@ class Stream(NamedTuple):
 
     Attributes:
         mixture: The datasets.
-        prepare: Decodes and augments a record, with all randomness from the generator that it is
-            given.
+        preparers: For each shape of batch, a function that decodes and augments a record, with all
+            randomness from the generator that it is given.
         batch_size: The global batch size.
-        seed: Decides the order and the augmentation.
+        seed: Decides the order, the shapes and the augmentation.
         steps: The training steps.
         block_size: The number of records in a block.
     """
 
     mixture: Mixture
-    prepare: Prepare
+    preparers: Sequence[Prepare]
     batch_size: int
     seed: int
     steps: range
     block_size: int = 1
+
+    def shape_at(self, step: int) -> int:
+        """Returns the index of the preparer that makes the whole global batch of `step`.
+
+        The shapes take turns, in a new random order each round. So the first steps of a run try
+        them all, and a shape for which a device has no memory cannot end the run hours later.
+        """
+        count = len(self.preparers)
+        rounds, turn = divmod(step, count)
+        return int(np.random.default_rng([self.seed, _SHAPE, rounds]).permutation(count)[turn])
 
     def examples(self, rows: np.ndarray) -> Generator[Example, None, None]:
         """Yields the examples in `rows` of each global batch, and reads no others."""
@@ -251,7 +263,7 @@ class Stream(NamedTuple):
             return block_at((first_draw + draw) * self.batch_size + local_rows[row])
 
         numbers = range((math.ceil(self.steps.stop / size) - first_draw) * len(local_rows))
-        prepared = self._preparer(block_at)
+        prepared = self._with_stand_ins(block_at)
         block_stream: Any = (read(number) for number in numbers)
         if self.mixture.in_bucket:
             threads = max(8, _RECORDS_IN_FLIGHT // size)
@@ -263,11 +275,14 @@ class Stream(NamedTuple):
             for step in self.steps:
                 if step == self.steps.start or step % size == 0:
                     blocks = list(itertools.islice(block_stream, len(local_rows)))
+                prepare = self.preparers[self.shape_at(step)]
                 for row, block in zip(local_rows, blocks, strict=True):
-                    yield prepared(block[(step + row) % len(block)], step, row)
+                    yield prepared(prepare, block[(step + row) % len(block)], step, row)
 
-    def _preparer(self, block_at: Callable[[int], list[Any]]) -> Callable[[Any, int, int], Example]:
-        """Returns `prepare` for a record, its step and its row, with a fallback for bad data.
+    def _with_stand_ins(
+        self, block_at: Callable[[int], list[Any]]
+    ) -> Callable[[Prepare, Any, int, int], Example]:
+        """Returns a function that prepares the record of a step and a row, even from bad data.
 
         One bad file or record among thousands must not end a run, so a later example stands in for
         it. Which one depends on the position alone, and so is the same for any number of hosts.
@@ -280,14 +295,14 @@ class Stream(NamedTuple):
             _MAX_UNREADABLE_FRACTION * self.mixture.size,
         )
 
-        def prepared(record: Any, step: int, row: int) -> Example:
+        def prepared(prepare: Prepare, record: Any, step: int, row: int) -> Example:
             nonlocal examples
             seed = [self.seed, _AUGMENTATION, step * self.batch_size + row]
             position = step // self.block_size * self.batch_size + row
             for attempt in range(_MAX_STAND_INS):
                 examples += 1
                 if not isinstance(record, UnreadableImageError):
-                    record = _or_error(self.prepare, record, np.random.default_rng(seed))
+                    record = _or_error(prepare, record, np.random.default_rng(seed))
                 if not isinstance(record, UnreadableImageError):
                     return record
                 error = record
@@ -303,34 +318,52 @@ class Stream(NamedTuple):
         return prepared
 
     def batches(
-        self, blank: Example, rows: np.ndarray, processes: int = 0
+        self, blanks: Sequence[Example], rows: np.ndarray, processes: int = 0
     ) -> Generator[Example, None, None]:
         """Yields the local batch of each step. It may be overwritten once the next is requested.
 
         Args:
-            blank: An example with the shapes and dtypes of all examples.
+            blanks: For each preparer, an example with the shapes and dtypes of those it makes.
             rows: The rows of the global batch that this host reads.
             processes: The number of loader processes. With 0, this process reads.
         """
+        shapes = map(self.shape_at, self.steps)
         if processes:
-            yield from worker_batches(self.examples, blank, rows, len(self.steps), processes)
+            yield from worker_batches(self.examples, blanks, rows, shapes, processes)
             return
-        batch = {name: np.empty((len(rows), *a.shape), a.dtype) for name, a in blank.items()}
+        memory = {
+            name: np.empty(size, np.uint8) for name, size in _bytes(blanks, len(rows)).items()
+        }
         with contextlib.closing(self.examples(rows)) as examples:
-            for _ in self.steps:
+            for shape in shapes:
+                batch = _batch_in(memory, blanks[shape], len(rows))
                 _fill_batch(batch, range(len(rows)), examples)
                 yield batch
 
 
-def _ring_batches(memory: dict[str, Any], blank: Example) -> list[Example]:
-    """Returns the batches of the ring buffer, as views of the shared `memory`."""
-    return [
-        {
-            name: np.frombuffer(memory[name], like.dtype).reshape(_RING_SIZE, -1, *like.shape)[slot]
-            for name, like in blank.items()
-        }
-        for slot in range(_RING_SIZE)
-    ]
+def _bytes(blanks: Sequence[Example], rows: int) -> dict[str, int]:
+    """Returns the bytes that each array needs to hold `rows` examples like any of `blanks`."""
+    sizes: dict[str, int] = {}
+    for blank in blanks:
+        sizes |= {name: max(sizes.get(name, 0), rows * like.nbytes) for name, like in blank.items()}
+    return sizes
+
+
+def _batch_in(memory: dict[str, Any], blank: Example, rows: int) -> Example:
+    """Returns a batch of `rows` examples like `blank`, as views of the buffers in `memory`."""
+    return {
+        name: np.ndarray((rows, *like.shape), like.dtype, memory[name])
+        for name, like in blank.items()
+    }
+
+
+def _ring_slots(memory: dict[str, Any]) -> list[dict[str, Any]]:
+    """Divides the shared `memory` into the slots of the ring buffer, one for each batch."""
+    slots = {
+        name: np.frombuffer(buffer, np.uint8).reshape(_RING_SIZE, -1)
+        for name, buffer in memory.items()
+    }
+    return [{name: slots[name][slot] for name in slots} for slot in range(_RING_SIZE)]
 
 
 def _fill_batch(batch: Example, batch_rows: range, examples: Iterator[Example]) -> None:
@@ -350,11 +383,10 @@ def _run_worker(parent: Connection, memory: dict[str, Any]) -> None:
     os.environ.pop("JAX_COORDINATOR_ADDRESS", None)
     with contextlib.suppress(EOFError, ConnectionError):  # The parent is gone.
         try:
-            source, blank, rows, batch_rows = parent.recv()
-            examples = source(rows)
-            for batch in itertools.cycle(_ring_batches(memory, blank)):
-                parent.recv()
-                _fill_batch(batch, batch_rows, examples)
+            source, blanks, rows, own_rows = parent.recv()
+            examples = source(rows[own_rows])
+            for slot in itertools.cycle(_ring_slots(memory)):
+                _fill_batch(_batch_in(slot, blanks[parent.recv()], len(rows)), own_rows, examples)
                 parent.send(None)
         except Exception as error:
             # Pickling drops an error's causes, and not every library's error survives it.
@@ -399,22 +431,26 @@ def _send_job(pipe: Connection, job: tuple) -> None:
 
 
 def worker_batches(
-    source: ExampleSource, blank: Example, rows: np.ndarray, count: int, workers: int
+    source: ExampleSource,
+    blanks: Sequence[Example],
+    rows: np.ndarray,
+    shapes: Iterable[int],
+    workers: int,
 ) -> Generator[Example, None, None]:
     """Yields batches that loader processes fill. Each is overwritten once the next is requested.
 
     Args:
         source: Yields the examples of the given rows, batch after batch. It must be picklable.
-        blank: An example with the shapes and dtypes of all examples.
+        blanks: An example of each shape.
         rows: The rows of the global batch that this host reads.
-        count: The number of batches.
+        shapes: For each batch, the index of its shape in `blanks`.
         workers: The number of processes, of which at most one per row is started.
     """
     context = multiprocessing.get_context("spawn")
-    sizes = {name: _RING_SIZE * len(rows) * like.nbytes for name, like in blank.items()}
+    sizes = _bytes(blanks, _RING_SIZE * len(rows))
     _require_shared_memory(sum(sizes.values()))
     memory = {name: context.RawArray("B", size) for name, size in sizes.items()}
-    ring, pipes = _ring_batches(memory, blank), []
+    pipes = []
     bounds = np.linspace(0, len(rows), min(workers, len(rows)) + 1).astype(int).tolist()
     with contextlib.ExitStack() as stack:
         for _ in bounds[1:]:
@@ -428,18 +464,21 @@ def worker_batches(
         # `start` would hang if a process died before it had read a large argument.
         with _noticing_death():
             for pipe, (start, stop) in zip(pipes, itertools.pairwise(bounds), strict=True):
-                _send_job(pipe, (source, blank, rows[start:stop], range(start, stop)))
-        requested = 0
-        for number in range(count):
+                _send_job(pipe, (source, blanks, rows, range(start, stop)))
+        remaining = iter(shapes)
+        requested: collections.deque[int] = collections.deque()
+        for slot in itertools.cycle(_ring_slots(memory)):
             with _noticing_death():
-                for pipe, _ in itertools.product(
-                    pipes, range(requested, min(count, number + _RING_SIZE))
-                ):
-                    pipe.send(None)
-                requested, errors = number + _RING_SIZE, [pipe.recv() for pipe in pipes]
+                for shape in itertools.islice(remaining, _RING_SIZE - len(requested)):
+                    requested.append(shape)
+                    for pipe in pipes:
+                        pipe.send(shape)
+                if not requested:
+                    return
+                errors = [pipe.recv() for pipe in pipes]
             if any(errors):
                 raise next(filter(None, errors))
-            yield ring[number % _RING_SIZE]
+            yield _batch_in(slot, blanks[requested.popleft()], len(rows))
 
 
 def evaluation_batch(

@@ -117,7 +117,8 @@ def _check_data(settings: TrainSettings, workdir: str) -> tuple[run.RunSetup, in
     for mixture in filter(None, (setup.data, setup.validation)):
         for dataset in mixture.datasets:
             with contextlib.suppress(DamagedRecordError):  # The trainer will leave it out.
-                setup.task.training_example(dataset[0], np.random.default_rng(0))
+                for maker in setup.task.example_makers():
+                    maker.training_example(dataset[0], np.random.default_rng(0))
     if not step:
         shapes = jax.eval_shape(setup.task.init, jax.random.key(0))
         warm_start.warm_start(setup.pretrained, shapes, setup.config, settings.frozen)

@@ -37,22 +37,16 @@ LOGGED = "logged"  # Among the collections that `loss` returns: scalars for the 
 PIXELS_AT_ONCE = 32 * 224 * 224  # The most pixels of one view that go through the model together.
 
 
-class TrainingTask(Protocol):
-    """What the training step and its input pipeline need of a task.
+class ExampleMaker(Protocol):
+    """Makes training examples of one shape. Every task is one.
 
     An example is a dictionary of arrays. It holds the uint8 image "first", [h, w, 3], and for a
     two-view task "second". Its other keys are the task's own.
-
-    Attributes:
-        additive: Whether the loss of a batch is the mean of the losses of its micro-batches. If
-            not, gradient accumulation changes the results, and is fixed for the life of a run.
     """
-
-    additive: bool = False
 
     @abstractmethod
     def training_example(self, record: Any, rng: np.random.Generator) -> Example:
-        """Returns an augmented example. All training examples have the same shapes.
+        """Returns an augmented example, with the shapes and types of `blank_example`.
 
         Args:
             record: An item of a dataset that `Task.open` returned.
@@ -65,6 +59,26 @@ class TrainingTask(Protocol):
 
         The step is compiled, planned and benchmarked with it, so it must need no data.
         """
+
+
+class TrainingTask(ExampleMaker, Protocol):
+    """What the training step and its input pipeline need of a task.
+
+    Attributes:
+        additive: Whether the loss of a batch is the mean of the losses of its micro-batches. If
+            not, gradient accumulation changes the results, and is fixed for the life of a run.
+    """
+
+    additive: bool = False
+
+    def example_makers(self) -> Sequence[ExampleMaker]:
+        """Returns a maker of examples for each shape of batch, such as each aspect ratio.
+
+        One of them makes the whole batch of a step, and all have equally many steps. The step is
+        compiled once for each shape, so `loss` must take its sizes from the batch. By default the
+        task itself makes all examples.
+        """
+        return [self]
 
     @abstractmethod
     def init(self, key: Array) -> Variables:

@@ -37,9 +37,11 @@ def benchmark(settings: TrainSettings, steps: int, with_input: bool, trace: str 
     ):
         # With input, the warm-up uses up the batches that were loaded during the first step.
         # Records come a block at a time, so only whole blocks show the wait for them.
-        block = settings.data.block_size if with_input else 1
-        bench.seconds(math.ceil((8 if with_input else 2) / block) * block)
-        seconds = bench.seconds(math.ceil(steps / block) * block)
+        # Likewise, only whole rounds of the task's shapes have the mean cost.
+        shapes = len(bench.builder.task.example_makers())
+        cycle = math.lcm(settings.data.block_size if with_input else 1, shapes)
+        bench.seconds(math.ceil((8 if with_input else 2) / cycle) * cycle)
+        seconds = bench.seconds(math.ceil(steps / cycle) * cycle)
         peak_memory = devices.peak_memory()
         if trace:
             logs.start_trace(trace)
@@ -49,7 +51,8 @@ def benchmark(settings: TrainSettings, steps: int, with_input: bool, trace: str 
                 jax.profiler.stop_trace()
     low, median, high = np.percentile(seconds, [10, 50, 90]).tolist()
     # A loader that is too slow shows as a few long steps, which a median would hide.
-    rate = settings.data.batch_size / (float(np.mean(seconds)) if with_input else median)
+    typical = float(np.mean(seconds)) if with_input or shapes > 1 else median
+    rate = settings.data.batch_size / typical
     flops = rate * costs.flops_per_example(settings)
     ceiling = product_flops_per_second(bench.compute.dtype) * jax.device_count()
     return {
@@ -61,6 +64,7 @@ def benchmark(settings: TrainSettings, steps: int, with_input: bool, trace: str 
         "compile_seconds": bench.compile_seconds,
         "peak_memory_bytes": peak_memory,
         "batch_size": settings.data.batch_size,
+        "batch_shapes": len(bench.builder.all_batch_shapes),
         "dtype": str(bench.compute.dtype),
         "devices": devices.describe(),
         "with_input": with_input,
@@ -69,13 +73,14 @@ def benchmark(settings: TrainSettings, steps: int, with_input: bool, trace: str 
 
 def describe(result: dict[str, Any]) -> str:
     """Returns a `result` of `benchmark` as text for the user."""
-    seconds = result["step_seconds"]
+    seconds, shapes = result["step_seconds"], result["batch_shapes"]
+    in_turn = f", for {shapes} shapes of batch in turn" if shapes > 1 else ""
     return (
         f"{result['examples_per_second']:,.2f} examples a second, at batch {result['batch_size']} "
         f"in {result['dtype']} on {result['devices']}, "
         f"{'with' if result['with_input'] else 'without'} the input pipeline\n"
         f"  step:      {seconds['median']:.4g} s; 80% took {seconds['p10']:.4g} to "
-        f"{seconds['p90']:.4g} s\n"
+        f"{seconds['p90']:.4g} s{in_turn}\n"
         f"  products:  {result['tflops']:.3g} TFLOP/s, {result['share_of_ceiling']:.0%} of the "
         f"{result['ceiling_tflops']:.3g} that large matrices reach here\n"
         f"  memory:    {result['peak_memory_bytes'] / 1e9:.2f} GB at its peak\n"
@@ -89,7 +94,7 @@ class Bench:
     Args:
         settings: The config.
         with_input: Whether to read `data.path` as training does, instead of repeating one synthetic
-            batch that stays on the devices.
+            batch of each shape, which stays on the devices.
     """
 
     def __init__(self, settings: TrainSettings, with_input: bool = False):
@@ -113,16 +118,18 @@ class Bench:
         host.release_memory()
 
     def _synthetic_batches(self) -> Generator[Batch, None, None]:
+        makers = self.builder.task.example_makers()
+        yield from itertools.cycle(self._synthetic_batch(maker.blank_example()) for maker in makers)
+
+    def _synthetic_batch(self, blank: pipeline.Example) -> Batch:
         mesh, rng = self.builder.mesh, np.random.default_rng(0)
         rows = len(sharding.local_rows(mesh, self.builder.settings.data.batch_size))
-        local_batch = {
-            name: np.stack([a] * rows) for name, a in self.builder.task.blank_example().items()
-        }
+        local_batch = {name: np.stack([array] * rows) for name, array in blank.items()}
         for array in local_batch.values():
             # Images get random pixels, because chips multiply zeros faster.
             if array.dtype == np.uint8 and array.ndim == 4:
                 array[:] = rng.integers(256, size=array.shape, dtype=np.uint8)
-        yield from itertools.repeat(sharding.to_devices(local_batch, mesh))
+        return sharding.to_devices(local_batch, mesh)
 
     def seconds(self, steps: int) -> list[float]:
         """Runs `steps` steps, and returns the seconds from the end of each to that of the next.

@@ -32,17 +32,22 @@ _SHAPE = re.compile(r"\b(pred|[a-z]+\d\w*)\[([\d,]*)\]")
 def flops_per_example(settings: TrainSettings, remat: bool = False) -> int:
     """Counts the FLOPs of the forward and backward pass for one training example.
 
+    If batches have several shapes, it is the mean over them.
+
     Args:
         settings: The run's config. Frozen parts have no backward pass.
         remat: Whether to include what rematerialisation computes again.
     """
     task = tasks.build(settings.model_dump(), tasks.Compute(remat=remat))
     key = jax.random.key(0)
-    batch = {name: array[None] for name, array in task.blank_example().items()}
+    variables = jax.eval_shape(task.init, key)
     gradients = functools.partial(step.gradients, task, frozen=settings.frozen)
-    return product_flops(
-        jax.make_jaxpr(gradients)(jax.eval_shape(task.init, key), batch, key).jaxpr
-    )
+    batches = [
+        {name: array[None] for name, array in maker.blank_example().items()}
+        for maker in task.example_makers()
+    ]
+    traces = (jax.make_jaxpr(gradients)(variables, batch, key) for batch in batches)
+    return sum(product_flops(trace.jaxpr) for trace in traces) // len(batches)
 
 
 def product_flops(jaxpr: Any) -> int:

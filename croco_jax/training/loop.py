@@ -8,7 +8,7 @@ import contextlib
 import functools
 import logging
 import time
-from collections.abc import Generator
+from collections.abc import Callable, Generator
 from pathlib import Path
 from typing import Any
 
@@ -39,6 +39,8 @@ from croco_jax.training.settings import TrainSettings
 from croco_jax.training.step import State, initial_state, make_step
 from croco_jax.utils import files, host, messages
 from croco_jax.weights import checkpoints
+
+BatchShapes = dict[str, jax.ShapeDtypeStruct]
 
 _log = logging.getLogger(__name__)
 
@@ -217,8 +219,7 @@ class _Trainer:
         settings, total = self.settings, self.setup.total_steps
         intervals = settings.log_every, settings.eval_every, settings.checkpoint_every
         self._watchdog.feed()
-        train_step = self.builder.compile_step()
-        self._watchdog.feed()
+        train_step = self.builder.compile_step(self._watchdog.feed)
         unread: list[dict[str, jax.Array]] = []  # Scalars stay on the device until they are due.
         meter = SpeedMeter(
             TrainSettings.of(self.setup.config), str(self.compute.dtype), self.setup.data.in_bucket
@@ -341,14 +342,24 @@ class StepBuilder:
         """The shapes, types and shardings of the training state."""
         return sharding.with_layout(jax.eval_shape(self._initialize, jax.random.key(0)), self.mesh)
 
-    @property
-    def batch_shapes(self) -> dict[str, jax.ShapeDtypeStruct]:
-        """The shapes, types and shardings of a global batch."""
+    @functools.cached_property
+    def all_batch_shapes(self) -> list[BatchShapes]:
+        """The shapes, types and shardings of each distinct global batch, the largest first."""
         size, split = self.settings.data.batch_size, sharding.batch_sharding(self.mesh)
-        return {
-            name: jax.ShapeDtypeStruct((size, *array.shape), array.dtype, sharding=split)
-            for name, array in self.task.blank_example().items()
-        }
+        batches = (
+            {
+                name: jax.ShapeDtypeStruct((size, *array.shape), array.dtype, sharding=split)
+                for name, array in maker.blank_example().items()
+            }
+            for maker in self.task.example_makers()
+        )
+        distinct = {_signature(batch): batch for batch in batches}
+        return sorted(distinct.values(), key=memory.bytes_per_device, reverse=True)
+
+    @property
+    def batch_shapes(self) -> BatchShapes:
+        """The shapes, types and shardings of the largest global batch."""
+        return self.all_batch_shapes[0]
 
     @property
     def parameters(self) -> int:
@@ -383,15 +394,13 @@ class StepBuilder:
 
         Close the generator to stop its threads and loader processes.
         """
-        data, seed, task = self.settings.data, self.settings.seed, self.task
-        stream = pipeline.Stream(
-            mixture, task.training_example, data.batch_size, seed, steps, data.block_size
-        )
+        data, seed, makers = self.settings.data, self.settings.seed, self.task.example_makers()
+        preparers = [maker.training_example for maker in makers]
+        stream = pipeline.Stream(mixture, preparers, data.batch_size, seed, steps, data.block_size)
         rows = sharding.local_rows(self.mesh, data.batch_size)
         workers = devices.loader_workers(data.workers)
-        return sharding.prefetch_to_device(
-            stream.batches(task.blank_example(), rows, workers), self.mesh
-        )
+        blanks = [maker.blank_example() for maker in makers]
+        return sharding.prefetch_to_device(stream.batches(blanks, rows, workers), self.mesh)
 
     def make_step(self) -> Any:
         """Returns the jitted training step."""
@@ -406,19 +415,38 @@ class StepBuilder:
             steps=self.total_steps,
         )
 
-    def lower_step(self) -> Any:
-        """Lowers the training step, which needs neither data nor weights."""
-        return self.make_step().lower(self.state_shapes, self.batch_shapes)
+    def lower_step(self, batch: BatchShapes | None = None) -> Any:
+        """Lowers the step for a `batch`, by default the largest. It needs no data or weights."""
+        return self.make_step().lower(self.state_shapes, batch or self.batch_shapes)
 
-    def compile_step(self) -> Any:
-        """Compiles the step to be run in this process."""
-        compiled = self.lower_step().compile()
+    def compile_step(self, on_compiled: Callable[[], None] = lambda: None) -> Any:
+        """Returns the step to be run in this process, compiled for every shape of batch.
+
+        Args:
+            on_compiled: Called after each shape, as a sign of progress.
+        """
+        programs, count = {}, len(self.all_batch_shapes)
+        for number, batch in enumerate(self.all_batch_shapes, 1):
+            if count > 1:
+                size = "x".join(map(str, batch["first"].shape[1:3]))
+                _log.info(f"Compiling the step for shape {number} of {count}, {size}")
+            programs[_signature(batch)] = self._compile(batch)
+            on_compiled()
+        return lambda state, batch: programs[_signature(batch)](state, batch)
+
+    def _compile(self, batch: BatchShapes) -> Any:
+        compiled = self.lower_step(batch).compile()
         host.release_memory()  # For ViT-B, the compiler leaves most of a gigabyte.
         if jax.default_backend() == "cpu":  # An accelerator reports it when it runs out.
             needed, size = costs.memory(compiled), self.settings.data.batch_size
             memory.require_fits(
                 sum(needed.values()), f"data.batch_size={size}", memory.TRAINING_REMEDY
             )
-            if needed["working"] < _MAX_KEPT_BYTES:
+            if batch is self.batch_shapes and needed["working"] < _MAX_KEPT_BYTES:
                 host.keep_memory()  # XLA frees a step's working memory after each.
         return compiled
+
+
+def _signature(batch: Batch | BatchShapes) -> frozenset[tuple[str, tuple[int, ...]]]:
+    """Returns the names and shapes of a batch's arrays, which select its compiled step."""
+    return frozenset((name, array.shape) for name, array in batch.items())

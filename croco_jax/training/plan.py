@@ -83,7 +83,10 @@ class Simulator:
         return described.devices[:count]
 
     def compile(self, settings: TrainSettings, total_steps: int) -> CompiledStep:
-        """Compiles the step that `train` would run with `settings`, for `total_steps` steps."""
+        """Compiles the step that `train` would run with `settings`, for `total_steps` steps.
+
+        If batches have several shapes, it takes the largest, which decides the memory.
+        """
         gpu = self.accelerator.chip.gpu
         target = Target("gpu", gpu.capability) if gpu else Target("tpu")
         compute = devices.configure_training(settings, target)
@@ -227,6 +230,7 @@ def _figures(
         "estimates": True,
         "dtype": str(step.compute.dtype),
         "parameters": step.builder.parameters,
+        "batch_shapes": len(step.builder.all_batch_shapes),
         "bytes_per_chip": _bytes_needed(step),
         "state_bytes_per_chip": memory["inputs"],
         "usable_bytes_per_chip": usable,
@@ -353,6 +357,11 @@ def describe(result: dict[str, Any]) -> str:
         f"{result['peak_flops_per_chip'] / 1e12:,.0f} TFLOP/s; a checkpoint every "
         f"{result['minutes_between_checkpoints']} minutes",
     ]
+    if result["batch_shapes"] > 1:
+        lines.append(
+            f"Batches have {result['batch_shapes']} shapes. Memory and collectives are those of "
+            "the largest, and rates and hours are the mean."
+        )
     if result["compiler"].startswith("XLA:GPU"):
         lines.append(
             f"Memory and collectives are those of the program from {result['compiler']}, without "

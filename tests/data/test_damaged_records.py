@@ -38,7 +38,9 @@ class ScheduledNumbers(Numbers):
 
 def read(dataset, steps, block=1, rows=range(8)):
     """Returns the records of each step's batch of 8, [steps, rows]."""
-    stream = pipeline.Stream(pipeline.Mixture([dataset], None), lambda n, _: n, 8, 0, steps, block)
+    stream = pipeline.Stream(
+        pipeline.Mixture([dataset], None), [lambda n, _: n], 8, 0, steps, block
+    )
     return np.reshape(list(stream.examples(np.array(rows))), (len(steps), -1))
 
 

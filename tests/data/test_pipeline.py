@@ -14,10 +14,10 @@ def number(record, rng):
 
 
 def read(mixture, batch_size, steps, seed=0, prepare=number, workers=0, rows=None, block=1):
-    stream = pipeline.Stream(mixture, prepare, batch_size, seed, steps, block)
+    stream = pipeline.Stream(mixture, [prepare], batch_size, seed, steps, block)
     blank = prepare(mixture.datasets[0][0], np.random.default_rng(0))
     rows = np.arange(batch_size) if rows is None else np.array(rows)
-    batches = [copy.deepcopy(batch) for batch in stream.batches(blank, rows, workers)]
+    batches = [copy.deepcopy(batch) for batch in stream.batches([blank], rows, workers)]
     return {key: np.concatenate([batch[key] for batch in batches]) for key in blank}
 
 

@@ -34,7 +34,7 @@ def test_workers_keep_off_the_cluster_and_report_their_faults(monkeypatch, fault
     monkeypatch.setenv("JAX_PLATFORMS", "tpu")
     monkeypatch.setenv("JAX_COORDINATOR_ADDRESS", "127.0.0.1:1")
     batches = pipeline.worker_batches(
-        functools.partial(source, fault), BLANK, np.arange(1), 3, workers=2
+        functools.partial(source, fault), [BLANK], np.arange(1), [0, 0, 0], workers=2
     )
     assert [next(batches)["value"].item() for _ in range(2)] == [1, 1]
     with pytest.raises(kind, match=shown):

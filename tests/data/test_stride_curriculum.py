@@ -24,7 +24,7 @@ def test_the_stride_curriculum_grows_the_frame_gap_and_crosses_no_cut(cli, tmp_p
 
     def ends(steps):
         stream = pipeline.Stream(
-            mixture, lambda r, _: (r.first_index, r.second_index), 32, 0, steps
+            mixture, [lambda r, _: (r.first_index, r.second_index)], 32, 0, steps
         )
         return np.array(list(stream.examples(np.arange(32))))
 

@@ -44,7 +44,7 @@ def make_task(changes=None):
 def examples(task, dataset, block_size=1):
     """Returns two epochs of training examples, as a loader process would."""
     mixture = Mixture([dataset], None, in_bucket=dataset.path.startswith("gs://"))
-    stream = Stream(mixture, task.training_example, 2, 0, range(len(dataset)), block_size)
+    stream = Stream(mixture, [task.training_example], 2, 0, range(len(dataset)), block_size)
     return list(pickle.loads(pickle.dumps(stream)).examples(np.arange(2)))
 
 

@@ -106,7 +106,7 @@ def test_training_skips_a_truncated_image_but_refuses_a_mostly_damaged_dataset(
     mixture = pipeline.Mixture([task.open(f"{tmp_path}@all")], None)
 
     def epoch():
-        stream = pipeline.Stream(mixture, task.training_example, 8, 0, range(5))
+        stream = pipeline.Stream(mixture, [task.training_example], 8, 0, range(5))
         return np.stack([example["first"] for example in stream.examples(np.arange(8))])
 
     clean, paths = epoch(), sorted(tmp_path.glob("*/*"))
