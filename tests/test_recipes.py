@@ -35,6 +35,8 @@ def validated_settings(name):
         del settings["inherit_sizes"]
     else:
         settings["model"] = Architecture.checked(values["model"], "").model_dump()
+        if "descriptors" not in values["model"]:
+            del settings["model"]["descriptors"]
     if name.startswith(("pretrain/", "demo")):
         del settings["model"]["head"]
     return config.flatten(settings | {"rooms": values.get("rooms", {})})

@@ -16,17 +16,21 @@ Tokens = Float[Array, "b n d"]
 
 
 class Mlp(nn.Module):
-    """A transformer's two-layer MLP with GELU, whose hidden layer is `ratio` times as wide."""
+    """A transformer's two-layer MLP with GELU, whose hidden layer is `ratio` times as wide.
+
+    Its output has `features` channels, by default as many as its input.
+    """
 
     ratio: float = 4
     dtype: DTypeLike = jnp.float32
+    features: int | None = None
 
     @nn.compact
     def __call__(self, tokens: Tokens) -> Tokens:
         """Applies the MLP to each token."""
         width = tokens.shape[-1]
         hidden = Dense(int(self.ratio * width), dtype=self.dtype, name="up")(tokens)
-        return Dense(width, dtype=self.dtype, name="down")(gelu(hidden))
+        return Dense(self.features or width, dtype=self.dtype, name="down")(gelu(hidden))
 
 
 class Attention(nn.Module):

@@ -1,4 +1,4 @@
-"""The decoders: CrossBlock, CatBlock and the single-view one of MAE."""
+"""The decoders: CrossBlock, CatBlock, the single-view one of MAE, and DUSt3R's pair of decoders."""
 
 from typing import Any, Literal
 
@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
+from croco_jax.models.blocks import Tokens
 from croco_jax.models.layers import Dense
 from croco_jax.models.positions import Grid
 from croco_jax.models.transformer import Transformer
@@ -105,3 +106,52 @@ class Decoder(Transformer):
             [tokens] = self.run_block(index, [(tokens, rotation, *cross)], self.normalize_reference)
             outputs.append(tokens[:, :count])
         return [*outputs[:-1], self.final_norm()(outputs[-1])]
+
+
+class LockstepDecoder(Transformer):
+    """DUSt3R's two decoders, one for each view (arXiv:2312.14132, section 3.1).
+
+    A block of each cross-attends to the other view's tokens from before that block. The decoders
+    share the embedding and the final norm. The first view's parameters have the names of a
+    `Decoder`'s, and the second view's blocks are "second_block_0" and so on.
+
+    Attributes:
+        normalize_reference: Whether the other view passes a layer norm before cross-attention.
+    """
+
+    normalize_reference: bool = True
+
+    @nn.compact
+    def __call__(
+        self, first: Tokens, grid: Grid, second: Float[Array, "b m e"], second_grid: Grid
+    ) -> tuple[list[Tokens], list[Float[Array, "b m d"]]]:
+        """Returns each block's output for each view. Only the last has passed the final norm.
+
+        Args:
+            first: The encoded first view.
+            grid: Its rows and columns of patches.
+            second: The encoded second view.
+            second_grid: Its rows and columns of patches.
+        """
+        # The official files hold an unused mask token, which is kept to be exported again.
+        self.variable("fixed", "spare_mask_token", jnp.zeros, (1, 1, self.width))
+        embed, table = Dense(self.width, dtype=self.dtype, name="embed"), self.position_table()
+        first, rotation = self.add_positions(embed(first), table, grid)
+        second, second_rotation = self.add_positions(embed(second), table, second_grid)
+        firsts, seconds = [], []
+        for index in range(self.depth):
+            one, other = (first, rotation), (second, second_rotation)
+            [first] = self.run_block(index, [one + other], self.normalize_reference)
+            [second] = self.run_block(
+                index, [other + one], self.normalize_reference, name="second_block"
+            )
+            firsts.append(first)
+            seconds.append(second)
+        norm = self.final_norm()
+        return [*firsts[:-1], norm(first)], [*seconds[:-1], norm(second)]
+
+    def layers(
+        self, tokens: Tokens, grid: Grid, visible: None, reference: Tokens, reference_grid: Grid
+    ) -> list[Tokens]:
+        """Returns the first view's outputs, as `Decoder.layers` does when nothing is masked."""
+        return self(tokens, grid, reference, reference_grid)[0]

@@ -58,6 +58,8 @@ class Dpt(nn.Module):
         features: The channels of the fusion blocks.
         last: The channels of the layer before the output.
         dtype: The type of the activations. The output is float32.
+        crop_coarsest: How the coarsest level meets the next when the grid has an odd side: doubled
+            and cropped, as in DUSt3R, or else resized to fit.
     """
 
     channels: int
@@ -66,6 +68,7 @@ class Dpt(nn.Module):
     features: int = 256
     last: int = 32
     dtype: DTypeLike = jnp.float32
+    crop_coarsest: bool = False
 
     @nn.nowrap
     def _level(self, number: int, tokens: Map) -> Map:
@@ -97,7 +100,10 @@ class Dpt(nn.Module):
             mix = Dense(
                 self.features, kernel_init=TORCH_KERNEL, dtype=self.dtype, name=f"mix_{number}"
             )
-            x = bilinear(mix(x), sizes[number - 1], align_corners=True)
+            rows, columns = resized = sizes[number - 1]
+            if number == 4 and self.crop_coarsest:
+                resized = 2 * x.shape[1], 2 * x.shape[2]
+            x = bilinear(mix(x), resized, align_corners=True)[:, :rows, :columns]
             self.sow("intermediates", f"fused_{number}", x)
         x = Conv(self.features // 2, dtype=self.dtype, name="narrow")(x)
         x = Conv(self.last, dtype=self.dtype, name="last")(bilinear(x, size, align_corners=True))

@@ -1,4 +1,4 @@
-"""The heads for fine-tuning, other than DPT: linear, ConvNeXt, relative pose and linear probe.
+"""The heads for fine-tuning, other than DPT: linear, descriptor, ConvNeXt, pose and linear probe.
 
 A head is called with `blocks`, the tokens of every encoder and decoder block as grids [b, rows,
 columns, d], and with the image's `size` as (height, width). Its output is float32.
@@ -43,6 +43,27 @@ class LinearHead(nn.Module):
         return _unfold(
             output_layer(side**2 * self.channels, _SMALL_INIT, "patches")(blocks[-1]), side
         )
+
+
+class DescriptorHead(nn.Module):
+    """MASt3R's MLP from each token to the pixels of its patch (arXiv:2406.09756, section 3.2).
+
+    It reads the first and the last of `blocks` side by side.
+
+    Attributes:
+        channels: The number of output channels.
+        mlp_ratio: The hidden width divided by the width of the two tokens together.
+    """
+
+    channels: int
+    mlp_ratio: float = 4
+
+    @nn.compact
+    def __call__(self, blocks: Blocks, size: tuple[int, ...]) -> Float[Array, "b h w c"]:
+        """Returns a map of the image's size."""
+        side = size[0] // blocks[-1].shape[1]
+        mlp = Mlp(self.mlp_ratio, features=side**2 * self.channels, name="mlp")
+        return _unfold(mlp(jnp.concatenate([blocks[0], blocks[-1]], axis=-1)), side)
 
 
 class ConvNextHead(nn.Module):

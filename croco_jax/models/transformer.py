@@ -54,12 +54,17 @@ class Transformer(nn.Module):
 
     @nn.nowrap
     def run_block(
-        self, index: int, views: Sequence[tuple], normalize_reference: bool = True
+        self,
+        index: int,
+        views: Sequence[tuple],
+        normalize_reference: bool = True,
+        name: str = "block",
     ) -> list[Tokens]:
         """Runs block `index` on each of `views`, which are tuples of `Block`'s arguments.
 
         The views share one cast of the kernels and are rematerialised together. Otherwise FSDP
-        would gather the kernels, and reduce their gradients, for each view.
+        would gather the kernels, and reduce their gradients, for each view. The block's parameters
+        are stored under `name` and `index`.
         """
         block = Block(
             self.heads,
@@ -70,7 +75,7 @@ class Transformer(nn.Module):
             self.dtype,
             self.allow_cudnn,
             self.drop_path * index / max(1, self.depth - 1),
-            name=f"block_{index}",
+            name=f"{name}_{index}",
         )
 
         def run(block: Block, views: Sequence[tuple]) -> list[Tokens]:

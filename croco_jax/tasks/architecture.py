@@ -51,6 +51,13 @@ class DecoderSettings(StackSettings):
     normalize_reference: bool = True
 
 
+class DescriptorSettings(Settings):
+    """The `model.descriptors` section: MASt3R's head, which gives each pixel a descriptor."""
+
+    size: Annotated[int, pydantic.Field(ge=2, le=1024)] = 24
+    mlp_ratio: Annotated[float, pydantic.Field(ge=0.125, le=64)] = 4.0
+
+
 class Architecture(Settings):
     """The validated `model` section of a ViT. `docs/config.md` describes each key."""
 
@@ -61,6 +68,7 @@ class Architecture(Settings):
     encoder: EncoderSettings
     decoder: DecoderSettings | None
     head: HeadSettings | None = None
+    descriptors: DescriptorSettings | None = None
     start_matching: bool = False
     drop_path: Annotated[float, pydantic.Field(ge=0, lt=1)] = 0.0
 
@@ -85,6 +93,8 @@ class Architecture(Settings):
         unused = self.head.unused_settings() if self.head else {}
         if not self.decoder or self.decoder.kind != "cross":
             unused["model.start_matching"] = "this model has no cross-attention"
+        if self.descriptors:
+            unused["model.descriptors"] = "only the task pointmap has a descriptor head"
         return unused
 
     def _common_fields(self, grid: Grid, compute: Compute) -> dict[str, Any]:
