@@ -17,7 +17,7 @@ Tally = tuple[Float[Array, " b"], Int[Array, " b"]]
 
 SKY_ERROR = 2.0
 _MAX_SURPRISE = -math.log(1e-8)  # A probability counts as at least 1e-8.
-_SAMPLES_AT_ONCE = 1024
+_SAMPLES_AT_ONCE = 512
 
 
 def _length(vectors: Map) -> Pixels:

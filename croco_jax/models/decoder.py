@@ -1,6 +1,6 @@
 """The decoders: CrossBlock, CatBlock, the single-view one of MAE, and DUSt3R's pair of decoders."""
 
-from typing import Any, Literal
+from typing import Any, ClassVar, Literal
 
 import flax.linen as nn
 import jax
@@ -119,6 +119,7 @@ class LockstepDecoder(Transformer):
         normalize_reference: Whether the other view passes a layer norm before cross-attention.
     """
 
+    kind: ClassVar[str] = "cross"
     normalize_reference: bool = True
 
     @nn.compact
