@@ -107,6 +107,28 @@ def warp_sample(
     return result
 
 
+def _random_rotation(degrees: float, rng: np.random.Generator) -> np.ndarray:
+    """Draws a rotation matrix whose rotation vector has components within ±`degrees`."""
+    return Rotation.from_rotvec(rng.uniform(-degrees, degrees, 3), degrees=True).as_matrix()
+
+
+def draw_camera_rotations(
+    turn: float, shared_turn: float, mirror: float, upside_down: float, rng: np.random.Generator
+) -> np.ndarray:
+    """Draws the rotations [2, 3, 3] of a pair's virtual cameras. A flip makes both reflections.
+
+    Args:
+        turn: The largest rotation of each camera about each axis, in degrees.
+        shared_turn: The same for a further rotation of both cameras alike.
+        mirror: The probability of a horizontal flip.
+        upside_down: The probability of a vertical flip.
+        rng: The source of all randomness.
+    """
+    flips = np.where(rng.random(3) < (mirror, upside_down, 0), -1, 1)
+    shared = _random_rotation(shared_turn, rng) * flips
+    return np.stack([_random_rotation(turn, rng) @ shared for _ in VIEWS])
+
+
 def _log_uniform(rng: np.random.Generator, bounds: tuple[float, float]) -> float:
     return math.exp(rng.uniform(math.log(bounds[0]), math.log(bounds[1])))
 

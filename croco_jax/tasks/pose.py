@@ -13,7 +13,6 @@ import jax.numpy as jnp
 import numpy as np
 import pydantic
 from jaxtyping import Array
-from scipy.spatial.transform import Rotation
 
 from croco_jax.data import frame_pairs, spatial
 from croco_jax.data.frame_pairs import FramePairs
@@ -28,6 +27,7 @@ from croco_jax.geometry.cameras import Camera
 from croco_jax.losses.pose import pose_loss
 from croco_jax.matching import retrieval
 from croco_jax.metrics import pooling
+from croco_jax.metrics.pose import median_errors
 from croco_jax.tasks import training_camera
 from croco_jax.tasks.descriptors import GlobalDescriptor
 from croco_jax.tasks.supervised import Supervised, SupervisedSettings
@@ -113,9 +113,9 @@ class RelativePose(Supervised[PoseSettings]):
         """Warps both views to the virtual camera, which training rotates and flips at random."""
         sample, settings, rotations = record.load(), self.settings, np.stack([np.eye(3)] * 2)
         if rng is not None:
-            flips = np.where(rng.random(3) < (settings.mirror, settings.upside_down, 0), -1, 1)
-            shared = _random_rotation(settings.shared_turn, rng) * flips
-            rotations = np.stack([_random_rotation(settings.turn, rng) @ shared for _ in VIEWS])
+            rotations = spatial.draw_camera_rotations(
+                settings.turn, settings.shared_turn, settings.mirror, settings.upside_down, rng
+            )
         cameras = (Camera(*sample[name]) for name in ("camera", "second_camera"))
         views = {
             n: self._to_virtual_camera(sample[n], c, t)
@@ -141,7 +141,7 @@ class RelativePose(Supervised[PoseSettings]):
 
     def aggregate_metrics(self, rows: dict[str, Any]) -> dict[str, float]:
         """Returns the mean loss and the median errors of translation and rotation."""
-        return pooling.pooled({"loss": rows["loss"]}) | _median_errors(
+        return pooling.pooled({"loss": rows["loss"]}) | median_errors(
             *np.array(rows["poses"], float)
         )
 
@@ -276,21 +276,3 @@ def retrieve_pairs(queries: LabelledDataset, model: str) -> FramePairs:
             pairs += zip(group[best].tolist(), group[len(database_vectors) :].tolist(), strict=True)
     rule = f"test frames with the training frame that {model} retrieves"
     return FramePairs(frames.at_size(queries.short_side), pairs, rule, queries)
-
-
-def _random_rotation(degrees: float, rng: np.random.Generator) -> np.ndarray:
-    """Draws a rotation matrix whose rotation vector has components within ±`degrees`."""
-    return Rotation.from_rotvec(rng.uniform(-degrees, degrees, 3), degrees=True).as_matrix()
-
-
-def _median_errors(predicted: np.ndarray, ground_truth: np.ndarray) -> dict[str, float]:
-    """Returns the median errors of the second camera's pose, and those of predicting no motion."""
-    errors = {
-        "": rigid.distance_and_angle(predicted, ground_truth),
-        "_of_no_motion": rigid.distance_and_angle(np.eye(4), ground_truth),
-    }
-    return {
-        f"median_{name}{suffix}": float(np.median(values))
-        for suffix, both in errors.items()
-        for name, values in zip(("translation_m", "rotation_deg"), both, strict=True)
-    }
