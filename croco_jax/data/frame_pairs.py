@@ -116,8 +116,8 @@ def nearest_by_pose(entries: Sequence[Entry], gap: int, count: int) -> Pairs:
 
 def _load_pair(first: Record, second: Record, motion: np.ndarray) -> Sample:
     a, b = first.load(), second.load()
-    pair = {"second": b["first"], "second_camera": b["camera"], "second_from_first": motion}
-    return a | pair
+    pair = {"second": b["first"], "second_depth": b["depth"], "second_camera": b["camera"]}
+    return a | pair | {"second_from_first": motion}
 
 
 def with_flow(sample: Sample) -> Sample:
@@ -180,7 +180,7 @@ class _CovisiblePairs:
 class FramePairs:
     """A dataset of pairs of posed frames.
 
-    A sample is the first frame's, with the fields "second", "second_camera" and
+    A sample is the first frame's, with the fields "second", "second_depth", "second_camera" and
     "second_from_first" added.
 
     Args:

@@ -17,6 +17,7 @@ from croco_jax.tasks.completion import Completion
 from croco_jax.tasks.depth import Depth
 from croco_jax.tasks.depth_hints.task import DepthHints
 from croco_jax.tasks.flow_stereo import Flow, Stereo
+from croco_jax.tasks.pointmap.task import Pointmap
 from croco_jax.tasks.pose import RelativePose
 from croco_jax.tasks.probe import Probe
 from croco_jax.tasks.relative_improvement import RelativeImprovement
@@ -32,6 +33,7 @@ TASKS: dict[str, type[Task]] = {
     "flow": Flow,
     "stereo": Stereo,
     "pose": RelativePose,
+    "pointmap": Pointmap,
     "depth": Depth,
     "segmentation": Segmentation,
     "taskonomy": Taskonomy,

@@ -123,12 +123,12 @@ class Architecture(Settings):
         )
 
 
-def grid_of(image_size: tuple[int, int], patch_size: int) -> Grid:
-    """Returns the rows and columns of patches, which must fill `image_size` exactly."""
+def grid_of(image_size: tuple[int, int], patch_size: int, key: str = "task.image_size") -> Grid:
+    """Returns the rows and columns of patches, which must fill `image_size`, the config's `key`."""
     try:
         grid = patch_grid(image_size, patch_size)
     except ValueError as error:
-        raise InputError(f"task.image_size: {error}") from error
+        raise InputError(f"{key}: {error}") from error
     if (count := grid[0] * grid[1]) > MAX_PATCHES:
-        raise InputError(f"task.image_size: has {count:,} patches, more than {MAX_PATCHES:,}")
+        raise InputError(f"{key}: has {count:,} patches, more than {MAX_PATCHES:,}")
     return grid

@@ -65,6 +65,7 @@ class Supervised(Task, Generic[_Settings]):
             ours, it accepts a plug-in's head too.
         head_settings: The `task` keys that define what the head's output means, such as its unit. A
             warm start keeps a pre-trained head only if they are equal.
+        normalize: Maps uint8 images to the network's input. The default has ImageNet's statistics.
         size: The height and width of the network's input.
     """
 
@@ -72,6 +73,7 @@ class Supervised(Task, Generic[_Settings]):
     views: ClassVar[tuple[str, ...]] = VIEWS[:1]
     head_kinds: ClassVar[tuple[str, ...]] = heads.DENSE
     head_settings: ClassVar[tuple[str, ...]] = ()
+    normalize = staticmethod(patches.normalize)
     settings: _Settings
     module: Downstream
 
@@ -307,5 +309,5 @@ class Supervised(Task, Generic[_Settings]):
         return {name: np.ascontiguousarray(sample[name]) for name in self.views} | typed
 
     def _apply(self, variables: Variables, batch: Batch, **options: Any) -> Any:
-        views = (patches.normalize(photometric.jittered_view(batch, name)) for name in self.views)
+        views = (self.normalize(photometric.jittered_view(batch, name)) for name in self.views)
         return self.module.apply(variables, *views, **options)

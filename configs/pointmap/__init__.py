@@ -1,0 +1,1 @@
+"""Recipes for pointmap regression: DUSt3R and MASt3R."""
