@@ -27,6 +27,7 @@ FreeIntrinsics = Literal["nothing", "focal", "aspect", "all", "focal_per_frame"]
 _MIN_MODEL_FRAMES = 3
 _GRID = 12  # Subsampled tracks are spread over this many cells per side of an image.
 _REFIT_POINTS_PER_FRAME = 40
+_MAX_CONJUGATE_GRADIENT_STEPS = 50
 # If the global mapper triangulates a smaller fraction of the keypoints, the incremental mapper is
 # tried too. Its models are taken if their score is higher by the margin.
 _MIN_TRIANGULATED, _INCREMENTAL_MARGIN = 0.95, 1.1
@@ -164,7 +165,7 @@ def _run_mapper(
         if model.num_reg_images() >= _MIN_MODEL_FRAMES and model.num_points3D()
     ]
     for model in models:
-        _bundle_adjust(model, options)
+        bundle_adjust(model, options)
     return sorted(models, key=lambda model: -model.num_reg_images())
 
 
@@ -202,12 +203,24 @@ def _global_options(options: MapperOptions) -> pycolmap.GlobalPipelineOptions:
     return pipeline
 
 
-def _bundle_adjust(
-    model: pycolmap.Reconstruction, options: MapperOptions, refine_principal_point: bool = False
+def bundle_adjust(
+    model: pycolmap.Reconstruction,
+    options: MapperOptions,
+    refine_principal_point: bool = False,
+    iterations: int = 50,
+    direct: bool | None = None,
 ) -> None:
     """Refines `model` in place by bundle adjustment with a Cauchy loss.
 
     The mappers' own last bundle adjustment gives wrong matches their full weight.
+
+    Args:
+        model: The reconstruction.
+        options: The noise, and whether the focal length and the distortion are refined.
+        refine_principal_point: Whether that is refined too.
+        iterations: The largest number of steps.
+        direct: Whether a step is solved by factorisation, or else by conjugate gradients. With
+            None, COLMAP decides by the number of images.
     """
     adjustment = pycolmap.BundleAdjustmentOptions(print_summary=False)
     adjustment.refine_focal_length = options.refine_focal
@@ -216,7 +229,10 @@ def _bundle_adjust(
     adjustment.ceres.loss_function_type = pycolmap.LossFunctionType.CAUCHY
     adjustment.ceres.loss_function_scale = options.noise
     solver = adjustment.ceres.solver_options
-    solver.num_threads, solver.function_tolerance, solver.max_num_iterations = 1, 1e-5, 50
+    solver.num_threads, solver.function_tolerance, solver.max_num_iterations = 1, 1e-5, iterations
+    if direct is not None:
+        adjustment.ceres.max_num_images_direct_sparse_cpu_solver = model.num_images() * direct
+        solver.max_linear_solver_iterations = _MAX_CONJUGATE_GRADIENT_STEPS
     config = pycolmap.BundleAdjustmentConfig()
     for image_id in sorted(model.reg_image_ids()):
         config.add_image(image_id)
@@ -290,8 +306,8 @@ def refit(
         options = options._replace(refine_focal=True, refine_distortion=free != "focal_per_frame")
     if free_aspect:
         without_distortion = options._replace(refine_distortion=False)
-        _bundle_adjust(copy, without_distortion, refine_principal_point=free == "all")
-    _bundle_adjust(copy, options, refine_principal_point=free == "all")
+        bundle_adjust(copy, without_distortion, refine_principal_point=free == "all")
+    bundle_adjust(copy, options, refine_principal_point=free == "all")
 
     images, errors = [copy.image(image_id) for image_id in image_ids], []
     for image in images:
