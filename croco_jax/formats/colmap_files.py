@@ -129,6 +129,13 @@ def write_model(model: Any, folder: Path) -> None:
             )
 
 
+def encode_model(model: Any) -> dict[str, bytes]:
+    """Returns the binary files of a `pycolmap.Reconstruction`, by their names."""
+    with tempfile.TemporaryDirectory(prefix="croco-jax-") as scratch:
+        write_model(model, folder := Path(scratch, "model"))
+        return {path.name: path.read_bytes() for path in sorted(folder.iterdir())}
+
+
 def read_model(folder: Path) -> Any:
     """Reads the binary or text model in `folder` as a `pycolmap.Reconstruction`.
 

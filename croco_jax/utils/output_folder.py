@@ -196,5 +196,6 @@ def publish(
             if ".." not in name and not name.startswith("/"):  # The user may have edited a list.
                 (folder / name).unlink(missing_ok=True)
                 with contextlib.suppress(OSError):  # Its folder still holds something.
-                    (folder / name).parent.rmdir()
+                    for parent in Path(name).parents[:-1]:
+                        (folder / parent).rmdir()
         _write_file_list(folder, {*ours, *contents} - stale)
