@@ -9,7 +9,7 @@ import ast
 import contextlib
 import math
 import re
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -55,6 +55,7 @@ _OFFICIAL_TASK = {
     "recolor": False,
 }
 _DECODER_TABLE = "dec_pos_embed"
+_INFINITY = re.compile(r"""float\(['"]inf['"]\)|(?<![\w'"])inf\b""")  # In a constructor call.
 
 _DPT_PREFIX = "head.dpt."
 _SCALE_OF_CRITERION = {
@@ -65,17 +66,22 @@ _SCALE_OF_CRITERION = {
 _TILE_CONF_MODE = re.compile(r"conf_exp(?:beta([\d.]+)|sigmoid_([\d.]+)_([\d.]+))")
 
 
-def _parse_call(path: Path, text: str) -> dict[str, Any]:
-    """Returns the keywords of a call such as "CroCoNet(enc_depth=24)", without running it."""
+def parse_call(path: Path, text: str, classes: Collection[str] = ("CroCoNet",)) -> dict[str, Any]:
+    """Returns the keywords of a call such as "CroCoNet(enc_depth=24)", without running it.
+
+    Args:
+        path: The file, for messages.
+        text: The call. Its values must be literals, or `inf`.
+        classes: The classes of which all keywords are read. Of any other, only `CroCoNet`'s are.
+    """
     call: Any = None
     with contextlib.suppress(SyntaxError, ValueError, RecursionError, MemoryError):
-        call = ast.parse(text[:10_000].strip(), mode="eval").body
+        call = ast.parse(_INFINITY.sub("1e999", text[:10_000].strip()), mode="eval").body
     if not isinstance(call, ast.Call) or not isinstance(call.func, ast.Name) or call.args:
         raise InputError(f"{path}: its args.model is not a call with keywords: {text[:200]!r}")
     keywords = {}
     for keyword in call.keywords:
-        # Classes derived from CroCoNet, such as DUSt3R's, have further arguments for their heads.
-        if call.func.id == "CroCoNet" or keyword.arg in (*DEFAULTS, "norm_layer", None):
+        if call.func.id in classes or keyword.arg in (*DEFAULTS, "norm_layer", None):
             try:
                 keywords[str(keyword.arg)] = ast.literal_eval(keyword.value)
             except (ValueError, TypeError) as error:
@@ -94,7 +100,7 @@ def _stated_kwargs(path: Path, extras: Mapping[str, Any]) -> dict[str, Any] | No
     if isinstance(args, Mapping) and isinstance(args.get("croco_args"), Mapping):
         return dict(args["croco_args"])
     if isinstance(args, Mapping) and isinstance(args.get("model"), str):
-        return _parse_call(path, args["model"])
+        return parse_call(path, args["model"])
     return None
 
 
@@ -291,12 +297,16 @@ def model_kwargs(model: Mapping[str, Any]) -> dict[str, Any]:
     return kwargs
 
 
-def _make_config(
-    path: Path, kwargs: dict[str, Any], content: TensorFile, standardized: bool
+def model_section(
+    path: Path, kwargs: Mapping[str, Any], metadata: Mapping[str, Any]
 ) -> dict[str, Any]:
-    """Returns the `model` and `task` sections for a file and its resolved `CroCoNet` arguments."""
-    metadata = content.extras.get(EXPORT_KEY, {"format": EXPORT_FORMAT})
-    files.check_format(path, metadata, EXPORT_FORMAT)
+    """Returns a `model` section, without a head, for resolved `CroCoNet` arguments.
+
+    Args:
+        path: The file, for messages.
+        kwargs: The result of `resolve_kwargs`.
+        metadata: An export's own entry, which has the encoder's family and the decoder's kind.
+    """
     rope = re.fullmatch(r"RoPE(\d[\d.e+]*)", str(kwargs["pos_embed"]))
     if not rope and kwargs["pos_embed"] != "cosine":
         raise InputError(
@@ -310,14 +320,25 @@ def _make_config(
         "kind": metadata.get("decoder", "cross"),
         "normalize_reference": kwargs["norm_im2_in_dec"],
     }
-    model = {
+    return {
         "patch_size": kwargs["patch_size"],
         "positions": "rope" if rope else "cosine",
         "rope_base": float(rope[1]) if rope else 100.0,
         "mlp_ratio": kwargs["mlp_ratio"],
         "encoder": encoder | {"family": metadata.get("encoder", "croco")},
-        "decoder": decoder if "decoder_embed.weight" in content.tensors else None,
+        "decoder": decoder,
     }
+
+
+def _make_config(
+    path: Path, kwargs: dict[str, Any], content: TensorFile, standardized: bool
+) -> dict[str, Any]:
+    """Returns the `model` and `task` sections for a file and its resolved `CroCoNet` arguments."""
+    metadata = content.extras.get(EXPORT_KEY, {"format": EXPORT_FORMAT})
+    files.check_format(path, metadata, EXPORT_FORMAT)
+    model = model_section(path, kwargs, metadata)
+    if "decoder_embed.weight" not in content.tensors:
+        model["decoder"] = None
     size = kwargs["img_size"]
     task = {"image_size": [size, size] if isinstance(size, int) else list(size)}
     if metadata.get("head"):
@@ -399,8 +420,8 @@ def has_official_class(config: Mapping[str, Any]) -> bool:
     return is_official_head(model) if head else bool(decoder)
 
 
-def to_tensor_file(saved: SavedModel) -> TensorFile:
-    """Converts a model to the official layout, with the metadata that `read` needs."""
+def export_extras(saved: SavedModel) -> dict[str, Any]:
+    """Returns what every export of a ViT has beside its tensors: `croco_kwargs`, and our entry."""
     model, task = saved.config["model"], saved.config["task"]
     height, width = task["image_size"]
     kwargs = model_kwargs(model) | {
@@ -415,9 +436,17 @@ def to_tensor_file(saved: SavedModel) -> TensorFile:
     }
     if saved.trained_on:
         metadata["trained_on"] = saved.trained_on
-    tensors, extras = name_tables.to_torch(saved.variables, _name_table(saved.config)), {}
+    if model.get("head"):
+        metadata["head"] = model["head"]
+    return {"croco_kwargs": kwargs, EXPORT_KEY: metadata}
+
+
+def to_tensor_file(saved: SavedModel) -> TensorFile:
+    """Converts a model to the official layout, with the metadata that `read` needs."""
+    model, task, extras = saved.config["model"], saved.config["task"], export_extras(saved)
+    tensors = name_tables.to_torch(saved.variables, _name_table(saved.config))
     if head := model.get("head"):
-        metadata["head"] = head
+        kwargs = extras["croco_kwargs"]
         if has_official_class(saved.config) and (args := stereoflow_args(task, kwargs)):
             extras["args"] = args
         if head["kind"] == "dpt" and not model["decoder"] and "enc_pos_embed" in tensors:
@@ -427,4 +456,4 @@ def to_tensor_file(saved: SavedModel) -> TensorFile:
                 (len(tensors["enc_pos_embed"]), decoder_width), np.float32
             )
     tensors |= head_aliases(tensors)
-    return TensorFile(tensors, {"croco_kwargs": kwargs, EXPORT_KEY: metadata, **extras})
+    return TensorFile(tensors, extras)

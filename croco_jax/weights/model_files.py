@@ -21,6 +21,7 @@ from croco_jax.weights import (
     checkpoints,
     croco,
     downloads,
+    dust3r,
     encoders,
     monodepth,
     plugin_files,
@@ -33,22 +34,38 @@ def _read_file(
     path: Path,
     content: tensor_files.TensorFile,
     given: Mapping[str, Any],
-    fallback: Mapping[str, Any],
+    fallback: Mapping[str, Any] | None,
 ) -> SavedModel:
     if plugin_files.recognizes(content):
         return plugin_files.read(path, content, given)
+    if dust3r.recognizes(content):
+        return dust3r.read(path, content, _dust3r_config(path), given, fallback)
     if "encoder.encoder.conv1.weight" in content.tensors and EXPORT_KEY in content.extras:
         return monodepth.read_file(path, content)
     if "encoder.conv1.weight" in content.tensors or "decoder.0.conv.conv.weight" in content.tensors:
         raise InputError(f"{path}: is a part of a Depth Hints model; give its folder")
     if encoders.is_dinov2(content.tensors):
         return encoders.read_dinov2(path, content.tensors)
-    return croco.read(path, content, given, fallback)
+    return croco.read(path, content, given, fallback or {})
+
+
+def _dust3r_config(weights: Path) -> dict[str, Any] | None:
+    """Returns the pointmap model's `config.json` beside `weights`, or None if there is none."""
+    path = weights.parent / encoders.CONFIG
+    config = files.read_json(path) if weights.name == encoders.WEIGHTS and path.exists() else None
+    return config if dust3r.is_hub_config(config) else None
+
+
+def _read_hub_layout(config: Path, weights: Path, fallback: Mapping[str, Any] | None) -> SavedModel:
+    """Reads a model from its `config.json` and `model.safetensors`."""
+    if dust3r.is_hub_config(stated := files.read_json(config)):
+        return dust3r.read(weights, tensor_files.read(weights), stated, {}, fallback)
+    return encoders.read_huggingface(config, weights)
 
 
 def needs_torch(model: str) -> bool:
     """Tells whether reading `model`, a path or a released name, needs PyTorch."""
-    released = model in (*downloads.RELEASED, *downloads.MATCHERS) and not Path(model).exists()
+    released = downloads.is_released_file(model) and not Path(model).exists()
     return released or model.lower().endswith(tensor_files.PICKLES)
 
 
@@ -69,10 +86,10 @@ def read_model(
         model: A run's folder, a step's folder, a file, a Depth Hints folder, a released name, or a
             Hugging Face name or folder.
         given: The user's arguments of the official `CroCoNet`, for what a file does not state.
-        fallback: The arguments of `CroCoNet` to use where nothing else determines one.
+        fallback: For a warm start, the arguments of `CroCoNet` to use where nothing else determines
+            one. A pointmap model is then read without its heads if those are not supported.
     """
-    name, path = str(model), files.any_path(model)
-    given, fallback = given or {}, fallback or {}
+    name, path, given = str(model), files.any_path(model), given or {}
     if buckets.is_bucket_path(path) and path.is_file():
         with tempfile.TemporaryDirectory() as folder:
             copy = Path(folder, path.name)
@@ -80,24 +97,24 @@ def read_model(
             return _read_file(path, tensor_files.read(copy), given, fallback)
     if path.is_file():
         return _read_file(path, tensor_files.read(path), given, fallback)
-    if name in downloads.RELEASED and not path.exists():
-        return croco.read(*downloads.read_released(name), given, fallback)
+    if downloads.is_released_file(name) and name not in downloads.MATCHERS and not path.exists():
+        return _read_file(*downloads.read_released(name), given, fallback)
     repository = None if path.exists() else downloads.hub_repository(name)
     if not repository and not path.exists():
         raise InputError(
             f"{name}: no such file or folder. To download weights, give one of the names "
-            f"{', '.join(downloads.RELEASED)}, or hf:OWNER/NAME"
+            f"{', '.join((*downloads.RELEASED, *downloads.POINTMAPS))}, or hf:OWNER/NAME"
         )
     if given:
         raise InputError(f"{name}: states its whole architecture; {min(given)} cannot be given")
     if repository:
         fetch = functools.partial(downloads.hub_file, repository)
-        return encoders.read_huggingface(fetch(encoders.CONFIG), fetch(encoders.WEIGHTS))
+        return _read_hub_layout(fetch(encoders.CONFIG), fetch(encoders.WEIGHTS), fallback)
     if not buckets.is_bucket_path(path) and monodepth.is_official_folder(path):
         return monodepth.read_folder(path)
     weights = path / encoders.WEIGHTS
     if not buckets.is_bucket_path(path) and weights.is_file() and not checkpoints.latest(path):
-        return encoders.read_huggingface(path / encoders.CONFIG, weights)
+        return _read_hub_layout(path / encoders.CONFIG, weights, fallback)
     return checkpoints.read_run(path)
 
 

@@ -15,6 +15,7 @@ from flax import traverse_util
 Arrays = dict[str, np.ndarray]
 
 _DPT_FUSION = "head.dpt.scratch.refinenet"
+_ALIGNMENT = 64  # Bytes. XLA uses an array that starts at a multiple of this in place.
 
 
 class ArrayLayout(NamedTuple):
@@ -65,6 +66,11 @@ class NameMapping(NamedTuple):
     torch_names: tuple[str, ...]
     layout: ArrayLayout = SAME
 
+    def numbered(self, number: str) -> "NameMapping":
+        """Returns this mapping for the block `number`."""
+        torch_names = tuple(name.replace("#", number) for name in self.torch_names)
+        return NameMapping(self.flax_name.replace("#", number), torch_names, self.layout)
+
 
 Table = Sequence[NameMapping]
 
@@ -107,6 +113,18 @@ def batch_norm(flax_name: str, torch_name: str) -> list[NameMapping]:
     ]
 
 
+def renamed(
+    table: Table, flax: tuple[str, str] = ("", ""), torch: tuple[str, str] = ("", "")
+) -> list[NameMapping]:
+    """Returns `table` with a text replaced once in each name: `flax` and `torch` are (old, new)."""
+    return [
+        NameMapping(
+            flax_name.replace(*flax, 1), tuple(name.replace(*torch, 1) for name in names), layout
+        )
+        for flax_name, names, layout in table
+    ]
+
+
 def _present(
     table: Table, names: Collection[str], name_of: Callable[[NameMapping], str]
 ) -> Iterator[NameMapping]:
@@ -114,9 +132,7 @@ def _present(
     for entry in table:
         pattern = re.compile(re.escape(name_of(entry)).replace(r"\#", r"(\d+)"))
         for match in filter(None, map(pattern.fullmatch, names)):
-            number = "".join(match.groups())
-            torch_names = tuple(name.replace("#", number) for name in entry.torch_names)
-            yield NameMapping(entry.flax_name.replace("#", number), torch_names, entry.layout)
+            yield entry.numbered("".join(match.groups()))
 
 
 def to_torch(variables: Mapping[str, Any], table: Table) -> Arrays:
@@ -131,14 +147,28 @@ def to_torch(variables: Mapping[str, Any], table: Table) -> Arrays:
     return state
 
 
+def _joined(parts: Sequence[np.ndarray]) -> np.ndarray:
+    """Concatenates `parts` along their last axis, in memory that JAX on a CPU need not copy."""
+    shape = *parts[0].shape[:-1], sum(part.shape[-1] for part in parts)
+    memory = np.empty(sum(part.nbytes for part in parts) + _ALIGNMENT, np.uint8)
+    joined = np.ndarray(shape, parts[0].dtype, memory, -memory.ctypes.data % _ALIGNMENT)
+    return np.concatenate(parts, axis=-1, out=joined)
+
+
+def take_from_torch(state: Arrays, table: Table) -> dict[str, Any]:
+    """Converts a `state` dict to Flax variables, and removes each tensor as it is converted."""
+    arrays = {}
+    for entry in _present(table, list(state), lambda entry: entry.torch_names[0]):
+        if all(name in state for name in entry.torch_names):
+            parts = [entry.layout.from_torch(state.pop(name)) for name in entry.torch_names]
+            arrays[entry.flax_name] = _joined(parts)
+    return traverse_util.unflatten_dict(arrays, sep="/")
+
+
 def from_torch(state: Mapping[str, np.ndarray], table: Table) -> tuple[dict[str, Any], list[str]]:
     """Converts a `state` dict to Flax variables, and also returns the names that `table` lacks."""
-    unmapped, arrays = dict(state), {}
-    for entry in _present(table, state.keys(), lambda entry: entry.torch_names[0]):
-        if all(name in unmapped for name in entry.torch_names):
-            parts = [entry.layout.from_torch(unmapped.pop(name)) for name in entry.torch_names]
-            arrays[entry.flax_name] = np.ascontiguousarray(np.concatenate(parts, axis=-1))
-    return traverse_util.unflatten_dict(arrays, sep="/"), list(unmapped)
+    unmapped = dict(state)
+    return take_from_torch(unmapped, table), list(unmapped)
 
 
 def block(flax_name: str, torch_name: str, mlp_norm: str = "norm2") -> list[NameMapping]:
@@ -196,7 +226,8 @@ def _dpt_residual_units(name: str, conv: str) -> list[NameMapping]:
     ]
 
 
-def _dpt() -> Table:
+def dpt() -> Table:
+    """Returns the name table of the DPT head, as CroCo-Stereo and CroCo-Flow have it."""
     return [
         *dense("head/tap_#", "head.dpt.act_#_postprocess.0", layout=CONV_1X1),
         *dense("head/shrink", "head.dpt.act_4_postprocess.1", layout=CONV),
@@ -250,7 +281,7 @@ def downstream(grid: tuple[int, int]) -> Table:
     """
     return [
         *croco(grid),
-        *_dpt(),
+        *dpt(),
         *_pose_network(),
         *dense("head/unfold", "head.proj_dec"),
         *dense("head/conv_#", "head.blocks.#.dwconv", layout=CONV),

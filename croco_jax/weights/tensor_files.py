@@ -36,6 +36,7 @@ _BLANK_CRC = b"0" * 8  # It stands in the header while the CRC is computed.
 # they are gone from a file that was edited and saved again, even with its old metadata.
 _SEAL = b" " * 8
 _REMEDY = "export, download or copy it again"
+_TENSORS_AT_ONCE = 32
 
 
 class TensorFile(NamedTuple):
@@ -134,10 +135,15 @@ def _fails_crc(path: Path) -> bool:
 def _read_safetensors(path: Path) -> TensorFile:
     import ml_dtypes  # noqa: F401  It gives NumPy the bfloat16 type.
 
+    tensors = {}
     try:
         with safetensors.safe_open(path, "numpy") as file:
             names, texts = file.keys(), file.metadata() or {}
-            tensors = {n: file.get_tensor(n).astype(np.float32, copy=False) for n in names}
+        # The file is mapped, and what has been read of it stays in memory until it is closed.
+        for start in range(0, len(names), _TENSORS_AT_ONCE):
+            with safetensors.safe_open(path, "numpy") as file:
+                for name in names[start : start + _TENSORS_AT_ONCE]:
+                    tensors[name] = file.get_tensor(name).astype(np.float32, copy=False)
     except (safetensors.SafetensorError, TypeError) as error:
         if system_failure(error):
             raise

@@ -107,9 +107,9 @@ def test_settings_cannot_contradict_the_file(settings, shown):
 @given(st.dictionaries(st.sampled_from(list(croco.DEFAULTS)), LITERALS), JUNK)
 def test_a_stored_constructor_call_gives_its_keywords_or_a_message(keywords, junk):
     call = f"CroCoNet({', '.join(f'{key}={value!r}' for key, value in keywords.items())})"
-    assert croco._parse_call(Path(), call) == keywords
+    assert croco.parse_call(Path(), call) == keywords
     with contextlib.suppress(InputError):
-        assert isinstance(croco._parse_call(Path(), f"CroCoNet(a={junk})"), dict)
+        assert isinstance(croco.parse_call(Path(), f"CroCoNet(a={junk})"), dict)
 
 
 @pytest.mark.parametrize(
