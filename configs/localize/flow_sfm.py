@@ -14,5 +14,5 @@ def get_config() -> ConfigDict:
     config.matcher = dict(name="flow", model="", keypoints=4000, min_certainty=0.1, tolerance=0.005)
     config.effort.turn_above = None
     config.verification.update(threshold=3.0, min_inliers=50, min_share=0.3)
-    config.pairs.update(neighbours=1, reach=8)
+    config.pairs.update(neighbours=1, reach=8, retrieved=0)
     return config

@@ -34,7 +34,7 @@ def get_config() -> ConfigDict:
     # Geometric verification.
     config.verification = dict(threshold=4.0, min_inliers=5, min_share=0.0, standstill=False)
     # Sequential matching, of consecutive frames only.
-    config.pairs = dict(neighbours=1, reach=1, extra=placeholder(str))
+    config.pairs = dict(neighbours=1, reach=1, extra=placeholder(str), retrieved=0)
     # Loop closure by image retrieval. It is off without a model, which Method II-A adds.
     config.revisits = dict(
         model=placeholder(str),
@@ -47,4 +47,6 @@ def get_config() -> ConfigDict:
     config.sfm = dict(
         mapper="incremental", window=None, enough=None, refine_distortion=False, join=False
     )
+    # A dense cloud from a pointmap model, such as DUSt3R. It is off without one.
+    config.dense = dict(model=placeholder(str), max_points=2_000_000)
     return config

@@ -20,9 +20,9 @@ def get_config() -> ConfigDict:
     config.effort = dict(crops="never", turn_above=12.0, enough=500)
     # Geometric verification.
     config.verification = dict(threshold=1.5, min_inliers=25, min_share=0.15, standstill=True)
-    # Sequential matching.
-    config.pairs = dict(neighbours=2, reach=32, extra=placeholder(str))
-    # Loop closure by image retrieval. It is off without a model.
+    # Sequential matching, and VLAD retrieval for loop closures and for photos in no order.
+    config.pairs = dict(neighbours=2, reach=32, extra=placeholder(str), retrieved=5)
+    # More loop closures, which a model's encoder retrieves. They are off without a model.
     config.revisits = dict(
         model=placeholder(str),
         min_gap=5,
@@ -34,4 +34,6 @@ def get_config() -> ConfigDict:
     # Structure from motion, in submaps of `window` frames. The global mapper is the default
     # because the incremental one can lose the scale in front of a flat wall.
     config.sfm = dict(mapper="global", window=60, enough=300, refine_distortion=True, join=True)
+    # A dense cloud from a pointmap model, such as DUSt3R. It is off without one.
+    config.dense = dict(model=placeholder(str), max_points=2_000_000)
     return config

@@ -5,7 +5,7 @@ The functions that load a network import JAX, Flax and Orbax themselves, so that
 
 import functools
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
@@ -13,26 +13,77 @@ from croco_jax.errors import InputError
 from croco_jax.localization.settings import (
     FlowMatcherSettings,
     LocalizeSettings,
+    Mast3rSettings,
     RomaSettings,
     SiftSettings,
 )
+from croco_jax.matching import mast3r, sift
 from croco_jax.matching.matcher import Matcher, MatchImage, Points, RecentCache
-from croco_jax.matching.sift import Sift
 from croco_jax.matching.two_view import CROPS
 from croco_jax.utils import files
 from croco_jax.utils.stage import Stage
 
 if TYPE_CHECKING:
+    from croco_jax.localization.pointmap_model import PointmapModel
     from croco_jax.models.dedode import DeDoDe
     from croco_jax.models.roma import RoMa
 
 
-def build(settings: LocalizeSettings, keypoint_stage: Stage) -> Matcher:
-    """Returns the matcher of `settings`. DeDoDe's keypoints are cached in `keypoint_stage`."""
+class PointmapModels(NamedTuple):
+    """The pointmap models that match and that give the dense cloud, which are often one."""
+
+    matcher: "PointmapModel | None" = None
+    dense: "PointmapModel | None" = None
+
+
+def load_pointmap_models(
+    settings: LocalizeSettings, open_stage: Callable[..., Stage]
+) -> PointmapModels:
+    """Loads those that `settings` name. `open_stage` takes a cache's name and its dependencies."""
+    config, dense_name, matcher = settings.matcher, settings.dense.model, None
+
+    def load(section: str, name: str) -> "PointmapModel":
+        from croco_jax.localization.pointmap_model import PointmapModel
+
+        dtype = getattr(config, "dtype", "auto")
+        stage = open_stage(f"{section}_encodings", name, _weights_version(name), dtype)
+        return PointmapModel(name, f"{section}.model", dtype, stage)
+
+    if isinstance(config, Mast3rSettings):
+        matcher = load("matcher", config.model)
+        if not matcher.has_descriptors:
+            raise InputError(
+                f"matcher.model={config.model}: has no descriptors to match by, as MASt3R has. It "
+                "can still give a dense cloud, with --config=localize/sift_sfm "
+                f"--config.dense.model={config.model}"
+            )
+        if dense_name in ("matcher", config.model):
+            return PointmapModels(matcher, matcher)
+    return PointmapModels(matcher, load("dense", dense_name) if dense_name else None)
+
+
+def build(
+    settings: LocalizeSettings, keypoint_stage: Stage, pointmaps: "PointmapModel | None" = None
+) -> Matcher:
+    """Returns the matcher of `settings`. Its keypoints are cached in `keypoint_stage`.
+
+    MASt3R's matcher needs its model, as `pointmaps`.
+    """
     config = settings.matcher
     cached_frames = max(settings.pairs.neighbours, settings.pairs.reach) + 2
     if isinstance(config, SiftSettings):
-        return Sift(config.keypoints, config.ratio, cached_frames)
+        return sift.Sift(config.keypoints, config.ratio, cached_frames, keypoint_stage)
+
+    if isinstance(config, Mast3rSettings):
+        assert pointmaps
+        detect = functools.partial(mast3r.detect, count=config.keypoints, stage=keypoint_stage)
+        return mast3r.ReciprocalKeypoints(
+            functools.partial(pointmaps.transfer, count=config.keypoints),
+            RecentCache(detect, cached_frames),
+            config.min_confidence,
+            config.radius,
+            config.tolerance,
+        )
 
     from croco_jax.matching import dense, networks
 
@@ -60,6 +111,18 @@ def build(settings: LocalizeSettings, keypoint_stage: Stage) -> Matcher:
     )
 
 
+def sift_detector(
+    settings: LocalizeSettings, keypoint_stage: Stage
+) -> Callable[[MatchImage], sift.Features]:
+    """Returns the detector for retrieval, which shares its features with the SIFT matcher."""
+    count = (
+        settings.matcher.keypoints
+        if isinstance(settings.matcher, SiftSettings | Mast3rSettings)
+        else 1000
+    )
+    return functools.partial(sift.detect, count=count, stage=keypoint_stage)
+
+
 def signature(settings: LocalizeSettings) -> list[Any]:
     """Returns what cached matches depend on: the matcher's settings and its weights' versions."""
     versions = [_weights_version(name) for name in _model_names(settings)]
@@ -68,7 +131,9 @@ def signature(settings: LocalizeSettings) -> list[Any]:
 
 def require_extras(settings: LocalizeSettings) -> None:
     """Raises an `InputError` before any work if a model needs an extra that is not installed."""
-    for name in filter(None, [*_model_names(settings), settings.revisits.model]):
+    for name in filter(
+        None, [*_model_names(settings), settings.revisits.model, settings.dense.model]
+    ):
         from croco_jax.weights import model_files
 
         model_files.require_extras(name)

@@ -3,8 +3,8 @@
 | Stage | Module |
 |---|---|
 | 1. Read and check the frames | `inputs` |
-| 2. Find loop closure candidates, by image retrieval or from the user's list | `view_graph` |
-| 3. Match sequential and loop closure pairs into a view graph | `view_graph`, `matchers` |
+| 2. Find loop closure candidates, with an encoder or from the user's list | `view_graph` |
+| 3. Match sequential and retrieved pairs into a view graph | `view_graph`, `pair_retrieval` |
 | 4. Self-calibrate the camera, unless its intrinsics are given | `self_calibration` |
 | 5. Bridge long stops, and reconstruct overlapping windows | `view_graph`, `submaps`, `colmap` |
 | 6. Refuse intrinsics that the reconstruction contradicts | `self_calibration` |
@@ -33,18 +33,24 @@ from croco_jax.formats import colmap_files
 from croco_jax.geometry.cameras import Lens
 from croco_jax.localization import (
     colmap,
+    dense_cloud,
+    exports,
     matchers,
     motions,
     outputs,
+    pair_retrieval,
     self_calibration,
     submaps,
+    undistortion,
     view_graph,
 )
 from croco_jax.localization.inputs import LocalizeInputs, prepare_images
+from croco_jax.localization.reconstruction import Reconstruction
 from croco_jax.localization.settings import LocalizeSettings
 from croco_jax.localization.view_graph import ExtraPairs, Pair, ViewGraph
 from croco_jax.matching.matcher import MatchImage
 from croco_jax.matching.two_view import PairMatcher
+from croco_jax.metrics import trajectory
 from croco_jax.utils import files, host, output_folder
 from croco_jax.utils.stage import Stage
 
@@ -90,17 +96,19 @@ def _run_stages(
     if settings.pairs.extra:
         path = files.local_path(settings.pairs.extra)
         extra_pairs = view_graph.read_extra_pairs(path, scene.names, images)
-    outputs.claim_folder(out)
-    matcher = matchers.build(settings, _stage(out, "keypoints", matchers.signature(settings)))
+    output_folder.require_ours(out, exports.FILES, outputs.claim_folder(out))
+    pointmaps = matchers.load_pointmap_models(settings, functools.partial(_stage, out))
+    keypoint_stage = _stage(out, "keypoints", matchers.signature(settings))
+    matcher = matchers.build(settings, keypoint_stage, pointmaps.matcher)
     pair_matcher = PairMatcher(matcher, settings.effort, settings.verification, settings.seed)
 
-    # 2. Find loop closure candidates by image retrieval.
+    # 2. Find loop closure candidates with an encoder.
     retrieved = view_graph.loop_closure_pairs(
         images, settings.revisits, functools.partial(_stage, out)
     )
     sfm = _Sfm(out, scene, settings, images, pair_matcher, retrieved, extra_pairs)
 
-    # 3. Match the sequential pairs and the loop closures into a view graph.
+    # 3. Match those, the sequential pairs and what VLAD retrieves into a view graph.
     graph = sfm.match()
 
     # 4. Self-calibrate the camera.
@@ -130,7 +138,14 @@ def _run_stages(
     ground_truth = [view.cam_from_world for view in scene.views]
     errors = motions.motion_errors(estimated, ground_truth, rescale=not metric)
     result = _summarize(scene, estimated, errors, sfm.lenses[0], metric) | {"models": len(models)}
+    stretch = (
+        Reconstruction.from_colmap(colmap_files.read_model(models[0]))
+        if models
+        else Reconstruction.of_poses({0: np.eye(4)}, dict(enumerate(sfm.lenses)))
+    )  # Stand-in for stretches[0].
+    result |= _trajectory_error(scene, stretch, metric)
     contents: dict[str, bytes | Path] = {
+        **_export(sfm, stretch, graph, pointmaps, inputs.undistort),
         **outputs.model_files(models),
         **outputs.pair_visualizations(scene, sfm.images, graph, pair_matcher, shown_pair),
         **outputs.motion_files(scene, estimated, sfm.images[0], metric, errors),
@@ -168,7 +183,7 @@ class _Sfm:
 
     Attributes:
         images: Each frame as it is matched, with the current estimate of its lens.
-        retrieved: The loop closure candidates from image retrieval.
+        retrieved: The loop closure candidates that an encoder has retrieved.
         extra_pairs: The loop closures that the user has listed.
     """
 
@@ -196,6 +211,7 @@ class _Sfm:
             image_folder=scene.root,
         )
         self._lens_stage = _stage(self.out, "lenses", self._options.noise, settings.sfm.enough)
+        self._found: Collection[Pair] = ()  # The verified pairs that `pair_retrieval` has added.
 
     @property
     def lenses(self) -> list[Lens]:
@@ -221,8 +237,23 @@ class _Sfm:
         )
 
     def match(self) -> ViewGraph:
-        """Returns the view graph of the sequential pairs and the loop closures."""
-        return self._matcher(self.images, self.extra_pairs).match_all(self.retrieved)
+        """Returns the view graph of the sequential pairs, loop closures and retrieved pairs."""
+        settings, matcher = self.settings, self._matcher(self.images, self.extra_pairs)
+        graph = matcher.match_all(self.retrieved)
+        if not (settings.pairs.retrieved and settings.sfm.mapper):
+            return graph
+        signature = matchers.signature(settings)
+        detect = matchers.sift_detector(settings, _stage(self.out, "keypoints", signature))
+        stage = _stage(self.out, "retrieval", signature, settings.seed)
+        found = pair_retrieval.PairRetrieval(matcher, detect, stage).find(graph)
+        self._found = set(found)
+        return self._consistent(dict(sorted((graph | found).items())))
+
+    def _consistent(self, graph: ViewGraph) -> ViewGraph:
+        """Drops the retrieved pairs whose rotation is wrong, which takes calibrated lenses."""
+        if not all(lens.calibrated for lens in self.lenses):
+            return graph
+        return pair_retrieval.without_inconsistent_loops(graph, self._found)
 
     def self_calibrate(self, graph: ViewGraph) -> ViewGraph:
         """Estimates the lenses that were not given, and returns the view graph for them."""
@@ -236,7 +267,7 @@ class _Sfm:
         self.images = self._with_lenses(lenses)
         if any(lens.distortion.fisheye for lens in lenses):
             return self.match()  # The matches near a fisheye's rim were rejected as outliers.
-        return view_graph.verify_again(graph, self.images, self.pair_matcher)
+        return self._consistent(view_graph.verify_again(graph, self.images, self.pair_matcher))
 
     def reconstruct(self, graph: ViewGraph) -> list[Path]:
         """Returns the folders of COLMAP's models, of which there are none without a mapper."""
@@ -247,7 +278,8 @@ class _Sfm:
             options = options._replace(refine_focal=True, refine_distortion=True)
         matcher = self._matcher(self.images, self.extra_pairs)
         graph = view_graph.bridge_stops(graph, len(lenses), matcher.match_pair)
-        loop_closures, window = {*self.retrieved, *self.extra_pairs}, self.settings.sfm.window
+        loop_closures = {*self.retrieved, *self._found, *self.extra_pairs}
+        window = self.settings.sfm.window
         stage = _stage(self.out, "models", options[:-1])  # All but `image_folder`, which may move.
         return submaps.reconstruct_windows(
             graph, loop_closures, self._names, lenses, window, options, stage
@@ -281,11 +313,52 @@ class _Sfm:
         )
         guess = Lens.centred(lenses[0].size, None)
         matcher = self._matcher(self._with_lenses([guess] * len(lenses)), {})
-        pairs = [(a, b) for a, b in itertools.combinations(frames, 2) if b - a <= 2]
+        nearby = itertools.combinations(frames, 2)
+        pairs = [(a, b) for a, b in nearby if b - a <= 2 or (a, b) in self._found]
         uncalibrated = {pair: edge for pair in pairs if (edge := matcher.match_pair(pair))}
         self_calibration.check_by_self_calibration(
             lenses[0], uncalibrated, self._names, self._options
         )
+
+
+def _export(
+    sfm: _Sfm,
+    stretch: Reconstruction,
+    graph: ViewGraph,
+    pointmaps: matchers.PointmapModels,
+    undistort: bool,
+) -> dict[str, bytes | Path]:
+    """Returns the files that give `stretch` to other tools, by their paths in the output folder."""
+    out, scene, images = sfm.out, sfm.scene, sfm.images
+    if not len(stretch.points):
+        stretch = exports.triangulate_pairs(stretch, graph, images)
+    folder = os.path.relpath(scene.root.resolve(), out.resolve())
+    paths = [Path(folder, os.path.relpath(v.files[0], scene.root)).as_posix() for v in scene.views]
+    contents: dict[str, bytes | Path] = {
+        **exports.cloud_files(exports.POINTS, stretch.points, stretch.colors, stretch, images[0]),
+        **exports.nerfstudio_files(stretch, paths, images),
+    }
+    if undistort:
+        stage = _stage(out, "undistorted", list(dict.fromkeys(stretch.lenses.values())))
+        keys = [image.key for image in images]
+        contents |= undistortion.undistorted_files(stretch, scene.views, keys, stage)
+    if model := pointmaps.dense:
+        stage, limit = _stage(out, "depth", model.signature), sfm.settings.dense.max_points
+        cloud = dense_cloud.fuse(stretch, images, model.depth, limit, stage)
+        contents |= exports.cloud_files(dense_cloud.DENSE, *cloud, stretch, images[0])
+    return contents
+
+
+def _trajectory_error(scene: Scene, stretch: Reconstruction, metric: bool) -> dict[str, Any]:
+    """Returns the absolute trajectory error of `stretch`, if three frames have ground truth."""
+    truth = {frame: scene.views[frame].cam_from_world for frame in stretch.cam_from_world}
+    known = {frame: pose for frame, pose in truth.items() if pose is not None}
+    if len(known) < 3:
+        return {}
+    centres = np.array([stretch.centre(frame) for frame in known])
+    true_centres = np.linalg.inv(list(known.values()))[:, :3, 3]
+    error = trajectory.absolute_error(centres, true_centres, with_scale=not metric)
+    return {"ate_m": error, "ate_frames": len(known)}
 
 
 def _summarize(

@@ -19,7 +19,7 @@ from croco_jax.geometry import rigid
 from croco_jax.geometry.cameras import Camera, Distortion, Lens
 from croco_jax.localization import colmap
 from croco_jax.localization.colmap import MapperOptions
-from croco_jax.localization.view_graph import ViewGraph, subgraph
+from croco_jax.localization.view_graph import Pair, ViewGraph, frames_in_order, subgraph
 from croco_jax.matching import two_view
 from croco_jax.utils import files, host
 from croco_jax.utils.stage import Stage
@@ -88,8 +88,12 @@ def most_rotating_frames(
 ) -> list[int]:
     """Returns the run of `count` of the `frames` over which the camera rotates most.
 
-    A straight drive does not constrain the focal length.
+    A straight drive does not constrain the focal length. Of photos in no order, it returns some
+    that the view graph connects.
     """
+    ordered = frames_in_order(graph, frames[-1] + 1).intersection(frames)
+    if len(frames) > count and 2 * len(ordered) < len(frames):
+        return _connected_frames(subgraph(graph, set(frames)), count) or frames[:count]
     edges = [graph.get((frame - 1, frame)) for frame in frames]
     # The constant prefers frames that matched to those that did not.
     degrees = [
@@ -98,6 +102,19 @@ def most_rotating_frames(
     ]
     start = np.convolve(degrees, np.ones(min(count, len(frames))), "valid").argmax()
     return frames[start : start + count]
+
+
+def _connected_frames(graph: ViewGraph, count: int) -> list[int]:
+    """Grows a set of up to `count` frames along the edges with the most inliers times rotation."""
+
+    def weight(pair: Pair) -> float:
+        edge = graph[pair]
+        return edge.inliers * float(rigid.distance_and_angle(np.eye(4), edge.second_from_first)[1])
+
+    pairs, frames = sorted(graph, key=weight, reverse=True), set[int]()
+    while len(frames) < count and (pairs := [p for p in pairs if not frames.issuperset(p)]):
+        frames.update(next((pair for pair in pairs if not frames.isdisjoint(pair)), pairs[0]))
+    return sorted(frames)
 
 
 def _calibrate_lens(
@@ -124,6 +141,7 @@ def _calibrate_lens(
     subject = f"The focal length of the {lens.size[1]}x{lens.size[0]} images"
     spread = 0 if trust_exif else np.ptp(focals) / np.mean(focals)
     steps = [edge.second_from_first for (a, b), edge in graph.items() if b == a + 1]
+    steps = steps or [edge.second_from_first for edge in graph.values()]
     degrees = rigid.distance_and_angle(np.eye(4), np.array(steps))[1].max() if steps else 0
     if spread > _MAX_FOCAL_SPREAD and spread / 2 * degrees > _MAX_AMBIGUOUS_DEGREES:
         cause = f"is poorly determined: {focals.min():.0f} fits as well as {focals.max():.0f}"

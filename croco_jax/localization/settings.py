@@ -109,18 +109,57 @@ class FlowMatcherSettings(Settings):
         return model
 
 
+class Mast3rSettings(Settings):
+    """The settings for matching keypoints by a pointmap model's descriptors.
+
+    Attributes:
+        model: MASt3R, or any other pointmap MODEL with descriptors.
+        keypoints: The largest number of keypoints per image.
+        min_confidence: A keypoint whose descriptor has less confidence gets no match.
+        radius: How near to each other two keypoints that look alike must land, in the network's
+            pixels.
+        tolerance: How near two others must land, as a fraction of the longer side. They are used
+            only in a pair that has few of the first kind.
+        dtype: The type of the activations.
+    """
+
+    name: Literal["mast3r"]
+    model: Annotated[str, pydantic.Field(min_length=1)]
+    keypoints: Count
+    min_confidence: NonNegativeFloat
+    radius: Annotated[float, pydantic.Field(gt=0, le=16)]
+    tolerance: UnitInterval
+    dtype: Literal["auto", "float32", "bfloat16"]
+
+
+class DenseSettings(Settings):
+    """The settings of the dense cloud (`dense.*`).
+
+    Attributes:
+        model: The pointmap MODEL that predicts each frame's depth, or "matcher" for
+            `matcher.model`. None writes no dense cloud.
+        max_points: The largest number of points.
+    """
+
+    model: Annotated[str, pydantic.Field(min_length=1)] | None = None
+    max_points: Annotated[int, pydantic.Field(ge=1000, le=10**9)] = 2_000_000
+
+
 class PairMatchingSettings(Settings):
-    """The settings of sequential matching (`pairs.*`).
+    """The settings for choosing the pairs to match (`pairs.*`).
 
     Attributes:
         neighbours: Each frame is matched with this many frames before it.
         reach: Where those have little parallax, some frames up to this far back are matched too.
         extra: A file of the user's own loop closures.
+        retrieved: A frame that is in no order is matched with this many similar frames, which VLAD
+            retrieves. It finds loop closures too. 0 turns both off.
     """
 
     neighbours: Annotated[int, pydantic.Field(ge=1, le=32)]
     reach: Annotated[int, pydantic.Field(ge=1, le=256)]
     extra: str | None
+    retrieved: Annotated[int, pydantic.Field(ge=0, le=128)] = 0
 
 
 class LoopClosureSettings(Settings):
@@ -180,6 +219,7 @@ class LocalizeSettings(Settings):
         pairs: Sequential matching.
         revisits: Loop closure by image retrieval.
         sfm: Structure from motion.
+        dense: The dense cloud.
     """
 
     seed: Annotated[int, pydantic.Field(ge=0, lt=2**31)]
@@ -189,13 +229,15 @@ class LocalizeSettings(Settings):
     check_camera: bool = True
     picture: ImageSettings
     matcher: Annotated[
-        SiftSettings | RomaSettings | FlowMatcherSettings, pydantic.Field(discriminator="name")
+        SiftSettings | RomaSettings | FlowMatcherSettings | Mast3rSettings,
+        pydantic.Field(discriminator="name"),
     ]
     effort: Rematching
     verification: Verification
     pairs: PairMatchingSettings
     revisits: LoopClosureSettings
     sfm: SfmSettings
+    dense: DenseSettings = DenseSettings()
 
     @property
     def has_keypoints(self) -> bool:
@@ -206,6 +248,8 @@ class LocalizeSettings(Settings):
     def _fits_together(self) -> Self:
         if self.sfm.mapper and not self.has_keypoints:
             raise ValueError("sfm.mapper needs keypoints, so matcher.detector must be set")
+        if self.dense.model == "matcher" and not isinstance(self.matcher, Mast3rSettings):
+            raise ValueError("this matcher has no pointmaps, so dense.model must name a MODEL")
         if self.pairs.extra == "":
             raise ValueError("this config needs a file of pairs, as --config.pairs.extra=FILE")
         if not self.sfm.mapper and (self.revisits.model or self.pairs.extra):

@@ -1,9 +1,9 @@
 """The view graph: which pairs of frames are matched, and the two-view geometry of each.
 
 Pairs come from two sources. Sequential matching pairs each frame with those just before it. Loop
-closure pairs it with much earlier frames of the same place, which image retrieval proposes
+closure pairs it with much earlier frames of the same place, which an encoder retrieves
 (`loop_closure_pairs`) or the user lists (`read_extra_pairs`). `SequentialMatcher` verifies both
-kinds, and `submaps` reconstructs a loop closure's earlier frame together with its later one.
+kinds. `pair_retrieval` then adds the pairs that are still missing.
 """
 
 import collections
@@ -37,6 +37,7 @@ ExtraPairs = Mapping[Pair, Sequence[tuple[Box, Box]]]  # With any boxes that sho
 
 _MIN_PARALLAX = 3.0  # Degrees. With less, a frame is also matched with one twice as far back.
 _MIN_STOP = 6  # A stop of fewer steps stays in the view graph.
+_MIN_ORDERED_STEPS = 8
 _EXTRA_PAIR_COLUMNS = "first,second and, if any, left,top,right,bottom of each"
 
 
@@ -88,6 +89,19 @@ ViewGraph = dict[Pair, Edge]  # The pairs that passed geometric verification.
 def subgraph(graph: ViewGraph, frames: Collection[int]) -> ViewGraph:
     """Returns the edges of `graph` that join two of `frames`."""
     return {pair: edge for pair, edge in graph.items() if pair[0] in frames and pair[1] in frames}
+
+
+def frames_in_order(graph: ViewGraph, count: int) -> set[int]:
+    """Returns those of `count` frames that lie in a long run of verified consecutive pairs.
+
+    Photos in no order have only short runs, by chance.
+    """
+    ordered: set[int] = set()
+    for verified, steps in itertools.groupby(range(count - 1), lambda n: (n, n + 1) in graph):
+        run = list(steps)
+        if verified and len(run) >= min(_MIN_ORDERED_STEPS, count - 1):
+            ordered.update(run, [run[-1] + 1])
+    return ordered
 
 
 def loop_closure_pairs(
@@ -236,20 +250,23 @@ class SequentialMatcher:
                 edges[earlier] = self.match_pair(pair, retrieved=pair not in self.extra_pairs)
         return {(earlier, frame): edge for earlier, edge in edges.items() if edge}
 
-    def match_pair(self, pair: Pair, retrieved: bool = False) -> Edge | None:
+    def match_pair(self, pair: Pair, retrieved: bool = False, enough: int = 0) -> Edge | None:
         """Returns the edge of `pair`, or None if it fails geometric verification.
 
         A `retrieved` loop closure candidate must also reach the certainty and the number of inliers
-        in `LoopClosureSettings`.
+        in `LoopClosureSettings`. If `enough` is given, it lowers `effort.enough` for this pair.
         """
         first, second = (self.images[frame] for frame in pair)
         crops, loop_closure = self.extra_pairs.get(pair, ()), self.settings.revisits
         min_certainty = loop_closure.min_certainty if retrieved else 0
         inputs = [first.key, first.lens, second.key, second.lens, crops, min_certainty]
+        matcher = self.pair_matcher
+        if 0 < enough < matcher.rematching.enough:
+            inputs.append(enough)
+            rematching = matcher.rematching.model_copy(update={"enough": enough})
+            matcher = matcher._replace(rematching=rematching)
         edge = Edge.cached(
-            self.stage,
-            inputs,
-            lambda: self.pair_matcher.match_pair(first, second, crops, min_certainty),
+            self.stage, inputs, lambda: matcher.match_pair(first, second, crops, min_certainty)
         )
         if retrieved and edge.inliers < loop_closure.min_inliers:
             return None

@@ -8,6 +8,42 @@ import numpy as np
 import scipy  # SciPy imports `ndimage` on first use, so loader workers never load it.
 from jaxtyping import Float, Int
 
+_KMEANS_ITERATIONS = 8
+_ROWS_PER_BLOCK = 256  # Similarities are computed in blocks, to bound the memory.
+
+
+def learn_vocabulary(
+    descriptors: Float[np.ndarray, "n d"], count: int, rng: np.random.Generator
+) -> Float[np.ndarray, "k d"]:
+    """Clusters unit `descriptors` into `count` visual words, by spherical k-means.
+
+    A word that no descriptor needs is zero.
+    """
+    centres = np.zeros((count, descriptors.shape[1]), descriptors.dtype)
+    centres[: len(descriptors)] = descriptors[rng.permutation(len(descriptors))[:count]]
+    for _ in range(_KMEANS_ITERATIONS):
+        sums = _assignment(descriptors, centres) @ descriptors
+        centres = sums / np.linalg.norm(sums, axis=1, keepdims=True).clip(1e-9)
+    return centres
+
+
+def _assignment(descriptors: np.ndarray, centres: np.ndarray) -> Float[np.ndarray, "k n"]:
+    """Returns the matrix that is 1 where a visual word is a descriptor's nearest, and else 0."""
+    return np.eye(len(centres), dtype=centres.dtype)[(descriptors @ centres.T).argmax(axis=1)].T
+
+
+def intra_normalized_vlad(
+    descriptors: Float[np.ndarray, "n d"], centres: Float[np.ndarray, "k d"]
+) -> Float[np.ndarray, " kd"]:
+    """Returns VLAD with each word's residual at unit length (Arandjelovic and Zisserman, 2013).
+
+    It ranks images better than `vlad`, but needs the `centres` of `learn_vocabulary`.
+    """
+    assignment = _assignment(descriptors, centres)
+    residuals = assignment @ descriptors - assignment.sum(axis=1, keepdims=True) * centres
+    # The residual of a word that was learned from this image alone is only a rounding error.
+    return (residuals / np.linalg.norm(residuals, axis=1, keepdims=True).clip(1e-3)).ravel()
+
 
 def vlad(
     descriptors: Float[np.ndarray, "n d"], centres: Float[np.ndarray, "k d"]
@@ -37,6 +73,18 @@ def retrieve(
     Similarity is the dot product, which for unit vectors is the cosine.
     """
     return _top_k(database @ query, count)
+
+
+def most_similar(descriptors: Float[np.ndarray, "n d"], count: int) -> Int[np.ndarray, "n count"]:
+    """Returns, for each row, the `count` other rows with the largest cosine, or all the others."""
+    lengths = np.sqrt(np.einsum("nd,nd->n", descriptors, descriptors)).clip(1e-9)
+    ranking = np.empty((len(descriptors), min(count, len(descriptors) - 1)), np.int32)
+    for start in range(0, len(descriptors), _ROWS_PER_BLOCK):
+        block = descriptors[start : start + _ROWS_PER_BLOCK] @ descriptors.T / lengths
+        for row, similarity in enumerate(block, start):
+            similarity[row] = -np.inf
+            ranking[row] = _top_k(similarity, ranking.shape[1])
+    return ranking
 
 
 def loop_closure_candidates(

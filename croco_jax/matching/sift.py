@@ -1,5 +1,6 @@
 """RootSIFT (Arandjelovic and Zisserman, 2012) with mutual nearest neighbours and a ratio test."""
 
+import functools
 from typing import NamedTuple
 
 import cv2
@@ -9,6 +10,7 @@ from jaxtyping import Float
 
 from croco_jax.matching.matcher import Matches, MatchImage, Points, RecentCache, one_to_one
 from croco_jax.utils import host
+from croco_jax.utils.stage import Stage
 
 _CONTRAST = 0.01  # A quarter of OpenCV's default, which finds nothing on shaded walls and roads.
 _ROWS_PER_BLOCK = 256  # The similarity matrix is computed in blocks, to bound the memory.
@@ -27,18 +29,28 @@ class Features(NamedTuple):
     descriptors: Float[np.ndarray, "n 128"]
 
 
-def detect(image: MatchImage, count: int) -> Features:
-    """Returns the `count` strongest features of `image` that are not masked, strongest first."""
+def detect(image: MatchImage, count: int, stage: Stage | None = None) -> Features:
+    """Returns the `count` strongest features of `image` that are not masked, strongest first.
+
+    A `stage` keeps them on disk, in 136 bytes each.
+    """
+    compute = functools.partial(_detect_sift, image, count)
+    found = stage.arrays(f"sift-{count}-{image.key}", compute) if stage else compute()
+    histograms = found["histograms"].astype(np.float32)
+    return Features(found["points"], np.sqrt(histograms / histograms.sum(1, keepdims=True).clip(1)))
+
+
+def _detect_sift(image: MatchImage, count: int) -> dict[str, np.ndarray]:
+    """Returns the keypoints, and their plain SIFT descriptors, whose values fit a byte."""
     sift = cv2.SIFT.create(contrastThreshold=_CONTRAST, enable_precise_upscale=True)
     grey = cv2.cvtColor(image.read(), cv2.COLOR_RGB2GRAY)
     keypoints, descriptors = sift.detectAndCompute(grey, None)
     if not keypoints:
-        return Features(np.zeros((0, 2), np.float32), np.zeros((0, 128), np.float32))
+        return {"points": np.zeros((0, 2), np.float32), "histograms": np.zeros((0, 128), np.uint8)}
     points = image.to_stored(np.array([keypoint.pt for keypoint in keypoints]))
     best = np.argsort([-keypoint.response for keypoint in keypoints], kind="stable")
     best = best[image.is_visible(points[best])][:count]
-    descriptors = descriptors[best]
-    return Features(points[best], np.sqrt(descriptors / descriptors.sum(1, keepdims=True).clip(1)))
+    return {"points": points[best], "histograms": descriptors[best].astype(np.uint8)}
 
 
 def nearest(first: np.ndarray, second: np.ndarray, ratio: float) -> tuple[np.ndarray, np.ndarray]:
@@ -77,12 +89,13 @@ class Sift:
         count: The largest number of keypoints per image.
         ratio: The threshold of Lowe's ratio test.
         cached_frames: The number of recent frames whose features are needed again.
+        stage: Keeps the features of whole images on disk, for pairs that come in any order.
     """
 
-    def __init__(self, count: int, ratio: float, cached_frames: int):
+    def __init__(self, count: int, ratio: float, cached_frames: int, stage: Stage | None = None):
         self.threads, self._count, self._ratio = host.cores(), count, ratio
         self._whole_features = RecentCache(
-            lambda image: detect(image, count), cached_frames + 2 * self.threads
+            lambda image: detect(image, count, stage), cached_frames + 2 * self.threads
         )
         self._part_features = RecentCache(self._detect_in_part, 6 * self.threads)
 

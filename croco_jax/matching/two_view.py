@@ -245,6 +245,11 @@ def _count_per_cell(cells: np.ndarray) -> np.ndarray:
     return np.bincount(cells, minlength=_GRID**2)
 
 
+def count_per_cell(image: MatchImage, points: np.ndarray) -> np.ndarray:
+    """Counts [n, 2] `points` of the stored image in each cell of a coarse grid over `image`."""
+    return _count_per_cell(_grid_cells(image, points))
+
+
 def _prevails(cells: np.ndarray, inliers: np.ndarray, rival_inliers: np.ndarray) -> bool:
     """Tells whether in most grid cells a model explains as many matches as only its rival does.
 

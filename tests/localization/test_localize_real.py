@@ -54,15 +54,22 @@ JUMP = [*range(930, 850, -15), *range(660, 801, 10)]
 
 
 @pytest.mark.long
-def test_loop_closure_recovers_a_jump_that_sequential_matching_cannot(cli, real_data, tmp_path):
+@pytest.mark.parametrize("retrieval", ["vlad", "dinov2"])
+def test_loop_closure_recovers_a_jump_that_sequential_matching_cannot(
+    cli, real_data, tmp_path, retrieval
+):
     capture = real_data / "7scenes" / "redkitchen" / "seq-01"
     for n, number in enumerate(JUMP):
         shutil.copyfile(capture / f"frame-{number:06d}.color.jpg", tmp_path / f"{n}.jpg")
     poses = np.linalg.inv([np.loadtxt(capture / f"frame-{n:06d}.pose.txt") for n in JUMP])
     arguments = "localize", tmp_path, f"--out={tmp_path / 'out'}", "--intrinsics=525,525,320,240"
-    cli(*arguments)
+    sequential = "--config.pairs.retrieved=0"
+    cli(*arguments, sequential)
     assert walks.motions(tmp_path / "out")[0][5]["source"] == "none"
-    cli(*arguments, "--config=localize/sift_revisits", f"--config.revisits.model={fetched(DINOV2)}")
+    if retrieval == "dinov2":
+        model = f"--config.revisits.model={fetched(DINOV2)}"
+        arguments += "--config=localize/sift_revisits", model, sequential
+    cli(*arguments)
     rows, estimated = walks.motions(tmp_path / "out")
     rotation, translation = walks.errors(estimated, poses)
     assert (rows[5]["source"], rows[5]["inliers"]) == ("sfm", "0")

@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 import pytest
-from scipy.spatial.distance import cosine
+from scipy.spatial.distance import cdist, cosine
 
 from croco_jax.matching import retrieval
 
@@ -77,3 +77,25 @@ def test_a_loop_closure_is_not_crowded_out_by_the_frames_just_before():
 
     assert of_the_last(None) == [2, 10, 11, 12]
     assert of_the_last(1) == [2]
+
+
+def test_the_learned_words_are_the_directions_of_the_clusters():
+    rng = np.random.default_rng(0)
+    descriptors = np.eye(8)[:2].repeat(200, axis=0) + rng.normal(0, 0.05, (400, 8))
+    words = retrieval.learn_vocabulary(descriptors, 2, rng)
+    np.testing.assert_allclose(words[words[:, 1].argsort()], np.eye(8)[:2], atol=0.02)
+    assert not retrieval.learn_vocabulary(np.zeros((0, 8)), 2, rng).any()
+
+
+def test_intra_normalized_vlad_has_a_unit_residual_for_each_word_in_use():
+    descriptors = np.array([[0.8, 0.6, 0], [0.8, 0, 0.6], [0, 0.8, 0.6]])
+    first, second = np.array([-0.4, 0.6, 0.6]), np.array([0, -0.2, 0.6])
+    expected = [*first / math.hypot(*first), *second / math.hypot(*second), 0, 0, 0]
+    np.testing.assert_allclose(retrieval.intra_normalized_vlad(descriptors, np.eye(3)), expected)
+
+
+def test_most_similar_ranks_the_other_rows_by_scipy_s_cosine_distance():
+    rows = np.random.default_rng(0).normal(size=(300, 5))
+    expected = cdist(rows, rows, "cosine").argsort(axis=1)
+    np.testing.assert_array_equal(retrieval.most_similar(rows, 7), expected[:, 1:8])
+    assert retrieval.most_similar(rows[:3], 7).shape == (3, 2)
