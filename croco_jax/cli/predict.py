@@ -1,6 +1,7 @@
 """Run a model on your own images, or on a whole folder or video.
 
   croco-jax predict runs/tiny left.jpg right.jpg --out=results
+  croco-jax predict DUSt3R_ViTLarge_BaseDecoder_512_dpt a.jpg b.jpg --out=scene
   croco-jax predict runs/depth drive.mp4 --every=5 --out=results/drive
   croco-jax predict runs/stereo left/ right/ --intrinsics=700,700,640,360 --baseline=0.12 --out=rig
 
@@ -39,7 +40,20 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--intrinsics",
         type=flags.intrinsics,
         metavar="fx,fy,cx,cy",
-        help="for pose, depth and stereo (the source's, EXIF's, or the training camera's)",
+        help="for pose, depth, stereo and pointmaps (the source's or EXIF's; else the training "
+        "camera's, or a pointmap model's estimate)",
+    )
+    add(
+        "--second_intrinsics",
+        type=flags.intrinsics,
+        metavar="fx,fy,cx,cy",
+        help="for pointmaps, if the second view is from another camera",
+    )
+    add(
+        "--min_confidence",
+        type=float,
+        metavar="C",
+        help="for pointmaps: 1 keeps every point in the cloud (3, or less for an unsure model)",
     )
     add("--baseline", type=float, metavar="METRES", help="for stereo: gives depth and points")
     add("--frames", type=flags.frame_ranges, default=(), metavar="A-B,C", help="only these frames")
@@ -49,6 +63,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(flags: argparse.Namespace) -> dict[str, Any]:
     """Writes the model's results for the images or the sequence, and returns the files."""
+    import numpy as np
+
     from croco_jax.data.scene import FrameSelection
     from croco_jax.inference import frames, model, results, sequence
     from croco_jax.inference.model import open_model
@@ -73,7 +89,7 @@ def run(flags: argparse.Namespace) -> dict[str, Any]:
         loaded = model.Model(opened, compute)
     given = {
         name: value
-        for name in ("intrinsics", "baseline", "seed")
+        for name in ("intrinsics", "second_intrinsics", "min_confidence", "baseline", "seed")
         if (value := getattr(flags, name)) is not None
     }
     options = {name: value for name, value in given.items() if name in loaded.options}
@@ -83,10 +99,8 @@ def run(flags: argparse.Namespace) -> dict[str, Any]:
     with memory.explained(f"Shrink the images. {_ON_THE_CPU}"):
         if is_sequence:
             return sequence.predict(loaded, paths, selection, options, out)
-        if "intrinsics" in loaded.options:
-            options["intrinsics"] = loaded.intrinsics_of(paths[0], flags.intrinsics)
-        outputs = loaded.predict(*views, **options)
+        options = loaded.with_cameras(paths[0], paths[1] if paths[1:] else None, options)
+        outputs = task.infer(loaded.run, views, **options)
     picture = task.picture({"first": views[0], "second": views[-1]}, outputs)
-    return results.write(
-        out, {k: v[0] for k, v in outputs.items()} | {"picture": picture}, paths, views[0][0]
-    )
+    first_row = {name: np.asarray(array[0]) for name, array in outputs.items()}
+    return results.write(out, first_row | {"picture": picture}, paths, *(v[0] for v in views))

@@ -12,21 +12,26 @@ from croco_jax.formats.images import Image
 from croco_jax.geometry import rigid
 from croco_jax.geometry.cameras import Lens
 
-_VERTEX = np.dtype([("position", "<f4", 3), ("color", "u1", 3)])
 _AZIMUTH, _ELEVATION = math.radians(50), math.radians(25)  # From behind the cameras.
 _MAX_DRAWN_POINTS, _MAX_FRUSTA = 500_000, 40
 _MARGIN = 0.05  # Of the image, on each side.
 _SUBPIXEL_BITS = 4
 
 
-def encode_ply(points: Float[np.ndarray, "*b 3"], colors: UInt8[np.ndarray, "*b 3"]) -> bytes:
-    """Returns a binary PLY file of the finite `points`, with their RGB `colors`."""
+def encode_ply(
+    points: Float[np.ndarray, "*b 3"], colors: UInt8[np.ndarray, "*b 3"], normals: bool = False
+) -> bytes:
+    """Returns a binary PLY file of the finite `points`, with their RGB `colors`.
+
+    `normals` adds normals of zero, without which Gaussian splatting refuses the file.
+    """
     known = np.isfinite(points).all(axis=-1)
-    vertices = np.empty(known.sum(), _VERTEX)
-    vertices["position"], vertices["color"] = points[known], colors[known]
+    axes = ("x", "y", "z", "nx", "ny", "nz")[: 6 if normals else 3]
+    vertices = np.zeros(known.sum(), [("floats", "<f4", len(axes)), ("color", "u1", 3)])
+    vertices["floats"][:, :3], vertices["color"] = points[known], colors[known]
     header = [
         *("ply", "format binary_little_endian 1.0", f"element vertex {len(vertices)}"),
-        *(f"property float {axis}" for axis in "xyz"),
+        *(f"property float {axis}" for axis in axes),
         *(f"property uchar {channel}" for channel in ("red", "green", "blue")),
         "end_header\n",
     ]

@@ -5,10 +5,12 @@ are deterministic, and do not depend on the points' unit.
 """
 
 import math
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 from jaxtyping import Float, Int
+from scipy import ndimage
 from scipy.spatial.transform import Rotation
 
 from croco_jax.geometry import rigid, sampling
@@ -24,6 +26,8 @@ _ITERATIONS = 30
 _WIDTH = 9.0  # The squared error, in variances, at which a point's weight is a quarter.
 _VARIANCE_BIAS = 1.35  # Those weights shrink the variance of Gaussian errors by this factor.
 _MIN_DEVIATION = 1e-5  # Radians, or a fraction of the distance.
+_BAND = (1 / 64, 1 / 16)  # The detail that `agreement` compares, as fractions of the long side.
+_MIN_OVERLAP, _OCCLUSION_RATIO = 0.03, 1.2
 
 
 class PairPointmaps(NamedTuple):
@@ -192,7 +196,7 @@ def _fit_pose(
     variances = np.full(3, max(error, _MIN_DEVIATION) ** 2)
     for _ in range(_ITERATIONS):
         # The offset gives a camera that has not moved an epipolar plane too.
-        normals = _unit(np.cross(translation + [1e-9, 0, 0], rays))
+        normals = _unit(np.cross(np.add(translation, (1e-9, 0, 0)), rays))
         axes = np.stack([normals, np.cross(normals, rays), rays], axis=1) / distances[..., None]
         rotated = source @ rotation.T
         errors = np.einsum("nij,nj->ni", axes, rotated + translation) - [0, 0, scale]
@@ -279,3 +283,42 @@ def pose_from_matches(
         for n in (0, 1)
     )
     return _mean_pose(*fits)
+
+
+def _band_passed(image: np.ndarray) -> Float[np.ndarray, "h w"]:
+    """Returns an image's grey values without their fine detail and their slow changes."""
+    grey = image.mean(axis=-1, dtype=np.float32)
+    fine, coarse = (ndimage.gaussian_filter(grey, max(grey.shape) * sigma) for sigma in _BAND)
+    return fine - coarse
+
+
+def agreement(
+    images: Sequence[np.ndarray],
+    depths: Sequence[np.ndarray],
+    cameras: Sequence[Camera],
+    second_from_first: rigid.Pose,
+) -> float:
+    """Returns the correlation of two images where their geometry says that they overlap.
+
+    It checks a reconstruction without trusting the model: it is near 1 for a right one, and near 0
+    for a wrong one or for unrelated images. It is 0 if they hardly overlap, or have no texture.
+
+    Args:
+        images: The two RGB images.
+        depths: Their depth maps, in the pose's unit.
+        cameras: Their intrinsics.
+        second_from_first: Their relative pose.
+    """
+    pixels = _sampled_pixels(images[0].shape)
+    moved = rigid.transform(second_from_first, _at(cameras[0].unproject(depths[0]), pixels))
+    landed = cameras[1].project(moved).round()
+    inside = ((landed >= 0) & (landed < depths[1].shape[::-1])).all(axis=-1)
+    there = landed[inside].astype(int)
+    visible = moved[inside, 2] < _OCCLUSION_RATIO * _at(depths[1], there)
+    if visible.sum() <= _MIN_OVERLAP * len(pixels):
+        return 0.0
+    a, b = (
+        _at(_band_passed(image), at[visible])
+        for image, at in zip(images, (pixels[inside], there), strict=True)
+    )
+    return float(np.corrcoef(a, b)[0, 1]) if min(a.std(), b.std()) > 0.01 else 0.0

@@ -48,6 +48,8 @@ class Frame(NamedTuple):
         photo: Its file, if `read` returns that as it is.
         camera: The intrinsics that its source gives.
         read_second: Returns the image of its partner, such as the right camera's.
+        second_photo: Its partner's `photo`.
+        second_camera: Its partner's `camera`.
         is_left: Whether it is the left view of a stereo rig.
         baseline: The distance to the right camera, in metres.
     """
@@ -60,8 +62,19 @@ class Frame(NamedTuple):
     photo: Path | None = None
     camera: Camera | None = None
     read_second: Callable[[], Image] | None = None
+    second_photo: Path | None = None
+    second_camera: Camera | None = None
     is_left: bool = False
     baseline: float | None = None
+
+    def paired_with(self, partner: "Frame") -> "Frame":
+        """Returns this frame with `partner` as its second view."""
+        return self._replace(
+            read_second=partner.read,
+            second_photo=partner.photo,
+            second_camera=partner.camera,
+            baseline=None,
+        )
 
 
 def is_sequence(path: Path) -> bool:
@@ -200,6 +213,7 @@ def _frames_of_manifest(path: Path, view_count: int) -> list[Frame]:
                 photo=row.file("image"),
                 camera=row.camera(),
                 read_second=functools.partial(images.read_photo, second) if second else None,
+                second_photo=second,
                 is_left=bool(baseline) or "disparity" in row.cells,
                 baseline=baseline,
             )
@@ -265,7 +279,7 @@ def consecutive(source: Source) -> Iterator[Frame]:
     read_once = (frame._replace(read=functools.cache(frame.read)) for frame in source)
     for frame, following in itertools.pairwise(read_once):
         if frame.sequence == following.sequence:
-            yield frame._replace(read_second=following.read, baseline=None)
+            yield frame.paired_with(following)
 
 
 def side_by_side(first: Source, second: Source) -> Iterator[Frame]:
@@ -283,7 +297,7 @@ def side_by_side(first: Source, second: Source) -> Iterator[Frame]:
     while frame and partner:
         ahead = frame.number - partner.number if are_videos else 0  # One lacks a damaged frame.
         if not ahead:
-            yield frame._replace(read_second=partner.read, baseline=None)
+            yield frame.paired_with(partner)
         frame = frame if ahead > 0 else next(ones, None)
         partner = partner if ahead < 0 else next(others, None)
     if frame or partner:

@@ -78,7 +78,8 @@ class Model:
     if the input has one.
 
     Attributes:
-        module: The Flax module, which takes images after `patches.normalize`.
+        module: The Flax module, which takes images after `patches.normalize` or, for pointmaps,
+            `pointmap.normalize`.
         variables: Its collections.
         task: Its `Task`, or None for an encoder alone.
         config: The `model` and `task` sections that describe it.
@@ -154,8 +155,46 @@ class Model:
             return given
         return list(Camera(*given).rotated(quarter_turns, size))
 
+    def with_cameras(self, first: Any, second: Any, options: dict[str, Any]) -> dict[str, Any]:
+        """Returns `options` with the intrinsics of the upright views, as far as they are known.
+
+        For a model that takes "second_intrinsics", those of `first` hold for `second` too if it
+        seems to be from the same camera, and each photo in a list has its own EXIF data.
+
+        Args:
+            first: An image or a batch, as `predict` takes it.
+            second: The second view, or None.
+            options: The user's options.
+        """
+        given, second_given = options.get("intrinsics"), options.get("second_intrinsics")
+
+        def upright(image: Any, known: Any) -> Any:
+            return self.intrinsics_of(photo, known) if (photo := _path_of(image)) else known
+
+        if "second_intrinsics" not in self.options:
+            takes_one = "intrinsics" in self.options
+            return options | ({"intrinsics": upright(first, given)} if takes_one else {})
+
+        def of_pair(one: Any, other: Any) -> tuple[Any, Any]:
+            known = second_given
+            if known is None and given is not None and other is not None:
+                sizes = [_stored_size(one), _stored_size(other)]
+                known = given if is_same_camera((_path_of(one), _path_of(other)), sizes) else None
+            return upright(one, given), upright(other, known)
+
+        if any(isinstance(view, list | tuple) for view in (first, second)):
+            others = [None] * len(first) if second is None else second
+            pairs = [of_pair(*pair) for pair in zip(first, others, strict=True)]
+            cameras = [
+                own if any(one is not None for one in own) else None
+                for own in zip(*pairs, strict=True)
+            ]
+        else:
+            cameras = list(of_pair(first, second))
+        return options | dict(zip(("intrinsics", "second_intrinsics"), cameras, strict=True))
+
     def predict(self, first: Any, second: Any = None, **options: Any) -> dict[str, np.ndarray]:
-        """Returns the task's named results, with maps at the size of `first`.
+        """Returns the task's named results, with maps at their image's size.
 
         Args:
             first: An image or a batch.
@@ -168,11 +207,7 @@ class Model:
             takes = ", ".join(self.options) or "none"
             raise InputError(f"{min(unknown)}: is no option of this model, which takes {takes}")
         views, batched = read_views(first, second)
-        if "intrinsics" in self.options and isinstance(first, str | os.PathLike):
-            options["intrinsics"] = self.intrinsics_of(
-                Path(first).expanduser(), options.get("intrinsics")
-            )
-        outputs = task.infer(self.run, views, **options)
+        outputs = task.infer(self.run, views, **self.with_cameras(first, second, options))
         if batched:
             return outputs
         return {name: np.asarray(array[0]) for name, array in outputs.items()}
@@ -185,7 +220,8 @@ class Model:
         class_token: bool,
     ) -> list[jax.Array]:
         model = self.module.bind(variables)
-        views = {name: patches.normalize(view) for name, view in batch.items()}
+        normalize = getattr(self.task, "normalize", patches.normalize)
+        views = {name: normalize(view) for name, view in batch.items()}
         grids = {
             n: patches.patch_grid(v.shape[1:3], model.encoder.patch_size) for n, v in views.items()
         }
@@ -225,7 +261,8 @@ class Model:
             raise InputError(
                 "features: this model's encoder is a ResNet or a plug-in's, not our ViT"
             )
-        if reference is not None and (decoder is None or decoder.kind == "single" or class_token):
+        is_single = decoder is None or getattr(decoder, "kind", None) == "single"
+        if reference is not None and (is_single or class_token):
             raise InputError("reference: needs a model with a two-view decoder, and no class_token")
         if class_token and not encoder.class_token:
             raise InputError("class_token: this encoder has none; average the patches instead")
@@ -242,6 +279,30 @@ class Model:
         run = functools.partial(self._features, layers=tuple(chosen), class_token=class_token)
         outputs = [array if batched else array[0] for array in self._run_in_chunks(run, batch)]
         return outputs[0] if isinstance(layers, numbers.Integral) else outputs
+
+
+def _path_of(image: Any) -> Path | None:
+    return Path(image).expanduser() if isinstance(image, str | os.PathLike) else None
+
+
+def _stored_size(image: Any) -> tuple[int, ...]:
+    """Returns the height and width of an image or a batch, or of a file before it is rotated."""
+    path = _path_of(image)
+    return images.read_size(path) if path else _read_images(image).shape[-3:-1]
+
+
+def is_same_camera(photos: Sequence[Path | None], sizes: Sequence[tuple[int, ...]]) -> bool:
+    """Tells whether two views have one size and, if both files state one, one focal length.
+
+    Args:
+        photos: The file of each view, if it has one.
+        sizes: The height and width of each. Of two files, the stored sizes are compared instead.
+    """
+    first, second = photos
+    if not (first and second):
+        return sizes[0] == sizes[1]
+    focals = {images.read_exif(photo, by_sensor=False)[0] for photo in (first, second)} - {None}
+    return len(focals) < 2 and images.read_size(first) == images.read_size(second)
 
 
 def read_views(*sources: Any) -> tuple[list[np.ndarray], bool]:

@@ -1,5 +1,6 @@
 """The output files of `croco-jax predict` for one image or pair."""
 
+import fnmatch
 import io
 from collections.abc import Sequence
 from pathlib import Path
@@ -8,31 +9,39 @@ from typing import Any
 import numpy as np
 
 from croco_jax.errors import InputError
-from croco_jax.formats import flow, images
+from croco_jax.formats import flow, images, point_clouds
+from croco_jax.inference import reconstruction
+from croco_jax.tasks import clouds
 from croco_jax.utils import output_folder
 
 MARKER = ".croco-jax-predict"
 
 
 def write(
-    out: Path, outputs: dict[str, np.ndarray], inputs: Sequence[Path], image: images.Image
+    out: Path, outputs: dict[str, np.ndarray], inputs: Sequence[Path], *views: images.Image
 ) -> dict[str, Any]:
     """Writes one prediction: images as PNG, points as PLY, and other arrays as `.npy`.
 
-    Flow is also written as `.flo`.
+    Flow is also written as `.flo`. Points that come with their cameras are written as
+    `cameras.json` and as a COLMAP project too.
 
     Args:
         out: The output folder.
         outputs: The named results, without a batch axis.
         inputs: The input files, which no result may replace.
-        image: The first input image, which colours the points.
+        *views: The input images, which colour the points.
 
     Returns:
         The written paths under "files", and each result that is a single number.
     """
     contents = dict(_as_file(name, array) for name, array in outputs.items() if array.ndim)
-    if contents.pop("points.npy", None):
-        contents["points.ply"] = encode_point_cloud(outputs["points"], image)
+    stale: set[str] = set()
+    if {"points", "intrinsics", "metric"} <= outputs.keys():
+        contents |= reconstruction.encode(outputs, inputs, views)
+        if reconstruction.SECOND_IMAGE in (earlier := output_folder.published(out)):
+            stale = {reconstruction.SECOND_IMAGE, *fnmatch.filter(earlier, "second_*.npy")}
+    elif contents.pop("points.npy", None):
+        contents["points.ply"] = point_clouds.encode_ply(*clouds.cloud_of(outputs, views))
     if "flow" in outputs:
         contents["flow.flo"] = flow.encode_flo(outputs["flow"])
     for path in inputs:
@@ -40,7 +49,7 @@ def write(
             raise InputError(f"{path}: a result would replace it; choose another --out")
     with output_folder.held(out, MARKER, contents):
         (out / MARKER).touch()
-        output_folder.publish(out, contents)
+        output_folder.publish(out, contents, replaces=stale or None)
     numbers = {name: array.item() for name, array in outputs.items() if not array.ndim}
     return {"files": [str(out / name) for name in contents], **numbers}
 
@@ -56,12 +65,3 @@ def encode_npy(array: np.ndarray) -> bytes:
     buffer = io.BytesIO()
     np.save(buffer, array)
     return buffer.getvalue()
-
-
-def encode_point_cloud(points: np.ndarray, image: images.Image) -> bytes:
-    """Returns a binary PLY file of the finite `points` [h, w, 3], in the colours of `image`."""
-    import trimesh
-
-    points, colors = points.reshape(-1, 3), image.reshape(-1, 3)
-    known = np.isfinite(points).all(axis=-1)
-    return trimesh.PointCloud(points[known], colors[known]).export(file_type="ply")

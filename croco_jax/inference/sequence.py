@@ -29,7 +29,7 @@ from croco_jax.geometry.cameras import Camera
 from croco_jax.inference import frames, preview, sequence_results
 from croco_jax.inference.batching import Batcher
 from croco_jax.inference.frames import Frame, Source
-from croco_jax.inference.model import Model
+from croco_jax.inference.model import Model, is_same_camera
 from croco_jax.inference.sequence_results import PREVIEW, SequenceResults
 from croco_jax.tasks.flow_stereo import Displacement
 from croco_jax.tasks.task import Predict
@@ -138,7 +138,16 @@ class _Prediction:
         reads = [frame.read, frame.read_second][: self._model.view_count]
         return [read() for read in reads if read]
 
-    def _options_of(self, frame: Frame, size: tuple[int, ...]) -> dict[str, Any]:
+    def _upright(self, known: Any, photo: Path | None, view: Image, source: Source) -> Any:
+        """Returns the intrinsics of the upright `view`: those `known`, or else its EXIF's."""
+        size, turns = view.shape[:2], source.quarter_turns
+        if photo:
+            known = self._model.intrinsics_of(photo, known)
+        elif known and turns and (turns == 2 or Camera(*known).fits_rotated(size)):
+            known = Camera(*known).rotated(turns, size[::-1] if turns % 2 else size)
+        return known and [float(value) for value in known]
+
+    def _options_of(self, frame: Frame, views: list[Image]) -> dict[str, Any]:
         """Returns the user's options, with the camera of the source where they have none."""
         model, options = self._model, dict(self._options)
         camera = frame.camera
@@ -148,12 +157,14 @@ class _Prediction:
             if frame.baseline and not frame.photo and options.pop("intrinsics", None):
                 _log.warning("--intrinsics is not used: the rig's calibration gives them")
             known = options.get("intrinsics") or camera
-            turns = self._sources[0].quarter_turns
-            if frame.photo:
-                known = model.intrinsics_of(frame.photo, known)
-            elif known and turns and (turns == 2 or Camera(*known).fits_rotated(size)):
-                known = Camera(*known).rotated(turns, size[::-1] if turns % 2 else size)
-            options["intrinsics"] = known and [float(value) for value in known]
+            if "second_intrinsics" in model.options:
+                photos = frame.photo, frame.second_photo
+                shared = is_same_camera(photos, [view.shape[:2] for view in views])
+                own = options.get("second_intrinsics") or (shared and options.get("intrinsics"))
+                second = own or frame.second_camera or (known if shared else None)
+                arguments = second, frame.second_photo, views[1], self._sources[-1]
+                options["second_intrinsics"] = self._upright(*arguments)
+            options["intrinsics"] = self._upright(known, frame.photo, views[0], self._sources[0])
         return options
 
     def _read(self, results: SequenceResults, frame: Frame) -> _Input | None:
@@ -162,7 +173,7 @@ class _Prediction:
         if differ and self.is_consecutive and isinstance(self._task, Displacement):
             _log.warning(f"{frame.stem}: has no result, since the next frame has another size")
             return None
-        options = self._options_of(frame, views[0].shape[:2])
+        options = self._options_of(frame, views)
         pixels = [(view.shape, files.checksum_of(view.tobytes())) for view in views]
         key = files.digest([self.model_digest, options, pixels])
         return _Input(frame, views, options, key, results.is_current(frame.stem, key))
@@ -195,7 +206,7 @@ class _Prediction:
             )
             finish_writing()
             for one, arrays in zip(group, outputs, strict=True):
-                arguments = one.frame.stem, one.key, arrays, one.views[0], derived
+                arguments = one.frame.stem, one.key, arrays, one.views, derived
                 writing.append(pool.submit(results.save, *arguments))
             group.clear()
 

@@ -9,18 +9,19 @@ import contextlib
 import io
 import json
 import logging
-import math
 import re
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
 from croco_jax.errors import DamagedFileError
+from croco_jax.formats import point_clouds
 from croco_jax.formats.images import Image
 from croco_jax.inference import results
+from croco_jax.tasks import clouds
 from croco_jax.utils import files, output_folder
 
 _log = logging.getLogger(__name__)
@@ -29,7 +30,7 @@ FORMAT = 1
 PREVIEW = "preview.mp4"
 _JOURNAL = ".croco-jax-frames"
 _PARTIAL = re.compile(r"\..+\.[0-9a-f]{8}\.partial")  # As `files.atomic_file` names them.
-_MAX_POINTS = 2**16  # In a frame's point cloud, which then takes 1 MB.
+_MAX_POINTS = 2**16  # Of each view in a frame's point cloud, which then takes 1 MB.
 
 
 class _Entry(NamedTuple):
@@ -119,7 +120,12 @@ class SequenceResults:
                 (self._out / name).unlink()
 
     def save(
-        self, stem: str, key: str, outputs: dict[str, np.ndarray], image: Image, derived: bool
+        self,
+        stem: str,
+        key: str,
+        outputs: dict[str, np.ndarray],
+        views: Sequence[Image],
+        derived: bool,
     ) -> None:
         """Writes the results of a frame, unless one would replace a file of the user's.
 
@@ -127,7 +133,7 @@ class SequenceResults:
             stem: The frame's name.
             key: A hash of its inputs.
             outputs: Its results, without a batch axis. "points" also become a thinned point cloud.
-            image: Its image, which colours the points.
+            views: Its images, which colour the points.
             derived: Whether the points follow from the other results, and so need no `.npy`.
         """
         contents = {
@@ -135,10 +141,9 @@ class SequenceResults:
             for name, array in outputs.items()
             if not (derived and name == "points")
         }
-        if "points" in outputs and outputs["points"].shape == image.shape:
-            step = math.ceil(math.sqrt(math.prod(image.shape[:2]) / _MAX_POINTS))
-            thinned = (array[::step, ::step] for array in (outputs["points"], image))
-            contents[f"points/{stem}.ply"] = results.encode_point_cloud(*thinned)
+        if "points" in outputs and outputs["points"].shape == views[0].shape:
+            cloud = clouds.cloud_of(outputs, views, _MAX_POINTS)
+            contents[f"points/{stem}.ply"] = point_clouds.encode_ply(*cloud)
         checksums = {name: files.checksum_of(content) for name, content in contents.items()}
         for name, checksum in checksums.items():
             # An unlisted file that is equal to ours has only lost its line.

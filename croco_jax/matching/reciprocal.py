@@ -21,7 +21,7 @@ _CPU_BLOCK, _ACCELERATOR_BLOCK = (128, 2048), (1024, 32768)
 _GROUP = 64  # Candidates whose similarities are reduced to their maximum, without its position.
 
 
-def _nearest(queries: Float[Array, "n d"], blocks: Float[Array, "k m d"]) -> Int[Array, " n"]:
+def _in_blocks(queries: Float[Array, "n d"], blocks: Float[Array, "k m d"]) -> Int[Array, " n"]:
     """Returns the index of each query's most similar candidate, or the first of several.
 
     XLA computes a maximum several times faster than an argmax. So this finds the best group of
@@ -58,10 +58,17 @@ def _search(
 
     def search_block(number: Array, found: Array) -> Array:
         chosen = jax.lax.dynamic_slice_in_dim(order, number * rows, rows)
-        return found.at[chosen].set(_nearest(queries[chosen], blocks).astype(found.dtype))
+        return found.at[chosen].set(_in_blocks(queries[chosen], blocks).astype(found.dtype))
 
     found = jax.lax.fori_loop(0, -(-moving.sum() // rows), search_block, previous)
     return jnp.where(moving, found.clip(max=len(candidates) - 1), previous)
+
+
+def nearest(queries: Float[Array, "n d"], candidates: Float[Array, "m d"]) -> Int[Array, " n"]:
+    """Returns the index of each query's most similar candidate. It can be traced."""
+    queries, candidates = (jnp.asarray(array, jnp.float32) for array in (queries, candidates))
+    everyone, unknown = jnp.ones(len(queries), bool), jnp.zeros(len(queries), jnp.int32)
+    return _search(queries, candidates, everyone, unknown)
 
 
 def from_seeds(
@@ -81,7 +88,7 @@ def from_seeds(
         moving after ten rounds. Several seeds may reach one match; `distinct` removes those.
     """
     (height, width), second_width = first.shape[:2], second.shape[1]
-    ones, others = (view.reshape(-1, view.shape[-1]).astype(float) for view in (first, second))
+    ones, others = (jnp.asarray(v, jnp.float32).reshape(-1, v.shape[-1]) for v in (first, second))
     y, x = (np.arange(min(stride // 2, side - 1), side, stride) for side in (height, width))
     seeds = jnp.asarray((y[:, None] * width + x).ravel(), jnp.int32)
 

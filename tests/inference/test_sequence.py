@@ -15,7 +15,7 @@ import croco_jax
 from croco_jax import tasks
 from croco_jax.data.scene import FrameSelection
 from croco_jax.errors import InputError
-from croco_jax.formats import video
+from croco_jax.formats import point_clouds, video
 from croco_jax.inference import frames, model, preview, results
 from croco_jax.inference.batching import Batcher
 from croco_jax.weights.checkpoints import SavedModel
@@ -153,7 +153,7 @@ def test_two_photos_with_one_stem_both_get_a_result(predict, tmp_path):
 
 def test_a_point_cloud_leaves_out_unknown_points(tmp_path):
     points, image = np.full((2, 2, 3), np.nan, np.float32), np.zeros((2, 2, 3), np.uint8)
-    assert b"element vertex 0\n" in results.encode_point_cloud(points, image)
+    assert b"element vertex 0\n" in point_clouds.encode_ply(points, image)
     points[1, 0] = 1, 2, 3
     results.write(tmp_path, {"points": points}, [], image)
     assert trimesh.load(tmp_path / "points.ply").vertices.tolist() == [[1, 2, 3]]
