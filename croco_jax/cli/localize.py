@@ -60,6 +60,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--frames", type=flags.frame_ranges, default=(), metavar="A-B,C", help="only these frames")
     add("--every", type=flags.count, default=1, metavar="N", help="only every N-th frame")
     add("--show", type=_two_frames, metavar="A,B", help="the pair whose matches are drawn")
+    add(
+        "--undistort",
+        action="store_true",
+        help="also write pinhole images with their COLMAP model, for Gaussian splatting",
+    )
 
 
 def run(flags: argparse.Namespace) -> dict[str, Any]:
@@ -82,6 +87,7 @@ def run(flags: argparse.Namespace) -> dict[str, Any]:
         distortion=flags.distortion,
         fisheye=flags.fisheye,
         show=flags.show,
+        undistort=flags.undistort,
         **{name: files.local_path(path) for name, path in paths.items() if path is not None},
     )
     settings = LocalizeSettings.checked(values, "")

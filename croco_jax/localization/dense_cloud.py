@@ -25,6 +25,8 @@ from croco_jax.utils.stage import Stage
 _log = logging.getLogger(__name__)
 
 DENSE = "dense"
+FILES = f"{DENSE}.ply", f"{DENSE}.png"
+
 _GOOD_BASELINE = 0.15  # As a fraction of the depth. A longer one makes no better partner.
 _MIN_SPARSE_POINTS = 10
 _MAX_ERROR = 0.15  # A frame is left out if its median relative error is larger once it is aligned.

@@ -145,7 +145,7 @@ def _matched_part(image: MatchImage) -> np.ndarray:
 
 
 def _masks(match_images: Mapping[int, MatchImage]) -> tuple[dict[int, str], dict[str, bytes]]:
-    """Returns the name of each frame's mask and the few distinct files, unless nothing is hidden."""
+    """Returns the name of each frame's mask and the distinct files, unless nothing is hidden."""
     layouts = {n: (i.lens.size, i.from_stored.tobytes()) for n, i in match_images.items()}
     examples = {layout: match_images[frame] for frame, layout in layouts.items()}
     if all(_matched_part(image).all() for image in examples.values()):

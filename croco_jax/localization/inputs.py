@@ -92,6 +92,7 @@ class LocalizeInputs(NamedTuple):
         truth: A file of ground-truth poses, in KITTI's or TUM's format.
         mask: An image that is black where the frames are to be ignored.
         show: The names or numbers of the two frames whose matches are visualised.
+        undistort: Whether to write undistorted images, and their model.
     """
 
     source: Path
@@ -103,6 +104,7 @@ class LocalizeInputs(NamedTuple):
     truth: Path | None = None
     mask: Path | None = None
     show: Sequence[str] | None = None
+    undistort: bool = False
 
     def _require_two_frames(self, scene: Scene) -> None:
         if not scene.consecutive():

@@ -14,7 +14,7 @@ from croco_jax.data.scene import Scene
 from croco_jax.errors import DamagedFileError
 from croco_jax.formats import images, tables, trajectories, visualization
 from croco_jax.geometry import rigid
-from croco_jax.localization import plots
+from croco_jax.localization import dense_cloud, exports, plots, undistortion
 from croco_jax.localization.motions import Motion, MotionErrors
 from croco_jax.localization.view_graph import ViewGraph
 from croco_jax.matching.matcher import MatchImage
@@ -28,7 +28,10 @@ MANIFEST = colmap_models.LOCALIZE_MANIFEST
 MOTIONS, TUM, SUBMISSION = "motions.csv", "trajectory.tum", "submission.csv"
 PLOT, ERRORS, MATCHES, WARP = "trajectory.png", "errors.png", "matches.png", "warp.png"
 MODELS, FRAMES, STAGES = "colmap", "frames", "stages"
-_RESULTS = MOTIONS, TUM, SUBMISSION, PLOT, ERRORS, MATCHES, WARP, f"{MODELS}/*/*.bin"
+_RESULTS = (
+    *(MOTIONS, TUM, SUBMISSION, PLOT, ERRORS, MATCHES, WARP, f"{MODELS}/*/*.bin"),
+    *(*exports.FILES, *dense_cloud.FILES, f"{exports.MASKS}/*", f"{undistortion.FOLDER}/*"),
+)
 _COLUMNS = "first,second,qw,qx,qy,qz,tx,ty,tz,source,inliers"
 
 

@@ -64,6 +64,10 @@ class PointmapModel:
         key: The config key that names it, for messages.
         dtype: The type of the activations, or "auto".
         stage: Keeps every image's encoding on disk.
+
+    Attributes:
+        has_descriptors: Whether the model can match.
+        signature: A hash of its weights' version and of `dtype`.
     """
 
     def __init__(self, name: str, key: str, dtype: str, stage: Stage):
@@ -71,6 +75,7 @@ class PointmapModel:
         if not isinstance(model.task, Pointmap):
             raise InputError(f"{key}={name}: is not a pointmap model, such as DUSt3R or MASt3R")
         self.has_descriptors = model.module.descriptor_head is not None
+        self.signature = stage.folder.name
         self._sizes, self._patch = model.task.settings.sizes, model.module.encoder.patch_size
         self._stage, self._encoding = stage, RecentCache(self._read_encoding, _CACHED_ENCODINGS)
 

@@ -97,7 +97,10 @@ def undistorted_files(
             encode = images.encode_jpeg if names[frame].endswith(".jpg") else images.encode_png
             files.write_atomically(folder / names[frame], encode(pixels))
 
-        return stage.subfolder(files.digest([keys[frame], names[frame]]), write) / names[frame]
+        return (
+            stage.subfolder(files.digest([keys[frame], stretch.lenses[frame], names[frame]]), write)
+            / names[frame]
+        )
 
     with host.thread_pool() as pool:
         paths = messages.progress_bar(

@@ -15,6 +15,7 @@ import scipy.spatial
 
 from croco_jax.matching import sift
 from croco_jax.matching.matcher import Matches, MatchImage, Points, one_to_one
+from croco_jax.utils.stage import Stage
 
 _MIN_COSINE = 0.88  # Of the RootSIFT descriptors of two keypoints that look alike.
 _ENOUGH_ALIKE = 150  # With this many matches that look alike, a pair needs no others.
@@ -37,9 +38,9 @@ class Transfer:
     pixel_size: float
 
 
-def fill_gaps(image: MatchImage, features: sift.Features, count: int) -> sift.Features:
-    """Adds keypoints where `image` has no texture, up to `count`. Their descriptors are 0."""
-    side = max(image.size) / _FILL_CELLS
+def detect(image: MatchImage, count: int, stage: Stage | None = None) -> sift.Features:
+    """Returns `sift.detect`, with more keypoints where it finds none. Their descriptors are 0."""
+    features, side = sift.detect(image, count, stage), max(image.size) / _FILL_CELLS
     empty = np.ones(np.ceil(np.divide(image.size[::-1], side)).astype(int), bool)
     cells = ((image.to_image(features.points) + 0.5) / side).astype(int)
     empty[tuple(cells.clip(0, np.subtract(empty.shape, 1)).T)] = False
