@@ -58,8 +58,8 @@ def _layerwise_multipliers(params: Any, decay: float) -> Any:
         if stack not in ("encoder", "decoder"):
             return 1.0
         layer, depth = (0, encoder) if stack == "encoder" else (encoder, decoder)
-        if part.startswith("block_"):
-            layer += int(part.removeprefix("block_")) + 1
+        if "block_" in part:  # Blocks that run side by side have the same number.
+            layer += int(part.rpartition("_")[2]) + 1
         elif part == "norm":
             layer += depth
         return decay ** (encoder + decoder + 1 - layer)

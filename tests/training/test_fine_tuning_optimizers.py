@@ -36,6 +36,16 @@ def test_layer_decay_counts_on_through_the_decoder():
     assert powers["head"]["out"]["bias"] == 0
 
 
+def test_layer_decay_is_the_same_for_two_decoders_in_lockstep():
+    one = {"bias": jnp.ones(1)}
+    blocks = {f"{view}block_{n}": one for view in ("", "second_") for n in range(2)}
+    params = {"encoder": {"block_0": one}, "decoder": blocks}
+    _, optimizer = optimizer_of("depth/nyu_b16", {"optimizer.layer_decay": 0.5})
+    updates, _ = optimizer.update(params, optimizer.init(params), params)
+    rates = [-updates["decoder"][name]["bias"].item() for name in blocks]
+    assert rates == pytest.approx([0.125, 0.25, 0.125, 0.25], rel=1e-4)
+
+
 def test_lars_is_timms(rng):
     from timm.optim import Lars
 
