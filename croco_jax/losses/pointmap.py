@@ -97,22 +97,33 @@ def info_nce(
     """
     batch, count, _ = first.shape
     first = first / temperature
+    matched = (first * second).sum(axis=-1)
+    # Subtracting the match's similarity, not the maximum, saves the passes that find the maximum.
+    # A sum is then at least 1, and a term that could overflow is beyond the loss's limit anyway.
+    shift = jax.lax.stop_gradient(matched)
 
-    def log_sums(rows: Array, real: Array | None = None) -> tuple[Array, Array]:
+    def sums(rows: Array, row_shift: Array, real: Array | None = None) -> tuple[Array, Array]:
         similarity = jnp.einsum("bnd,bmd->bnm", rows, second, precision="highest")
-        return jax.nn.logsumexp(similarity, axis=2), jax.nn.logsumexp(similarity, 1, where=real)
+        of_rows, of_columns = (
+            jnp.exp(jnp.minimum(similarity - own, _MAX_SURPRISE + 1))
+            for own in (row_shift[:, :, None], shift[:, None])
+        )
+        return of_rows.sum(axis=2), of_columns.sum(axis=1, where=real)
+
+    def in_chunks(x: Array) -> Array:
+        padding = [(0, -count % _SAMPLES_AT_ONCE if axis == 1 else 0) for axis in range(x.ndim)]
+        chunks = jnp.pad(x, padding).reshape(len(x), -1, _SAMPLES_AT_ONCE, *x.shape[2:])
+        return chunks.swapaxes(0, 1)
 
     if count <= _SAMPLES_AT_ONCE:
-        of_rows, of_columns = log_sums(first)
+        of_rows, of_columns = sums(first, shift)
     else:
-        padded = jnp.pad(first, ((0, 0), (0, -count % _SAMPLES_AT_ONCE), (0, 0)))
-        chunks = padded.reshape(batch, -1, _SAMPLES_AT_ONCE, first.shape[-1]).swapaxes(0, 1)
-        real = (jnp.arange(padded.shape[1]) < count).reshape(-1, _SAMPLES_AT_ONCE, 1)
-        of_rows, of_columns = jax.lax.map(jax.checkpoint(lambda x: log_sums(*x)), (chunks, real))
+        chunks = tuple(map(in_chunks, (first, shift, jnp.ones((1, count, 1), bool))))
+        of_rows, of_columns = jax.lax.map(jax.checkpoint(lambda x: sums(*x)), chunks)
         of_rows = of_rows.swapaxes(0, 1).reshape(batch, -1)[:, :count]
-        of_columns = jax.nn.logsumexp(of_columns, axis=0)
-    matched = (first * second).sum(axis=-1)
-    return jnp.minimum(jnp.stack([of_rows, of_columns]) - matched, _MAX_SURPRISE).sum(axis=0)
+        of_columns = of_columns.sum(axis=0)
+    surprise = jnp.log(jnp.stack([of_rows, of_columns])) + (shift - matched)
+    return jnp.minimum(surprise, _MAX_SURPRISE).sum(axis=0)
 
 
 def matching_loss(

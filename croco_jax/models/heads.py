@@ -53,17 +53,20 @@ class DescriptorHead(nn.Module):
     Attributes:
         channels: The number of output channels.
         mlp_ratio: The hidden width divided by the width of the two tokens together.
+        dtype: The type of the activations. The output is float32.
     """
 
     channels: int
     mlp_ratio: float = 4
+    dtype: DTypeLike = jnp.float32
 
     @nn.compact
     def __call__(self, blocks: Blocks, size: tuple[int, ...]) -> Float[Array, "b h w c"]:
         """Returns a map of the image's size."""
         side = size[0] // blocks[-1].shape[1]
-        mlp = Mlp(self.mlp_ratio, features=side**2 * self.channels, name="mlp")
-        return _unfold(mlp(jnp.concatenate([blocks[0], blocks[-1]], axis=-1)), side)
+        mlp = Mlp(self.mlp_ratio, self.dtype, features=side**2 * self.channels, name="mlp")
+        tokens = mlp(jnp.concatenate([blocks[0], blocks[-1]], axis=-1))
+        return _unfold(tokens, side).astype(jnp.float32)
 
 
 class ConvNextHead(nn.Module):

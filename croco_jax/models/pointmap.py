@@ -1,7 +1,6 @@
 """The network of DUSt3R (arXiv:2312.14132) and MASt3R (arXiv:2406.09756)."""
 
 import flax.linen as nn
-import jax
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Float, Shaped
 
@@ -40,7 +39,7 @@ class PointmapNetwork(nn.Module):
       "descriptor_confidence" [b, h, w].
 
     A head is called as those of `models.heads` are, on the encoder's output followed by that of
-    each decoder block, in float32.
+    each decoder block.
 
     Attributes:
         encoder: The ViT that encodes both views.
@@ -111,9 +110,9 @@ class PointmapNetwork(nn.Module):
         size = tuple(side * self.encoder.patch_size for side in encoded.shape[1:3])
 
         def run(head: nn.Module, blocks: Blocks) -> Array:
-            return head(jax.tree.map(lambda tokens: tokens.astype(jnp.float32), blocks), size)
+            return head(blocks, size)
 
-        # DPT's float32 maps of the image's size would outweigh all that the blocks keep.
+        # DPT's maps of the image's size would outweigh all that the blocks keep.
         run_head = nn.remat(run) if self.decoder.remat else run
         raw = run_head(head, blocks)
         length = _length(raw[..., :3])

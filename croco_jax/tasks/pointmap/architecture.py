@@ -28,16 +28,24 @@ class PointmapArchitecture(Architecture):
         """Returns the keys that this architecture has no use for, each with the reason."""
         return self.head.unused_settings() if self.head else {}
 
-    def make(self, grid: Grid, compute: Compute) -> PointmapNetwork:
-        """Returns the network for a training `grid` of patches, computing as `compute` says."""
+    def make(self, grid: Grid, compute: Compute, float32_heads: bool = True) -> PointmapNetwork:
+        """Returns the network.
+
+        Args:
+            grid: The rows and columns of patches of a training image.
+            compute: The type of the activations, and whether to use cuDNN and rematerialisation.
+            float32_heads: Whether the heads are float32 whatever that type, as the official ones
+                are. They keep the model's matmul precision, so a GPU runs them in TF32.
+        """
         if self.decoder is None or self.decoder.kind != "cross":
             raise InputError("model.decoder: this task needs a decoder of the kind cross")
         decoder = LockstepDecoder(
             **self.decoder.model_dump(exclude={"kind"}), **self._common_fields(grid, compute)
         )
-        point_heads = [self._point_head(decoder.depth, compute) for _ in range(2)]
+        of_heads = compute._replace(dtype=jnp.float32) if float32_heads else compute
+        point_heads = [self._point_head(decoder.depth, of_heads) for _ in range(2)]
         descriptor_heads = [
-            DescriptorHead(self.descriptors.size + 1, self.descriptors.mlp_ratio)
+            DescriptorHead(self.descriptors.size + 1, self.descriptors.mlp_ratio, of_heads.dtype)
             for _ in range(2)
             if self.descriptors
         ]
@@ -50,7 +58,5 @@ class PointmapArchitecture(Architecture):
         settings = self.head.model_copy(
             update={"taps": self.head.taps or default_taps(decoder_depth)}
         )
-        # The heads are float32, as the official ones, since bfloat16 would make each pixel's depth
-        # noisy. They keep the model's matmul precision, so their products still use tensor cores.
-        head = settings.make(4, (1, decoder_depth), compute._replace(dtype=jnp.float32))
+        head = settings.make(4, (1, decoder_depth), compute)
         return head.clone(crop_coarsest=True) if isinstance(head, Dpt) else head
