@@ -8,6 +8,7 @@ import jax
 import numpy as np
 from jaxtyping import Float
 
+from croco_jax import tasks
 from croco_jax.formats import images
 from croco_jax.geometry import sampling
 from croco_jax.models import patches
@@ -16,6 +17,7 @@ from croco_jax.models.encoder import Encoder
 from croco_jax.tasks.architecture import Architecture
 from croco_jax.utils import host
 from croco_jax.weights import croco, model_files
+from croco_jax.weights.checkpoints import SavedModel
 
 _log = logging.getLogger(__name__)
 
@@ -26,7 +28,10 @@ AT_ONCE = 16  # The batch size. A smaller batch is padded, so that one program i
 
 def read_encoder(model: str, compute: Compute) -> tuple[Encoder, dict[str, Any]]:
     """Returns the encoder of any `model` that `croco_jax.load` takes, and its variables."""
-    saved = model_files.read_model(model)
+    return _encoder_of(model_files.read_model(model), compute)
+
+
+def _encoder_of(saved: SavedModel, compute: Compute) -> tuple[Encoder, dict[str, Any]]:
     architecture = Architecture.checked(saved.config["model"], "model.")
     variables = {
         name: tree["encoder"] for name, tree in saved.variables.items() if "encoder" in tree
@@ -39,14 +44,16 @@ class GlobalDescriptor:
 
     def __init__(self, model: str):
         _log.info(f"Retrieving with {model}")
-        encoder, variables = read_encoder(model, Compute())
+        saved = model_files.read_model(model)
+        encoder, variables = _encoder_of(saved, Compute())
+        normalize = getattr(tasks.find(saved.config), "normalize", patches.normalize)
         self._variables = jax.device_put(variables)
         self._size = _GRID[0] * encoder.patch_size, _GRID[1] * encoder.patch_size
 
         @jax.jit
         def encode(variables: dict, batch: jax.Array) -> jax.Array:
             with jax.default_matmul_precision("highest"):
-                layers: Any = encoder.apply(variables, patches.normalize(batch), method="layers")
+                layers: Any = encoder.apply(variables, normalize(batch), method="layers")
             return layers[-1][:, 0] if encoder.class_token else layers[-1].mean(axis=1)
 
         self._encode = encode
