@@ -2,8 +2,9 @@
 
   croco-jax export runs/b16 --out=croco.pth
   croco-jax export runs/b16 --out=encoder.safetensors --format=timm
+  croco-jax export runs/dust3r --out=my_dust3r
 
-A .pth file needs the extra `torch`.
+A .pth file needs the extra `torch`. A pointmap model's folder has Hugging Face's layout.
 """
 
 import argparse
@@ -21,7 +22,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--out",
         required=True,
         metavar="FILE",
-        help="ending in .pth or .safetensors; for Depth Hints, also a folder",
+        help="ending in .pth or .safetensors; for pointmaps and Depth Hints, also a folder",
     )
     add("--format", choices=("croco", "timm"), default="croco", help="timm: the encoder alone")
     add("--overwrite", action="store_true", help="replace a file that is not an earlier export")

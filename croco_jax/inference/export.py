@@ -13,7 +13,17 @@ from croco_jax.models.compute import Compute
 from croco_jax.models.decoder import Decoder
 from croco_jax.models.encoder import Encoder
 from croco_jax.tasks.architecture import Architecture
-from croco_jax.weights import croco, monodepth, name_tables, plugin_files, tensor_files
+from croco_jax.utils import files
+from croco_jax.weights import (
+    croco,
+    dust3r,
+    encoders,
+    model_files,
+    monodepth,
+    name_tables,
+    plugin_files,
+    tensor_files,
+)
 from croco_jax.weights.checkpoints import EXPORT_FORMAT, EXPORT_KEY
 
 _log = logging.getLogger(__name__)
@@ -29,25 +39,35 @@ def export(
 
     Args:
         model: Anything that `croco_jax.load` takes.
-        out: A `.pth` or `.safetensors` file or, for the ResNets of Depth Hints, a folder.
+        out: A `.pth` or `.safetensors` file or, for a pointmap model or the ResNets of Depth
+            Hints, a folder.
         layout: "croco" for the official names, or "timm" for the encoder alone.
         settings: What the model's file does not say, as for `croco_jax.load`.
         overwrite: Whether to replace any file at `out`. An earlier export is always replaced,
             unless it is `model` itself.
     """
     if not out.suffix and layout == "croco":
-        _to_folder(open_model(model, settings, Compute()), model, out)
+        opened = open_model(model, settings, Compute())
+        if dust3r.is_pointmap(opened.saved.variables):
+            _to_hub_folder(opened, model, out, overwrite)
+        else:
+            _to_depth_hints_folder(opened, model, out)
         return
+    _check_replaceable(out, model, overwrite)
+    convert = {"croco": _for_croco, "timm": _for_timm}[layout]
+    tensor_files.write(out, convert(open_model(model, settings, Compute())))
+
+
+def _check_replaceable(out: Path, model: str, overwrite: bool) -> None:
+    """Refuses to write the file `out` over `model` or a file of the user's, unless `overwrite`."""
     tensor_files.check_usable(out)
     if out.is_dir():
         raise InputError(f"{out}: is a folder")
-    is_source = out.resolve() == Path(model).resolve()
+    is_source = out.resolve() in (Path(model).resolve(), Path(model, encoders.WEIGHTS).resolve())
     if out.exists() and not overwrite and (is_source or not _is_an_export(out)):
         raise InputError(
             f"{out}: is the model itself, or no earlier export; --overwrite replaces it"
         )
-    convert = {"croco": _for_croco, "timm": _for_timm}[layout]
-    tensor_files.write(out, convert(open_model(model, settings, Compute())))
 
 
 def _for_croco(opened: OpenedModel) -> tensor_files.TensorFile:
@@ -56,6 +76,8 @@ def _for_croco(opened: OpenedModel) -> tensor_files.TensorFile:
         return _with_plugins(opened, labels)
     if monodepth.is_resnet(opened.saved.config):
         return monodepth.to_tensor_file(opened.saved)
+    if dust3r.is_pointmap(opened.saved.variables):
+        return _for_dust3r(opened)
     content, name = croco.to_tensor_file(opened.saved), opened.saved.config["task"].get("name")
     lacks_script_arguments = name in ("flow", "stereo") and "args" not in content.extras
     if lacks_script_arguments or not croco.has_official_class(opened.saved.config):
@@ -66,10 +88,22 @@ def _for_croco(opened: OpenedModel) -> tensor_files.TensorFile:
     return content
 
 
+def _for_dust3r(opened: OpenedModel, aliases: bool = True) -> tensor_files.TensorFile:
+    """Returns a pointmap model with the official tensor names, as `dust3r.to_tensor_file` does."""
+    if obstacle := dust3r.official_obstacle(opened.saved.config["model"]):
+        _log.warning(
+            f"The official code cannot express this model, since {obstacle}. Run it with "
+            "croco_jax.torch.load"
+        )
+    return dust3r.to_tensor_file(opened.saved, aliases)
+
+
 def _our_parts(opened: OpenedModel) -> set[str]:
     """Returns the top-level parts of a model with plug-ins that are what its config describes."""
     config, module = opened.saved.config, opened.module
-    if plugins.is_built_in(type(module)):
+    if dust3r.is_pointmap(opened.saved.variables):
+        ours = {"encoder"}
+    elif plugins.is_built_in(type(module)):
         parts = {part for tree in opened.saved.variables.values() for part in tree}
         fields = {part: getattr(module, part, None) for part in parts}  # None: made in a method.
         ours = {p for p, field in fields.items() if not field or plugins.is_built_in(type(field))}
@@ -132,7 +166,7 @@ def _for_timm(opened: OpenedModel) -> tensor_files.TensorFile:
         "fc_norm": False,
         "num_classes": 0,
     }
-    collections = opened.saved.variables.items()
+    collections = model_files.renormalized(opened.saved.variables, for_pointmaps=False).items()
     variables = {
         name: {"encoder": tree["encoder"]} for name, tree in collections if "encoder" in tree
     }
@@ -143,7 +177,24 @@ def _for_timm(opened: OpenedModel) -> tensor_files.TensorFile:
     )
 
 
-def _to_folder(opened: OpenedModel, model: str, out: Path) -> None:
+def _to_hub_folder(opened: OpenedModel, model: str, out: Path, overwrite: bool) -> None:
+    """Writes a pointmap model in Hugging Face's layout, which `from_pretrained` reads."""
+    weights, config = out / encoders.WEIGHTS, out / encoders.CONFIG
+    if tasks.plugin_labels(opened.saved.config):
+        raise InputError(f"{out}: a plug-in's model needs a file ending in .pth or .safetensors")
+    if out.is_file():
+        raise InputError(
+            f"{out}: is a file; give a folder, or a name ending in .pth or .safetensors"
+        )
+    _check_replaceable(weights, model, overwrite)
+    if config.exists() and not (overwrite or weights.exists()):
+        raise InputError(f"{config}: is of no earlier export; --overwrite replaces it")
+    # The weights go first, since they show the folder to be an export.
+    tensor_files.write(weights, _for_dust3r(opened, aliases=False))
+    files.write_json(config, dust3r.hub_config(opened.saved.config))
+
+
+def _to_depth_hints_folder(opened: OpenedModel, model: str, out: Path) -> None:
     """Writes a ResNet model in the official folder layout of Depth Hints."""
     config = opened.saved.config
     if not monodepth.is_resnet(config) or tasks.plugin_labels(config):

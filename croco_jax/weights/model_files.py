@@ -15,7 +15,7 @@ import numpy as np
 from flax import traverse_util
 
 from croco_jax.errors import InputError
-from croco_jax.models import positions, resampling
+from croco_jax.models import patches, positions, resampling
 from croco_jax.utils import buckets, files
 from croco_jax.weights import (
     checkpoints,
@@ -148,6 +148,31 @@ def resize_patch_kernel(kernel: np.ndarray, side: int) -> np.ndarray:
         "rR,cC,rck->RCk", inverse, inverse, kernel.reshape(old, old, -1), optimize=True
     )
     return resized.reshape(-1, kernel.shape[-1])
+
+
+def renormalized(variables: dict[str, Any], for_pointmaps: bool) -> dict[str, Any]:
+    """Returns a ViT's `variables` for another model, which may normalise its images otherwise.
+
+    Pointmap networks take images from -1 to 1, and all others use ImageNet's statistics. The
+    difference is affine, so the patch embedding can absorb it and give the same tokens as before.
+
+    Args:
+        variables: The collections of either kind of model.
+        for_pointmaps: Whether the other model is a pointmap network.
+    """
+    params = variables.get("params", {})
+    embed = params.get("encoder", {}).get("embed", {})
+    if dust3r.is_pointmap(variables) == for_pointmaps or embed.keys() != {"kernel", "bias"}:
+        return variables
+    statistics = [(patches.IMAGENET_MEAN, patches.IMAGENET_STD), (np.full(3, 0.5),) * 2]
+    (old_mean, old_std), (mean, std) = statistics if for_pointmaps else statistics[::-1]
+    kernel = np.asarray(embed["kernel"], np.float64).reshape(-1, 3, len(embed["bias"]))
+    embed = {
+        "kernel": (kernel * (std / old_std)[:, None]).reshape(embed["kernel"].shape),
+        "bias": embed["bias"] + (mean - old_mean) / old_std @ kernel.sum(axis=0),
+    }
+    embed = {name: array.astype(np.float32) for name, array in embed.items()}
+    return variables | {"params": params | {"encoder": params["encoder"] | {"embed": embed}}}
 
 
 def _resized(name: str, array: Any, shape: tuple[int, ...]) -> Any:

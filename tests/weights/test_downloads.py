@@ -1,8 +1,12 @@
 """Downloading released weights, from a server on loopback."""
 
 import functools
+import hashlib
 import http.server
+import os
 import shutil
+import subprocess
+import sys
 import threading
 
 import huggingface_hub
@@ -12,6 +16,7 @@ import croco_jax
 from croco_jax.weights import downloads
 from tests import oracles
 from tests.helpers import assert_trees_equal
+from tests.weights.pointmaps import HUB, LINEAR
 from tests.weights.test_tensor_files import flipped
 
 V2 = oracles.FOLDER / "croco_tiny_v2.pth"
@@ -26,6 +31,12 @@ def server(tmp_path, monkeypatch):
     class Handler(http.server.SimpleHTTPRequestHandler):
         def log_request(self, *_):
             requests.append(self.path)
+
+        def end_headers(self):  # With what Hugging Face's client asks of a file.
+            self.send_header("X-Repo-Commit", "0" * 40)
+            if (file := folder / self.path.lstrip("/")).is_file():
+                self.send_header("ETag", hashlib.sha256(file.read_bytes()).hexdigest())
+            super().end_headers()
 
         def copyfile(self, source, output):
             output.write(source.read(1000 if (folder / "cut").exists() else -1))
@@ -60,6 +71,49 @@ def test_a_released_name_is_downloaded_once_and_only_whole(server, tmp_path, cli
     for typo in (f"{name}.pth", "runs/typo"):
         assert "no such file" in cli.refuses("export", typo, arguments[-1])
     assert requests == [f"/{name}.pth"]
+
+
+@pytest.mark.parametrize("name", downloads.POINTMAPS)
+def test_a_mirror_serves_the_pointmap_models_too(server, tmp_path, cli, monkeypatch, name):
+    folder, requests = server
+    shutil.copy(LINEAR, folder / f"{name}.pth")
+    cli("export", name, f"--out={tmp_path / 'out.safetensors'}")
+    assert "CC BY-NC-SA 4.0" in cli.stderr
+    assert ("CHECKPOINTS_NOTICE" in cli.stderr) == name.startswith("MASt3R")
+    monkeypatch.delenv("CROCO_JAX_WEIGHTS_URL")
+    assert downloads.is_released_file(name)
+    assert requests == [f"/{name}.pth"]
+
+
+FROM_THE_HUB = """
+import sys
+sys.modules["torch"] = None
+import croco_jax
+from croco_jax.cli.main import main
+main(["export", sys.argv[1], "--out=model.safetensors"])
+for prefix in ("", "naver/", "hf:naver/"):
+    print(croco_jax.load(prefix + sys.argv[1]).config["task"]["name"])
+main(["export", sys.argv[2], "--out=model.safetensors"])
+"""
+
+
+@pytest.mark.long
+def test_a_pointmap_model_comes_from_the_hub_once_and_without_torch(server, tmp_path):
+    (folder, requests), (absent, *_, name) = server, downloads.POINTMAPS
+    shutil.copytree(HUB, folder / "naver" / name / "resolve" / "main")
+    environment = {key: value for key, value in os.environ.items() if not key.startswith("HF_")}
+    environment["HF_ENDPOINT"] = environment.pop("CROCO_JAX_WEIGHTS_URL").rstrip("/")
+    done = subprocess.run(
+        [sys.executable, "-c", FROM_THE_HUB, name, absent],
+        cwd=tmp_path,
+        env=environment | {"HF_HOME": str(tmp_path / "hub"), "HF_HUB_DISABLE_TELEMETRY": "1"},
+        capture_output=True,
+        text=True,
+    )
+    assert done.stdout.endswith("pointmap\n" * 3), done.stderr
+    assert done.stderr.count("CC BY-NC-SA 4.0") == done.stderr.count("CHECKPOINTS_NOTICE") == 1
+    assert sum(path.endswith("model.safetensors") for path in requests) == 2  # HEAD and GET.
+    assert done.returncode == 2 and f"ComputerVision/DUSt3R/{absent}.pth" in done.stderr
 
 
 def test_a_damaged_cached_file_is_downloaded_again(server):
