@@ -7,6 +7,7 @@ name but `torch`. It is part of croco_jax, and under the Apache License 2.0.
 from .heads import ConvNextHead, DptHead, LinearHead, PoseHead, ProbeHead
 from .loading import load, load_backbone
 from .models import Backbone, CroCo, Downstream, normalize
+from .pointmap import Pointmap
 from .transformer import Decoder, Encoder
 
 __all__ = [
@@ -18,6 +19,7 @@ __all__ = [
     "DptHead",
     "Encoder",
     "LinearHead",
+    "Pointmap",
     "PoseHead",
     "ProbeHead",
     "load",

@@ -7,12 +7,15 @@ from .positions import rotate
 
 
 class Mlp(nn.Module):
-    """A transformer's two-layer MLP with GELU, whose hidden layer is `ratio` times as wide."""
+    """A transformer's two-layer MLP with GELU, whose hidden layer is `ratio` times as wide.
 
-    def __init__(self, width: int, ratio: float = 4):
+    Its output has `features` channels, by default as many as its input.
+    """
+
+    def __init__(self, width: int, ratio: float = 4, features: int | None = None):
         super().__init__()
         self.up = nn.Linear(width, int(ratio * width))
-        self.down = nn.Linear(int(ratio * width), width)
+        self.down = nn.Linear(int(ratio * width), features or width)
 
     def forward(self, tokens: Tensor) -> Tensor:
         """Applies the MLP to each token."""

@@ -80,10 +80,12 @@ class _DptLevel(nn.Module):
         self.fuse = _Residual(features)
         self.mix = nn.Conv2d(features, features, 1)
 
-    def forward(self, block: Tensor, coarser: Tensor | None) -> Tensor:
+    def forward(self, block: Tensor, coarser: Tensor | None, crop: bool) -> Tensor:
         x = self.project(self.resample(self.tap(block)))
         if coarser is not None:
-            x = _bilinear(coarser, x.shape[2:], align_corners=True) + self.skip(x)
+            size = (2 * coarser.shape[2], 2 * coarser.shape[3]) if crop else x.shape[2:]
+            coarser = _bilinear(coarser, size, align_corners=True)
+            x = (coarser[:, :, : x.shape[2], : x.shape[3]] if crop else coarser) + self.skip(x)
         return self.mix(self.fuse(x))
 
 
@@ -97,6 +99,8 @@ class DptHead(nn.Module):
         widths: The channels of each tap, before all are projected to `features`.
         features: The channels of the fusion blocks.
         last: The channels of the layer before the output.
+        crop_coarsest: How the coarsest level meets the next when the grid has an odd side: doubled
+            and cropped, as in DUSt3R, or else resized to fit.
     """
 
     def __init__(
@@ -107,9 +111,10 @@ class DptHead(nn.Module):
         widths: Sequence[int] = (96, 192, 384, 768),
         features: int = 256,
         last: int = 32,
+        crop_coarsest: bool = False,
     ):
         super().__init__()
-        self.taps = tuple(taps)
+        self.taps, self.crop_coarsest = tuple(taps), crop_coarsest
         self.levels = nn.ModuleList(
             _DptLevel(index + 1, block_widths[tap], widths[index], features)
             for index, tap in enumerate(taps)
@@ -122,7 +127,7 @@ class DptHead(nn.Module):
         """Returns a map of the image's size, [b, channels, h, w]."""
         x = None
         for index in (3, 2, 1, 0):
-            x = self.levels[index](blocks[self.taps[index]], x)
+            x = self.levels[index](blocks[self.taps[index]], x, self.crop_coarsest and index == 2)
         x = self.narrow(_bilinear(x, (size[0] // 2, size[1] // 2), align_corners=True))
         x = self.last(_bilinear(x, size, align_corners=True))
         return _without_autocast(self.out, x.relu())

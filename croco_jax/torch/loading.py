@@ -11,8 +11,9 @@ from torch import nn
 
 from . import exports, heads
 from .exports import Export
-from .models import Backbone, CroCo, Downstream, Monodepth
-from .transformer import Decoder, Encoder
+from .models import IMAGENET_MEAN, IMAGENET_STD, Backbone, CroCo, Downstream, Monodepth
+from .pointmap import DescriptorHead, PixelShuffleHead, Pointmap
+from .transformer import Decoder, Encoder, LockstepDecoder
 
 # How the encoders of other pre-training methods differ from CroCo's.
 _FAMILIES: dict[str, dict[str, Any]] = {
@@ -55,22 +56,45 @@ def load(file: str | os.PathLike, *, drop_path: float = 0.0) -> nn.Module:
             f"{path}: has the head {head.get('kind')!r}, which these modules lack; they have "
             f"{', '.join(_HEAD_KEYS)}. load_backbone loads the model without its head"
         )
+    if _is_pointmap(export):
+        export.state.pop("decoder.mask_token", None)  # The official class has it, unused.
+        return _loaded(path, export, lambda: _pointmap(export, drop_path))
     return _loaded(path, export, lambda: _model(export, drop_path))
 
 
 def load_backbone(file: str | os.PathLike, *, drop_path: float = 0.0) -> Backbone:
     """Returns the encoder and any two-view decoder of an export, to be given a new head.
 
-    The arguments are those of `load`.
+    It takes images from `normalize`, even if it is a pointmap model's, of whose decoders it has the
+    first. The arguments are those of `load`.
     """
     path = Path(file).expanduser()
     export = exports.read(path)
-    if export.metadata.get("decoder") == "single":  # MAE's, which only pre-training uses.
+    # Only pre-training uses MAE's decoder, and no module here is a plug-in's.
+    if export.metadata.get("decoder") == "single" or any(
+        name.startswith("flax/params/decoder/") for name in export.state
+    ):
         export.metadata["decoder"] = None
     export.state.pop("decoder.mask_token", None)
     kept = ("encoder.", "decoder.") if export.metadata.get("decoder") else ("encoder.",)
-    export = export._replace(state={k: x for k, x in export.state.items() if k.startswith(kept)})
-    return _loaded(path, export, lambda: Backbone(*_stacks(export, drop_path)))
+    state = {k: x for k, x in export.state.items() if k.startswith(kept) and "second_" not in k}
+    own = export._replace(state=state)
+    backbone = _loaded(path, own, lambda: Backbone(*_stacks(own, drop_path)))
+    if _is_pointmap(export):
+        _adapt_to_imagenet(backbone.encoder.embed)
+    return backbone
+
+
+def _is_pointmap(export: Export) -> bool:
+    return any("second_block" in name for name in export.state)
+
+
+@torch.no_grad()
+def _adapt_to_imagenet(embed: Any) -> None:
+    """Changes a patch embedding for images from -1 to 1, to give the same for `normalize`'s."""
+    mean, std = torch.tensor([IMAGENET_MEAN, IMAGENET_STD])[..., None, None]
+    embed.bias += (embed.weight * (2 * mean - 1)).sum((1, 2, 3))
+    embed.weight *= 2 * std
 
 
 def _loaded(path: Path, export: Export, build: Callable[[], nn.Module]) -> Any:
@@ -103,8 +127,30 @@ def _model(export: Export, drop_path: float) -> nn.Module:
     return model(encoder, decoder, _head(export, encoder, decoder))
 
 
-def _stacks(export: Export, drop_path: float) -> tuple[Encoder, Decoder | None]:
-    """Returns the encoder, and the decoder if there is one."""
+def _pointmap(export: Export, drop_path: float) -> Pointmap:
+    encoder, decoder = _stacks(export, drop_path)
+    settings, descriptors = export.metadata["head"], export.metadata["model"].get("descriptors")
+    depth, patch_size = len(decoder.blocks), encoder.patch_size
+
+    def point_head() -> nn.Module:
+        if settings["kind"] != "dpt":
+            return PixelShuffleHead(decoder.width, 4, patch_size)
+        widths = [encoder.width, *[decoder.width] * depth]
+        taps = settings.get("taps") or (0, depth // 2, depth * 3 // 4, depth)
+        options = {key: settings[key] for key in _HEAD_KEYS["dpt"] if key in settings}
+        return heads.DptHead(widths, 4, taps, **options, crop_coarsest=True)
+
+    def descriptor_head() -> nn.Module:
+        channels = len(export.state["descriptor_head.mlp.down.bias"]) // patch_size**2
+        width = encoder.width + decoder.width
+        return DescriptorHead(width, channels, patch_size, descriptors.get("mlp_ratio", 4))
+
+    descriptor_heads = None if descriptors is None else [descriptor_head(), descriptor_head()]
+    return Pointmap(encoder, decoder, [point_head(), point_head()], descriptor_heads)
+
+
+def _stacks(export: Export, drop_path: float) -> tuple[Encoder, Any]:
+    """Returns the encoder, and a `Decoder`, a `LockstepDecoder` or None."""
     sizes, patch_size = export.sizes, export.sizes["patch_size"]
     size = sizes["img_size"]
     height, width = (size, size) if isinstance(size, int) else size
@@ -124,16 +170,12 @@ def _stacks(export: Export, drop_path: float) -> tuple[Encoder, Decoder | None]:
     )
     if not export.metadata["decoder"]:
         return encoder, None
-    return encoder, Decoder(
-        encoder.width,
-        sizes["dec_embed_dim"],
-        sizes["dec_depth"],
-        sizes["dec_num_heads"],
-        kind=export.metadata["decoder"],
-        masked="decoder.mask_token" in export.state,
-        normalize_reference=sizes.get("norm_im2_in_dec", True),
-        **common,
-    )
+    shape = encoder.width, sizes["dec_embed_dim"], sizes["dec_depth"], sizes["dec_num_heads"]
+    common["normalize_reference"] = sizes.get("norm_im2_in_dec", True)
+    if _is_pointmap(export):
+        return encoder, LockstepDecoder(*shape, **common)
+    masked = "decoder.mask_token" in export.state
+    return encoder, Decoder(*shape, kind=export.metadata["decoder"], masked=masked, **common)
 
 
 def _head(export: Export, encoder: Encoder, decoder: Decoder | None) -> nn.Module:

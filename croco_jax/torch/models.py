@@ -7,14 +7,17 @@ from torch import Tensor, nn
 
 from .transformer import Decoder, Encoder
 
+IMAGENET_MEAN, IMAGENET_STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
+
 
 def normalize(images: Tensor) -> Tensor:
     """Normalises RGB `images`, [..., 3, h, w], by ImageNet's mean and standard deviation.
 
-    They are uint8, or floats from 0 to 1.
+    They are uint8, or floats from 0 to 1. Every model takes these but `Pointmap`, which has its
+    own `normalize`.
     """
     images = images / 255 if images.dtype == torch.uint8 else images
-    mean, std = images.new_tensor([[0.485, 0.456, 0.406], [0.229, 0.224, 0.225]])[..., None, None]
+    mean, std = images.new_tensor([IMAGENET_MEAN, IMAGENET_STD])[..., None, None]
     return (images - mean) / std
 
 

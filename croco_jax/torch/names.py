@@ -8,10 +8,18 @@ from torch import Tensor
 # that it never calls. Only training on video needs the pose network of Depth Hints.
 _UNUSED = re.compile(
     r"head\.dpt\.(act_postprocess|scratch\.layer_rn|scratch\.refinenet4\.resConfUnit1)\."
+    r"|downstream_head\d\.dpt\.scratch\.(layer_rn|refinenet4\.resConfUnit1)\."
     r"|pose(_encoder)?\."
 )
 # Substitutions, which are all applied in this order.
 _RULES = {
+    # DUSt3R and MASt3R.
+    r"^dec_blocks2": "decoder.second_blocks",
+    r"^downstream_head1": "head",
+    r"^downstream_head2": "second_head",
+    r"head\.head_local_features": "descriptor_head.mlp",
+    **{rf"act_postprocess\.{n}": f"act_{n + 1}_postprocess" for n in range(4)},
+    # Embeddings and stacks.
     r"^patch_embed\.proj": "encoder.embed",
     r"^decoder_embed": "decoder.embed",
     r"^mask_token": "decoder.mask_token",
@@ -37,7 +45,7 @@ _RULES = {
     r"\.ls1\.gamma": ".attention_gain",
     r"\.ls2\.gamma": ".mlp_gain",
     # Heads.
-    r"^head\.(patches|final_layer|motion|probe|dpt\.head\.4)\.": "head.out.",
+    r"^(second_)?head\.(patches|final_layer|motion|probe|dpt\.head\.4)\.": r"\1head.out.",
     r"\.proj_dec\.": ".unfold.",
     r"\.dwconv\.": ".conv.",
     r"dpt\.head\.0": "narrow",

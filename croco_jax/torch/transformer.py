@@ -1,5 +1,6 @@
-"""The ViT encoder that both views share, and the decoders: CrossBlock, CatBlock and MAE's."""
+"""The ViT encoder that both views share, and the decoders of CroCo, MAE and DUSt3R."""
 
+import copy
 from typing import Any, Literal
 
 import torch
@@ -212,3 +213,45 @@ class Decoder(Transformer):
             tokens = block(tokens, angles, *cross)
             outputs.append(tokens[:, :count])
         return [*outputs[:-1], self.norm(outputs[-1])]
+
+
+class LockstepDecoder(Transformer):
+    """DUSt3R's two decoders, one for each view, which share the embedding and the final norm.
+
+    A block of each cross-attends to the other view's tokens from before that block.
+
+    Args:
+        encoder_width: The channels of the encoder's tokens.
+        width: The channels of a token.
+        depth: The number of blocks of each decoder.
+        heads: The number of attention heads.
+        **options: Further arguments of `Transformer` and `Block`.
+    """
+
+    def __init__(self, encoder_width: int, width: int, depth: int, heads: int, **options: Any):
+        super().__init__(width, depth, heads, cross=True, **options)
+        self.embed = nn.Linear(encoder_width, width)
+        self.second_blocks = copy.deepcopy(self.blocks)
+
+    def forward(
+        self, first: Tensor, grid: Grid, second: Tensor, second_grid: Grid
+    ) -> tuple[list[Tensor], list[Tensor]]:
+        """Returns each block's output for each view. Only the last has passed the final norm.
+
+        Args:
+            first: The encoded first view, [b, patches, d].
+            grid: Its rows and columns of patches.
+            second: The encoded second view.
+            second_grid: Its rows and columns of patches.
+        """
+        first, angles = self._add_positions(self.embed(first), grid)
+        second, second_angles = self._add_positions(self.embed(second), second_grid)
+        firsts, seconds = [], []
+        for block, second_block in zip(self.blocks, self.second_blocks, strict=True):
+            first, second = (
+                block(first, angles, second, second_angles),
+                second_block(second, second_angles, first, angles),
+            )
+            firsts.append(first)
+            seconds.append(second)
+        return [*firsts[:-1], self.norm(first)], [*seconds[:-1], self.norm(second)]
