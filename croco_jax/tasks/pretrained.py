@@ -1,4 +1,4 @@
-"""How a task's model takes pre-trained weights in a warm start, and the rules for a ViT.
+"""How a task's model takes pre-trained weights in a warm start, and the rules for ViTs.
 
 `training/warm_start.py` applies the rules that a task returns from `Task.warm_start_rules`.
 """
@@ -51,6 +51,10 @@ class WarmStartRules(Protocol):
 class VitWarmStart:
     """The `WarmStartRules` of a model that `Architecture` describes."""
 
+    def adapt_variables(self, variables: dict[str, Any]) -> dict[str, Any]:
+        """Returns pre-trained `variables` as this model needs them: for ImageNet's statistics."""
+        return model_files.renormalized(variables, for_pointmaps=False)
+
     def read(self, config: dict[str, Any]) -> SavedModel:
         """Reads the ViT that `init_from` names."""
         Architecture.checked(config["model"], "model.")
@@ -65,7 +69,7 @@ class VitWarmStart:
             raise InputError(
                 f"init_from={config['init_from']}: is a plug-in's own network, and this model a ViT"
             )
-        return pretrained
+        return pretrained._replace(variables=self.adapt_variables(pretrained.variables))
 
     def adapt_config(
         self, config: dict[str, Any], pretrained: dict[str, Any], explicit: Collection[str]
@@ -106,6 +110,19 @@ class VitWarmStart:
                 f"init_from={name}: its weights have the right shapes, but would compute something "
                 f"else in this model; they need {' '.join(sorted(flags))}"
             )
+
+
+class PointmapWarmStart(VitWarmStart):
+    """The `WarmStartRules` of a pointmap network, with its two decoders."""
+
+    def adapt_variables(self, variables: dict[str, Any]) -> dict[str, Any]:
+        """Adapts `variables` to images from -1 to 1, and lets a single decoder start both."""
+        variables = model_files.renormalized(variables, for_pointmaps=True)
+        if not (decoder := variables.get("params", {}).get("decoder")):
+            return variables
+        blocks = {name: block for name, block in decoder.items() if name.startswith("block_")}
+        copies = {f"second_{name}": block for name, block in blocks.items()}
+        return variables | {"params": variables["params"] | {"decoder": copies | decoder}}
 
 
 def _inherit_sizes(

@@ -22,6 +22,8 @@ from croco_jax.weights.checkpoints import SavedModel
 
 _log = logging.getLogger(__name__)
 
+_HEADS = ("head", "second_head")  # The parts that `model.head` describes.
+
 
 def read_pretrained(
     config: dict[str, Any], stored: dict[str, Any] | None, explicit: Collection[str] = ()
@@ -109,7 +111,7 @@ def _without_incompatible_head(pretrained: SavedModel, config: dict[str, Any]) -
         reason = "is for another task, unit, size or classes"
     _log.info(f"The head of init_from {reason}, and is left out")
     return {
-        collection: {part: tree for part, tree in parts.items() if part != "head"}
+        collection: {part: tree for part, tree in parts.items() if part not in _HEADS}
         for collection, parts in pretrained.variables.items()
     }
 
