@@ -12,9 +12,9 @@ from croco_jax.formats.images import Image
 from croco_jax.geometry import rigid
 from croco_jax.geometry.cameras import Lens
 
-_AZIMUTH, _ELEVATION = math.radians(50), math.radians(25)  # From behind the cameras.
+_AZIMUTH, _ELEVATION = math.radians(40), math.radians(22)  # From behind the cameras.
 _MAX_DRAWN_POINTS, _MAX_FRUSTA = 500_000, 40
-_MARGIN = 0.05  # Of the image, on each side.
+_MARGIN = 0.03  # Of the image, on each side.
 _SUBPIXEL_BITS = 4
 
 
@@ -38,8 +38,13 @@ def encode_ply(
     return "\n".join(header).encode() + vertices.tobytes()
 
 
-def _viewer_from_world(world_from_cams: rigid.Pose, down: np.ndarray) -> np.ndarray:
-    """Returns the rotation of a viewer who is behind, beside and above the cameras."""
+def _viewer_from_world(
+    points: np.ndarray, world_from_cams: rigid.Pose, down: np.ndarray
+) -> np.ndarray:
+    """Returns the rotation of a viewer who is behind, beside and above the cameras.
+
+    The viewer is on the side where the points are further away, and so faces a wall's front.
+    """
     downs = world_from_cams[:, :3, :3] @ down
     down = downs.mean(axis=0) if np.linalg.norm(downs.mean(axis=0)) > 0.3 else downs[0]
     down = down / np.linalg.norm(down)
@@ -47,7 +52,14 @@ def _viewer_from_world(world_from_cams: rigid.Pose, down: np.ndarray) -> np.ndar
     if np.linalg.norm(np.cross(ahead, down)) < 0.1:  # The cameras look in all directions.
         ahead = max(world_from_cams[0, :3, :3].T[::-1], key=lambda axis: -abs(axis @ down))
     right = np.cross(down, ahead) / np.linalg.norm(np.cross(down, ahead))
-    level = math.cos(_AZIMUTH) * np.cross(right, down) - math.sin(_AZIMUTH) * right
+    offsets = points - world_from_cams[0, :3, 3]
+    distances, bearings = (
+        np.linalg.norm(offsets, axis=-1),
+        np.arctan2(offsets @ right, offsets @ ahead),
+    )
+    far = distances > np.median(distances) if len(points) else distances
+    side = -1 if np.sum(bearings * (far - far.sum() / max(1, len(far)))) < 0 else 1
+    level = math.cos(_AZIMUTH) * np.cross(right, down) - side * math.sin(_AZIMUTH) * right
     forward = math.cos(_ELEVATION) * level + math.sin(_ELEVATION) * down
     return rigid.look_at(np.zeros(3), forward, -down)[:3, :3].T
 
@@ -61,10 +73,18 @@ def _frustum(lens: Lens) -> Float[np.ndarray, "11 3"]:
     return corners[[4, 0, 1, 4, 2, 3, 0, 3, 4, 1, 2]]
 
 
+def _bounds(points: np.ndarray) -> np.ndarray:
+    """Returns two corners of a box that leaves out only distant outliers; none if it is empty."""
+    if not len(points):
+        return points
+    least, low, high, most = np.percentile(points, [0, 2, 98, 100], axis=0)
+    return np.clip([least, most], low - 0.2 * (high - low), high + 0.2 * (high - low))
+
+
 def _draw_points(positions: np.ndarray, colors: np.ndarray, size: tuple[int, int]) -> Image:
     """Draws points (x, y, depth) on white, as squares that are larger if the points are few."""
     canvas = np.full((*size, 3), 255, np.uint8)
-    side = int(np.clip(round(math.sqrt(0.6 * size[0] * size[1] / max(1, len(colors)))), 1, 3))
+    side = int(np.clip(math.ceil(math.sqrt(size[0] * size[1] / max(1, len(colors)))), 1, 3))
     corners = np.floor(positions[:, :2] + 1 - side / 2)
     inside = ((corners >= 0) & (corners <= np.subtract(size[::-1], side))).all(axis=-1)
     order = np.flatnonzero(inside)[np.argsort(positions[inside, 2])]
@@ -100,10 +120,11 @@ def side_view(
     """
     step = max(1, math.ceil(len(points) / _MAX_DRAWN_POINTS))
     known = np.isfinite(points[::step]).all(axis=-1)
-    rotation = _viewer_from_world(world_from_cams, np.asarray(down, float))
-    seen, colors = points[::step][known] @ rotation.T, colors[::step][known]
+    points, colors = points[::step][known], colors[::step][known]
+    rotation = _viewer_from_world(points, world_from_cams, np.asarray(down, float))
+    seen = points @ rotation.T
     centres = world_from_cams[:, :3, 3] @ rotation.T
-    held = np.vstack([centres, *([np.percentile(seen, [1, 99], axis=0)] if len(seen) else [])])
+    held = np.vstack([centres, _bounds(seen)])
 
     count = len(centres)
     shown = np.linspace(0, count - 1, min(count, _MAX_FRUSTA)).round().astype(int)
@@ -123,5 +144,7 @@ def side_view(
     for n in range(count - 1 if count > 2 else 0):
         draw_line(centres[n : n + 2], hues[n], 2)
     for n, frustum in zip(shown, frusta, strict=True):
+        if count <= 2:  # An outline sets it off from the cloud.
+            draw_line(frustum, (255, 255, 255), 5)
         draw_line(frustum, hues[n], 2 if count <= 2 else 1)
     return canvas

@@ -26,6 +26,9 @@ _ITERATIONS = 30
 _WIDTH = 9.0  # The squared error, in variances, at which a point's weight is a quarter.
 _VARIANCE_BIAS = 1.35  # Those weights shrink the variance of Gaussian errors by this factor.
 _MIN_DEVIATION = 1e-5  # Radians, or a fraction of the distance.
+# A network's depth errors are smooth, so they do not average out as those of matches do.
+_DEPTH_WEIGHT = 0.02
+_MAX_REPROJECTION_ERROR = 0.04  # Of a match that confirms a pose, as a fraction of the long side.
 _BAND = (1 / 64, 1 / 16)  # The detail that `agreement` compares, as fractions of the long side.
 _MIN_OVERLAP, _OCCLUSION_RATIO = 0.03, 1.2
 
@@ -171,6 +174,7 @@ def _fit_pose(
     rays: Float[np.ndarray, "n 3"],
     distances: Float[np.ndarray, " n"],
     prior: Float[np.ndarray, " n"],
+    depth_weight: float = 1.0,
 ) -> RelativePose | None:
     """Returns the pose of a camera that sees the points `source` along `rays`.
 
@@ -184,6 +188,7 @@ def _fit_pose(
         rays: The unit direction of each in this camera's frame.
         distances: Its distance from this camera, in any unit.
         prior: Its weight.
+        depth_weight: A factor on the weight of the two components that depth errors enter.
     """
     lengths = np.linalg.norm(source, axis=-1)
     usable = np.isfinite(lengths + distances + prior) & (lengths * distances * prior > 0)
@@ -196,7 +201,11 @@ def _fit_pose(
     variances = np.full(3, max(error, _MIN_DEVIATION) ** 2)
     for _ in range(_ITERATIONS):
         # The offset gives a camera that has not moved an epipolar plane too.
-        normals = _unit(np.cross(np.add(translation, (1e-9, 0, 0)), rays))
+        normals = np.cross(np.add(translation, (1e-9, 0, 0)), rays)
+        parallax, normals = (
+            np.linalg.norm(normals, axis=-1) / distances[:, 0] / scale,
+            _unit(normals),
+        )
         axes = np.stack([normals, np.cross(normals, rays), rays], axis=1) / distances[..., None]
         rotated = source @ rotation.T
         errors = np.einsum("nij,nj->ni", axes, rotated + translation) - [0, 0, scale]
@@ -206,7 +215,9 @@ def _fit_pose(
         jacobian = np.concatenate([np.cross(rotated[:, None], axes), axes], axis=-1)
         jacobian = np.pad(jacobian, ((0, 0), (0, 0), (0, 1)))
         jacobian[:, 2, 6] = -1
-        roots = np.sqrt(weights[:, None] / variances)
+        # The epipolar plane turns with the translation, as far as that is above the noise.
+        jacobian[:, 0, 3:6] *= (1 + errors[:, 1] * parallax / (parallax**2 + variances[1]))[:, None]
+        roots = np.sqrt(weights[:, None] / variances * (1, depth_weight, depth_weight))
         system = (jacobian * roots[..., None]).reshape(-1, 7)
         step = -np.linalg.lstsq(system.T @ system, system.T @ (errors * roots).ravel())[0]
         rotation = Rotation.from_rotvec(step[:3]).as_matrix() @ rotation
@@ -257,7 +268,7 @@ def pose_from_matches(
     matches: Int[np.ndarray, "n 4"],
     weights: Float[np.ndarray, " n"] | None = None,
 ) -> RelativePose | None:
-    """Returns the relative pose of matched pixels, or None if there are too few.
+    """Returns the relative pose of matched pixels, or None if too few of them agree on one.
 
     Of the pointmaps, it takes only the distance of each view's points from their own camera.
 
@@ -279,10 +290,18 @@ def pose_from_matches(
     ]
     prior = prior if weights is None else weights.astype(float)
     fits = (
-        _fit_pose(rays[n] * distances[n][:, None], rays[1 - n], distances[1 - n], prior)
+        _fit_pose(
+            rays[n] * distances[n][:, None], rays[1 - n], distances[1 - n], prior, _DEPTH_WEIGHT
+        )
         for n in (0, 1)
     )
-    return _mean_pose(*fits)
+    if (fit := _mean_pose(*fits)) is None:
+        return None
+    moved = rigid.transform(fit.second_from_first, rays[0] * distances[0][:, None])
+    errors = np.linalg.norm(cameras[1].project(moved) - pixels[1], axis=-1)
+    confirming = errors < _MAX_REPROJECTION_ERROR * max(swapped.points.shape[:2])
+    enough = np.average(confirming, weights=prior) >= _MIN_INLIER_RATIO
+    return fit if enough and confirming.sum() >= _MIN_MATCHES else None
 
 
 def _band_passed(image: np.ndarray) -> Float[np.ndarray, "h w"]:

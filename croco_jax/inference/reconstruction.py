@@ -1,7 +1,6 @@
 """The files of a reconstruction from one or two photos: its cloud, cameras and COLMAP project."""
 
 import json
-import tempfile
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
@@ -81,6 +80,4 @@ def _colmap_model(
     for point, track, color in zip(cloud.points, tracks, cloud.colors, strict=True):
         if track.length():
             model.add_point3D(point, track, color)
-    with tempfile.TemporaryDirectory() as folder:
-        colmap_files.write_model(model, Path(folder, "0"))
-        return {path.name: path.read_bytes() for path in files.list_folder(Path(folder, "0"))}
+    return colmap_files.encode_model(model)

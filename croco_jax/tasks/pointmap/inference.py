@@ -37,6 +37,7 @@ _SWAPPED = "swapped_"
 _SEEDS_ACROSS = 64  # MASt3R's seeds are 8 of 512 pixels apart.
 _LOWEST_CONFIDENCE, _OFFICIAL_THRESHOLD = 1.0, 3.0
 _MIN_AGREEMENT = 0.3
+_PANEL_SIDE = 320  # The long side of each photo and map in the visualisation, in pixels.
 
 
 def seed_stride(size: tuple[int, ...]) -> int:
@@ -350,14 +351,23 @@ def picture(batch: Example, outputs: Example) -> Image:
     photos = [batch[name][0] for name in ("first", "second")[: len(prefixes)]]
     unit, scale = ("m", "in metres") if results["metric"] else ("", "up to scale")
 
+    sizes = [
+        (math.ceil(_PANEL_SIDE * h / max(h, w)), math.ceil(_PANEL_SIDE * w / max(h, w)))
+        for h, w, _ in map(np.shape, photos)
+    ]
+
     def panels(name: str, unit: str) -> list[visualization.Panel]:
-        maps = [results[prefix + name] for prefix in prefixes]
+        maps = [
+            sampling.resize_map(results[prefix + name], size, nearest=True)
+            for prefix, size in zip(prefixes, sizes, strict=True)
+        ]
         low, high = visualization.value_range(*maps)
         return [visualization.value_panel(one, low, high, unit, name == "depth") for one in maps]
 
-    rows = list(zip(photos, panels("depth", unit), panels("confidence", ""), strict=True))
+    shown = map(sampling.resize, photos, sizes)
+    rows = list(zip(shown, panels("depth", unit), panels("confidence", ""), strict=True))
     grid = visualization.image_grid(rows, [["photo", f"depth, {scale}", "confidence"]])
     cam_from_first, lenses = clouds.cameras_of(results)
-    cloud, size = clouds.cloud_of(results, photos, 2**17), (grid.shape[1] * 9 // 16, grid.shape[1])
+    cloud, size = clouds.cloud_of(results, photos, 2**19), (grid.shape[1] * 5 // 8, grid.shape[1])
     side = point_clouds.side_view(*cloud, np.linalg.inv(cam_from_first), lenses, size)
     return np.concatenate([side, grid])
