@@ -147,6 +147,7 @@ def givens(pairs, unseen_pairs, run):
         "kitti_raw": _kitti_raw,
         "runs/r50": _depth_model,
         "runs/depth": lambda path: train(path, "depth/tiny", "rooms:1"),
+        "runs/pointmap": lambda path: train(path, "pointmap/tiny", "rooms:1"),
         "runs/stereo": lambda path: train(path, "stereo/tiny", "rooms:1"),
         **dict.fromkeys(["left", "right"], lambda path: save(path / "0.png", labelled.texture(0))),
         **dict.fromkeys(
