@@ -8,6 +8,7 @@ import av
 import cv2
 import numpy as np
 import PIL.Image
+import pycolmap
 from scipy.spatial.transform import Rotation
 
 from croco_jax.data.rooms import furnishing, renderer
@@ -35,6 +36,17 @@ def pose(step, number=0):
     )
     target = eye - 3 * around + [0, 0, -0.6]
     return np.linalg.inv(rigid.look_at(eye, target, np.array([0, 0, 1.0])))
+
+
+def loop(count, number=0):
+    """Returns `count` poses that go once round the room, looking ahead, and end where they began."""
+    poses = []
+    for angle in np.linspace(0, 2 * np.pi, count):
+        around = np.array([np.cos(angle), np.sin(angle), 0])
+        eye = np.append(room(number)[1], 1.7 + 0.1 * np.sin(5 * angle)) + 1.2 * around
+        ahead = np.cross([0, 0, 1], around) - 0.5 * around + [0, 0, -0.25]
+        poses.append(rigid.look_at(eye, eye + ahead, np.array([0, 0, 1.0])))
+    return np.linalg.inv(poses)
 
 
 def image(cam_from_world, number=0):
@@ -105,6 +117,19 @@ def motions(out):
     return rows, rigid.pose(
         Rotation.from_quat(table[:, :4], scalar_first=True).as_matrix(), table[:, 4:]
     )
+
+
+def trajectory(path):
+    """Returns the timestamps and the `world_from_cam` in a TUM file."""
+    table = np.loadtxt(path, ndmin=2)
+    return table[:, 0], rigid.pose(Rotation.from_quat(table[:, 4:]).as_matrix(), table[:, 1:4])
+
+
+def trajectory_error(world_from_cam, poses):
+    """Returns the RMS distance from the true `poses`, after COLMAP's similarity alignment."""
+    ours, true = world_from_cam[:, :3, 3], np.linalg.inv(poses)[:, :3, 3]
+    aligned = pycolmap.estimate_sim3d(ours, true) * ours
+    return float(np.sqrt(np.square(aligned - true).sum(axis=-1).mean()))
 
 
 def errors(ours, poses, scale=None):

@@ -231,7 +231,9 @@ def bundle_adjust(
     solver = adjustment.ceres.solver_options
     solver.num_threads, solver.function_tolerance, solver.max_num_iterations = 1, 1e-5, iterations
     if direct is not None:
-        adjustment.ceres.max_num_images_direct_sparse_cpu_solver = model.num_images() * direct
+        least = adjustment.ceres.max_num_images_direct_dense_cpu_solver + 1
+        most = model.num_images() if direct else 0
+        adjustment.ceres.max_num_images_direct_sparse_cpu_solver = max(least, most)
         solver.max_linear_solver_iterations = _MAX_CONJUGATE_GRADIENT_STEPS
     config = pycolmap.BundleAdjustmentConfig()
     for image_id in sorted(model.reg_image_ids()):

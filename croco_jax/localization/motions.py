@@ -15,8 +15,8 @@ import scipy.sparse
 import scipy.sparse.linalg
 
 from croco_jax.geometry import rigid
+from croco_jax.localization.reconstruction import Reconstruction
 from croco_jax.localization.settings import LocalizeSettings
-from croco_jax.localization.submaps import Submap
 from croco_jax.localization.view_graph import Edge, Pair, ViewGraph
 from croco_jax.matching import two_view
 from croco_jax.matching.matcher import MatchImage
@@ -63,7 +63,7 @@ class Motion(NamedTuple):
 
 def choose_motions(
     pairs: Sequence[Pair],
-    submaps: Sequence[Submap],
+    submaps: Sequence[Reconstruction],
     graph: ViewGraph,
     images: Sequence[MatchImage],
     times: Sequence[float] | None,
@@ -104,7 +104,7 @@ def choose_motions(
 
 
 def _from_submaps(
-    pair: Pair, submaps_of_frame: dict[int, list[Submap]]
+    pair: Pair, submaps_of_frame: dict[int, list[Reconstruction]]
 ) -> tuple[rigid.Pose, int] | None:
     """Returns a pair's relative pose and group, from one submap or else from two joined ones."""
     first, second = pair

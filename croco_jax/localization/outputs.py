@@ -10,12 +10,13 @@ import numpy as np
 from scipy.spatial.transform import Rotation
 
 from croco_jax.data.readers import colmap_models
-from croco_jax.data.scene import Scene
+from croco_jax.data.scene import Scene, View
 from croco_jax.errors import DamagedFileError
 from croco_jax.formats import images, tables, trajectories, visualization
 from croco_jax.geometry import rigid
-from croco_jax.localization import dense_cloud, exports, plots, undistortion
+from croco_jax.localization import dense_cloud, exports, plots, stretches, undistortion
 from croco_jax.localization.motions import Motion, MotionErrors
+from croco_jax.localization.reconstruction import Reconstruction
 from croco_jax.localization.view_graph import ViewGraph
 from croco_jax.matching.matcher import MatchImage
 from croco_jax.matching.two_view import PairMatcher
@@ -25,11 +26,11 @@ _log = logging.getLogger(__name__)
 
 FORMAT = colmap_models.LOCALIZE_FORMAT
 MANIFEST = colmap_models.LOCALIZE_MANIFEST
-MOTIONS, TUM, SUBMISSION = "motions.csv", "trajectory.tum", "submission.csv"
+MOTIONS, SUBMISSION = "motions.csv", "submission.csv"
 PLOT, ERRORS, MATCHES, WARP = "trajectory.png", "errors.png", "matches.png", "warp.png"
-MODELS, FRAMES, STAGES = "colmap", "frames", "stages"
+FRAMES, STAGES = "frames", "stages"
 _RESULTS = (
-    *(MOTIONS, TUM, SUBMISSION, PLOT, ERRORS, MATCHES, WARP, f"{MODELS}/*/*.bin"),
+    *(MOTIONS, SUBMISSION, PLOT, ERRORS, MATCHES, WARP, *stretches.FILE_PATTERNS),
     *(*exports.FILES, *dense_cloud.FILES, f"{exports.MASKS}/*", f"{undistortion.FOLDER}/*"),
 )
 _COLUMNS = "first,second,qw,qx,qy,qz,tx,ty,tz,source,inliers"
@@ -68,15 +69,6 @@ def publish(out: Path, results: Mapping[str, bytes | Path], metadata: Mapping[st
     files.write_record(out / MANIFEST, {"format": FORMAT, **metadata, "files": sorted(results)})
 
 
-def model_files(models: Sequence[Path]) -> dict[str, Path]:
-    """Returns the files of COLMAP's `models`, by their paths in the output folder."""
-    return {
-        f"{MODELS}/{n}/{file.name}": file
-        for n, folder in enumerate(models)
-        for file in files.list_folder(folder)
-    }
-
-
 def chain_motions(motions: Sequence[Motion], count: int) -> rigid.Pose:
     """Chains `motions` into the `world_from_cam` of `count` frames.
 
@@ -88,13 +80,13 @@ def chain_motions(motions: Sequence[Motion], count: int) -> rigid.Pose:
     return poses
 
 
-def _ground_truth_positions(scene: Scene, poses: rigid.Pose, scale: float) -> np.ndarray:
+def _ground_truth_positions(views: Sequence[View], poses: rigid.Pose, scale: float) -> np.ndarray:
     """Returns the ground-truth camera centres in the frame and unit of the estimated `poses`.
 
     Each sequence is aligned at its first known pose. An unknown centre is NaN.
     """
     positions, anchors = np.full((len(poses), 3), np.nan), {}
-    for n, view in enumerate(scene.views):
+    for n, view in enumerate(views):
         if view.cam_from_world is None:
             continue
         if view.sequence not in anchors:
@@ -106,20 +98,41 @@ def _ground_truth_positions(scene: Scene, poses: rigid.Pose, scale: float) -> np
     return positions
 
 
+def _plot_stretch(
+    scene: Scene,
+    motions: Sequence[Motion],
+    stretch: Reconstruction,
+    down: np.ndarray,
+    unit: str,
+    errors: MotionErrors | None,
+) -> bytes:
+    """Plots a stretch. An unmeasured motion into or out of it is marked at its frame there."""
+    rows, shown = {frame: n for n, frame in enumerate(stretch.cam_from_world)}, []
+    for motion in motions:
+        if ends := [rows[frame] for frame in motion.pair if frame in rows]:
+            shown.append(motion._replace(pair=(ends[0], ends[-1])))
+    poses = np.linalg.inv(list(stretch.cam_from_world.values()))
+    views = [scene.views[frame] for frame in rows]
+    ground_truth = _ground_truth_positions(views, poses, errors.scale) if errors else None
+    return plots.plot_trajectory(poses, shown, ground_truth, down, unit)
+
+
 def motion_files(
     scene: Scene,
     motions: Sequence[Motion],
+    stretch: Reconstruction,
     first: MatchImage,
-    metric: bool,
+    unit: str,
     errors: MotionErrors | None,
 ) -> dict[str, bytes]:
-    """Returns the contents of the motions' table, the trajectory and their plots, by file name.
+    """Returns the contents of the motions' table and of the plots, by file name.
 
     Args:
         scene: The frames. If they came from the challenge's CSV, a submission is included.
         motions: The scaled motions, in order.
+        stretch: The stretch whose trajectory is plotted.
         first: The first frame as it was matched, which tells which way is down.
-        metric: Whether the translations are in metres.
+        unit: The unit of the translations.
         errors: The errors against ground truth, if there is any.
     """
     views, rows = scene.views, []
@@ -130,18 +143,14 @@ def motion_files(
         numbers = (np.concatenate([quaternion, matrix[:3, 3]]).round(9) + 0.0).tolist()
         names = (tables.escape_formula(views[n].name) for n in motion.pair)
         rows.append([*names, *numbers, motion.source, motion.inliers])
-    poses = chain_motions(motions, len(views))
-    unit = "metres" if metric else "median steps (no scale)"
-    times = [view.index if view.time is None else view.time for view in views]
-    ground_truth = _ground_truth_positions(scene, poses, errors.scale) if errors else None
     down = np.linalg.inv(first.from_stored)[:, 1]
     contents = {
         MOTIONS: tables.encode_csv([_COLUMNS.split(","), *rows]),
-        TUM: trajectories.encode_tum(times, poses, f"Lengths are in {unit}").encode(),
-        PLOT: plots.plot_trajectory(poses, motions, ground_truth, down, unit),
+        PLOT: _plot_stretch(scene, motions, stretch, down, unit, errors),
     }
     if scene.table:
         entries, positions = zip(*scene.table, strict=True)
+        poses = chain_motions(motions, len(views))
         contents[SUBMISSION] = trajectories.encode_submission(entries, poses[list(positions)])
     if errors:
         contents[ERRORS] = plots.plot_errors(motions, errors)

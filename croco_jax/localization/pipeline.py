@@ -6,12 +6,13 @@
 | 2. Find loop closure candidates, with an encoder or from the user's list | `view_graph` |
 | 3. Match sequential and retrieved pairs into a view graph | `view_graph`, `pair_retrieval` |
 | 4. Self-calibrate the camera, unless its intrinsics are given | `self_calibration` |
-| 5. Bridge long stops, and reconstruct overlapping windows | `view_graph`, `submaps`, `colmap` |
+| 5. Bridge long stops, and reconstruct overlapping windows | `windows`, `submaps`, `colmap` |
 | 6. Refuse intrinsics that the reconstruction contradicts | `self_calibration` |
-| 7. Join the submaps, then choose and scale each pair's motion | `submaps`, `motions` |
-| 8. Score against any ground truth, and write the results | `motions`, `outputs` |
+| 7. Merge the submaps, and close their loops | `merging`, `pose_graph`, `global_adjustment` |
+| 8. Choose and scale each pair's motion, and assemble the stretches | `motions`, `stretches` |
+| 9. Score against any ground truth, and write the results | `motions`, `outputs` |
 
-Stages 2 to 5 cache their results in the output folder, so a second run resumes the first.
+Stages 2 to 7 cache their results in the output folder, so a second run resumes the first.
 """
 
 import collections
@@ -36,13 +37,16 @@ from croco_jax.localization import (
     dense_cloud,
     exports,
     matchers,
+    merging,
     motions,
     outputs,
     pair_retrieval,
     self_calibration,
+    stretches,
     submaps,
     undistortion,
     view_graph,
+    windows,
 )
 from croco_jax.localization.inputs import LocalizeInputs, prepare_images
 from croco_jax.localization.reconstruction import Reconstruction
@@ -125,35 +129,34 @@ def _run_stages(
     if settings.check_camera:
         sfm.check_camera(graph, models)
 
-    # 7. Join the submaps, take each pair's motion from them or from the view graph, and scale.
-    joined = submaps.read_submaps(models, settings.sfm.join)
+    # 7. Merge the submaps, and close their loops.
+    groups = sfm.merge(models)
+
+    # 8. Take each pair's motion from them or from the view graph, scale, and assemble.
     estimated = motions.choose_motions(
-        scene.consecutive(), joined, graph, sfm.images, scene.times, settings
+        scene.consecutive(), groups, graph, sfm.images, scene.times, settings
     )
     clock = scene.clock if settings.sfm.join else None
     estimated = motions.scale_motions(estimated, settings.step or 1.0, clock)
+    assembled, estimated = stretches.assemble(estimated, groups, sfm.lenses, sfm.options.noise)
 
-    # 8. Score against any ground truth, and write the results.
+    # 9. Score against any ground truth, and write the results.
     metric = bool(settings.step)
     ground_truth = [view.cam_from_world for view in scene.views]
     errors = motions.motion_errors(estimated, ground_truth, rescale=not metric)
-    result = _summarize(scene, estimated, errors, sfm.lenses[0], metric) | {"models": len(models)}
-    stretch = (
-        Reconstruction.from_colmap(colmap_files.read_model(models[0]))
-        if models
-        else Reconstruction.of_poses({0: np.eye(4)}, dict(enumerate(sfm.lenses)))
-    )  # Stand-in for stretches[0].
-    result |= _trajectory_error(scene, stretch, metric)
+    result = _summarize(scene, estimated, errors, sfm.lenses[0], metric)
+    result |= stretches.summarize(assembled)
+    unit = "metres" if metric else "median steps (no scale)"
+    result |= _trajectory_error(scene, assembled[0], metric)
     contents: dict[str, bytes | Path] = {
-        **_export(sfm, stretch, graph, pointmaps, inputs.undistort),
-        **outputs.model_files(models),
+        **_export(sfm, assembled[0], graph, pointmaps, inputs.undistort),
+        **stretches.encode(assembled, scene.views, sfm.names, unit),
         **outputs.pair_visualizations(scene, sfm.images, graph, pair_matcher, shown_pair),
-        **outputs.motion_files(scene, estimated, sfm.images[0], metric, errors),
+        **outputs.motion_files(scene, estimated, assembled[0], sfm.images[0], unit, errors),
     }
     image_folder = os.path.relpath(scene.root.resolve(), out.resolve())
-    outputs.publish(
-        out, contents, {"images": image_folder, "config": settings.model_dump(), "result": result}
-    )
+    metadata = {"images": image_folder, "config": settings.model_dump(), "result": result}
+    outputs.publish(out, contents, metadata | stretches.describe(assembled, estimated))
     return result | {"file": str(out / outputs.MOTIONS)}
 
 
@@ -179,7 +182,7 @@ def _stage(out: Path, name: str, *dependencies: Any) -> Stage:
 
 @dataclasses.dataclass
 class _Sfm:
-    """Stages 3 to 6, which share the images' lenses and refine them.
+    """Stages 3 to 7, which share the images' lenses and refine them.
 
     Attributes:
         images: Each frame as it is matched, with the current estimate of its lens.
@@ -198,9 +201,9 @@ class _Sfm:
     def __post_init__(self) -> None:
         settings, scene, first = self.settings, self.scene, self.images[0]
         # COLMAP names an image by its path from the image folder.
-        self._names = [os.path.relpath(view.files[0], scene.root) for view in scene.views]
+        self.names = [os.path.relpath(view.files[0], scene.root) for view in scene.views]
         distortion_missing = first.lens.origin == "given" and not scene.views[0].distortion.terms
-        self._options = colmap.MapperOptions(
+        self.options = colmap.MapperOptions(
             mapper=settings.sfm.mapper or "incremental",
             seed=settings.seed,
             # In stored pixels: one pixel of the matched image, at the default threshold of 1.5.
@@ -210,8 +213,11 @@ class _Sfm:
             refine_distortion=settings.sfm.refine_distortion and distortion_missing,
             image_folder=scene.root,
         )
-        self._lens_stage = _stage(self.out, "lenses", self._options.noise, settings.sfm.enough)
+        self._lens_stage = _stage(self.out, "lenses", self.options.noise, settings.sfm.enough)
         self._found: Collection[Pair] = ()  # The verified pairs that `pair_retrieval` has added.
+        # The pairs that the last `reconstruct` has put into its windows, and those it has left out.
+        self._in_windows: ViewGraph = {}
+        self._loop_closures: ViewGraph = {}
 
     @property
     def lenses(self) -> list[Lens]:
@@ -258,7 +264,7 @@ class _Sfm:
     def self_calibrate(self, graph: ViewGraph) -> ViewGraph:
         """Estimates the lenses that were not given, and returns the view graph for them."""
         lenses = self_calibration.self_calibrate(
-            self.lenses, graph, self._names, self._options, self._lens_stage
+            self.lenses, graph, self.names, self.options, self._lens_stage
         )
         return self.update_lenses(lenses, graph)
 
@@ -273,17 +279,33 @@ class _Sfm:
         """Returns the folders of COLMAP's models, of which there are none without a mapper."""
         if not self.settings.sfm.mapper:
             return []
-        lenses, options = self.lenses, self._options
-        if len(set(lenses)) > 1:  # Each was calibrated alone, so they must be refined together.
-            options = options._replace(refine_focal=True, refine_distortion=True)
+        lenses, options, settings = self.lenses, self._mapper_options(), self.settings.sfm
         matcher = self._matcher(self.images, self.extra_pairs)
         graph = view_graph.bridge_stops(graph, len(lenses), matcher.match_pair)
-        loop_closures = {*self.retrieved, *self._found, *self.extra_pairs}
-        window = self.settings.sfm.window
+        # Without merging, the windows are the only use of a loop closure.
+        others = {*self.retrieved, *self._found, *self.extra_pairs} if settings.join else ()
+        parts = windows.cut(graph, settings.window, others)
+        self._in_windows = {pair: edge for part in parts for pair, edge in part.items()}
+        self._loop_closures = {pair: graph[pair] for pair in graph if pair not in self._in_windows}
         stage = _stage(self.out, "models", options[:-1])  # All but `image_folder`, which may move.
-        return submaps.reconstruct_windows(
-            graph, loop_closures, self._names, lenses, window, options, stage
+        return submaps.reconstruct_windows(parts, self.names, lenses, options, stage)
+
+    def _mapper_options(self) -> colmap.MapperOptions:
+        if len(set(self.lenses)) > 1:  # Each was calibrated alone, so they are refined together.
+            return self.options._replace(refine_focal=True, refine_distortion=True)
+        return self.options
+
+    def merge(self, models: Sequence[Path]) -> list[Reconstruction]:
+        """Returns the submaps of the last `reconstruct`, merged where they share a scale."""
+        parts, options = (
+            submaps.read_submaps(models, self.settings.sfm.join),
+            self._mapper_options(),
         )
+        if not (parts and self.settings.sfm.join):
+            return merging.numbered(parts)
+        stage = _stage(self.out, "merged", options[:-1])
+        graphs = self._in_windows, self._loop_closures
+        return merging.merge(parts, *graphs, self.lenses, options, stage)
 
     def detect_fisheye(self, graph: ViewGraph, models: Sequence[Path]) -> Lens | None:
         """Returns the given lens as a fisheye, if that explains the frames better."""
@@ -292,15 +314,13 @@ class _Sfm:
         lens = self.lenses[0]
         if len(set(self.lenses)) > 1 or not self_calibration.may_be_fisheye(lens, models):
             return None
-        return self_calibration.fit_fisheye(
-            lens, graph, self._names, self._options, self._lens_stage
-        )
+        return self_calibration.fit_fisheye(lens, graph, self.names, self.options, self._lens_stage)
 
     def check_camera(self, graph: ViewGraph, models: Sequence[Path]) -> None:
         """Raises an `InputError` if the reconstructions show a zoom or contradict the lenses."""
         lenses, names = self.lenses, [view.name for view in self.scene.views]
         check = functools.partial(
-            self_calibration.check_model, lenses=lenses, names=names, options=self._options
+            self_calibration.check_model, lenses=lenses, names=names, options=self.options
         )
         with host.thread_pool() as pool:
             suspect = sum(pool.map(check, models))
@@ -317,7 +337,7 @@ class _Sfm:
         pairs = [(a, b) for a, b in nearby if b - a <= 2 or (a, b) in self._found]
         uncalibrated = {pair: edge for pair in pairs if (edge := matcher.match_pair(pair))}
         self_calibration.check_by_self_calibration(
-            lenses[0], uncalibrated, self._names, self._options
+            lenses[0], uncalibrated, self.names, self.options
         )
 
 

@@ -4,6 +4,7 @@ A submap, a group of joined submaps and a finished stretch are all held in this 
 conventions, and `from_colmap` and `to_colmap` convert them.
 """
 
+import collections
 import dataclasses
 import os
 from collections.abc import Iterator, Mapping, Sequence
@@ -11,12 +12,16 @@ from typing import Self
 
 import numpy as np
 import pycolmap
+import scipy.sparse
+import scipy.sparse.csgraph
 from jaxtyping import Bool, Float, Int, UInt8
 
 from croco_jax.geometry import rigid
 from croco_jax.geometry.cameras import Lens
+from croco_jax.matching.matcher import point_ids
 
-_TRIANGULATION_STEPS = 4
+_MAX_ERROR = 4.0  # In multiples of the noise, as in the mappers.
+_TRIANGULATION_STEPS = 3
 _DAMPING = 1e-6  # Holds the depth of a point whose rays meet at less than about a milliradian.
 
 
@@ -115,6 +120,29 @@ class Reconstruction:
         """Returns the number of observations of each point."""
         return np.bincount(self.observed_points, minlength=len(self.points))
 
+    def track_ends(self) -> tuple[Int[np.ndarray, " p"], Int[np.ndarray, " p"]]:
+        """Returns the first and the last frame that sees each point."""
+        frames = self.observed_frames
+        first, last = np.zeros((2, len(self.points)), frames.dtype)
+        np.maximum.at(last, self.observed_points, frames)
+        first[:] = last
+        np.minimum.at(first, self.observed_points, frames)
+        return first, last
+
+    def covisibility(self) -> scipy.sparse.csr_matrix:
+        """Returns the number of points that each two frames share, by their order among these."""
+        rows = np.searchsorted(list(self.cam_from_world), self.observed_frames).astype(np.int32)
+        entries = np.ones(len(rows), np.int32), (rows, self.observed_points)
+        sees = scipy.sparse.csr_matrix(entries, (len(self.cam_from_world), len(self.points)))
+        return sees @ sees.T
+
+    def points_at(self, frame: int, keypoints: Float[np.ndarray, "n 2"]) -> Int[np.ndarray, " n"]:
+        """Returns the point that a frame observes at each of `keypoints`, or -1 if it has none."""
+        rows = self.rows(frame)
+        own = point_ids(self.keypoints[rows]).tolist()
+        points = dict(zip(own, self.observed_points[rows].tolist(), strict=True))
+        return np.array([points.get(key, -1) for key in point_ids(keypoints).tolist()], int)
+
     def centre(self, frame: int) -> Float[np.ndarray, " 3"]:
         """Returns the position of a frame's camera."""
         pose = self.cam_from_world[frame]
@@ -166,6 +194,10 @@ class Reconstruction:
             errors[rows] = np.linalg.norm(pixels - self.keypoints[rows], axis=-1)
         return np.nan_to_num(errors, nan=np.inf)
 
+    def without_outliers(self, noise: float) -> Self:
+        """Drops the observations whose error is many times the `noise`, which is in pixels."""
+        return self.with_observations(self.reprojection_errors() < _MAX_ERROR * noise)
+
     def triangulated(self, noise: float) -> Self:
         """Refines the points for fixed poses, by Gauss-Newton steps on the angles of their rays.
 
@@ -196,5 +228,58 @@ class Reconstruction:
             outer = np.stack([per_point(weights * towards * v[:, None]) for v in towards.T], -1)
             normal = (1 + _DAMPING) * per_point(weights)[..., None] * np.eye(3) - outer
             gradient = per_point(weights * distances * residuals)
-            points += np.linalg.solve(normal, gradient[..., None])[..., 0]
+            steps = np.linalg.solve(normal, gradient[..., None])[..., 0]
+            # Rays that do not meet would throw a point behind the cameras, or to infinity.
+            limits = 0.5 * per_point(weights * distances) / per_point(weights)
+            points += steps / np.maximum(1, np.linalg.norm(steps, axis=-1, keepdims=True) / limits)
         return dataclasses.replace(self, points=points)
+
+
+def holders(parts: Sequence[Reconstruction]) -> dict[int, list[int]]:
+    """Returns, for any frame, the indices of the `parts` that hold it."""
+    indices = collections.defaultdict(list)
+    for index, part in enumerate(parts):
+        for frame in part.cam_from_world:
+            indices[frame].append(index)
+    return indices
+
+
+def fuse(
+    parts: Sequence[Reconstruction],
+    cam_from_world: Mapping[int, rigid.Pose],
+    lenses: Mapping[int, Lens],
+) -> Reconstruction:
+    """Unites reconstructions in one coordinate frame, and merges the tracks that share a keypoint.
+
+    A merged point has the position and colour of its longest track. Where it would have two
+    keypoints in a frame, it keeps the one nearer to its projection.
+
+    Args:
+        parts: The reconstructions.
+        cam_from_world: The pose of each of their frames.
+        lenses: The lens of each.
+    """
+    points, colors, frames, keypoints = (
+        np.concatenate([getattr(part, name) for part in parts])
+        for name in ("points", "colors", "observed_frames", "keypoints")
+    )
+    offsets = np.cumsum([0, *(len(part.points) for part in parts[:-1])], dtype=np.int32)
+    tracks = np.concatenate([p.observed_points + n for p, n in zip(parts, offsets, strict=True)])
+    order = np.lexsort((point_ids(keypoints), frames))
+    frames, keypoints, tracks = frames[order], keypoints[order], tracks[order]
+    same = (frames[1:] == frames[:-1]) & (keypoints[1:] == keypoints[:-1]).all(axis=-1)
+    entries = np.ones(same.sum(), bool), (tracks[1:][same], tracks[:-1][same])
+    adjacency = scipy.sparse.csr_matrix(entries, (len(points), len(points)))
+    merged = scipy.sparse.csgraph.connected_components(adjacency, directed=False)[1]
+    by_length = np.argsort(-np.bincount(tracks, minlength=len(points)), kind="stable")
+    longest = by_length[np.unique(merged[by_length], return_index=True)[1]]
+    posed = Reconstruction.of_poses(dict(sorted(cam_from_world.items())), lenses)
+    observations = frames, merged[tracks], keypoints
+    whole = Reconstruction(
+        posed.cam_from_world, posed.lenses, points[longest], colors[longest], *observations
+    )
+    by_error = np.argsort(whole.reprojection_errors(), kind="stable")
+    sightings = frames.astype(np.int64) * len(longest) + whole.observed_points
+    kept = np.zeros(len(frames), bool)
+    kept[by_error[np.unique(sightings[by_error], return_index=True)[1]]] = True
+    return whole.with_observations(kept)

@@ -108,10 +108,11 @@ def test_the_incremental_mapper_and_essential_matrices_alone(localize, views, fl
 
 
 @pytest.mark.long
-def test_joined_submaps_keep_one_scale_while_the_camera_speeds_up(localize):
+def test_joined_submaps_keep_one_scale_while_the_camera_speeds_up(localize, tmp_path):
     poses = np.array([walks.pose(step) for step in np.cumsum(np.linspace(0.3, 1.1, 18))])
     _, estimated = localize(map(walks.image, poses), INTRINSICS, "--config.sfm.window=8")
-    assert localize.result["models"] >= 3
+    assert len(list(tmp_path.glob("out/stages/models/*/*/0"))) >= 3
+    assert localize.result["models"] == 1
     assert_accurate(estimated, poses)
 
 
