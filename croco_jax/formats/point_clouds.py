@@ -15,6 +15,7 @@ from croco_jax.geometry.cameras import Lens
 _AZIMUTH, _ELEVATION = math.radians(40), math.radians(22)  # From behind the cameras.
 _MAX_DRAWN_POINTS, _MAX_FRUSTA = 500_000, 40
 _MARGIN = 0.03  # Of the image, on each side.
+_BACKGROUND = (222, 227, 234)  # Both white and black surfaces show against it.
 _SUBPIXEL_BITS = 4
 
 
@@ -82,8 +83,8 @@ def _bounds(points: np.ndarray) -> np.ndarray:
 
 
 def _draw_points(positions: np.ndarray, colors: np.ndarray, size: tuple[int, int]) -> Image:
-    """Draws points (x, y, depth) on white, as squares that are larger if the points are few."""
-    canvas = np.full((*size, 3), 255, np.uint8)
+    """Draws points (x, y, depth) as squares that are larger if the points are few."""
+    canvas = np.full((*size, 3), _BACKGROUND, np.uint8)
     side = int(np.clip(math.ceil(math.sqrt(size[0] * size[1] / max(1, len(colors)))), 1, 3))
     corners = np.floor(positions[:, :2] + 1 - side / 2)
     inside = ((corners >= 0) & (corners <= np.subtract(size[::-1], side))).all(axis=-1)

@@ -26,8 +26,9 @@ _ITERATIONS = 30
 _WIDTH = 9.0  # The squared error, in variances, at which a point's weight is a quarter.
 _VARIANCE_BIAS = 1.35  # Those weights shrink the variance of Gaussian errors by this factor.
 _MIN_DEVIATION = 1e-5  # Radians, or a fraction of the distance.
-# A network's depth errors are smooth, so they do not average out as those of matches do.
-_DEPTH_WEIGHT = 0.02
+_COARSE_DEVIATION = 0.01  # Radians. A pixel is 0.002 in a typical photo of 512 pixels.
+_MIN_DEPTH_WEIGHT, _BASELINE_WEIGHT = 0.02, 0.7
+_SHORT_BASELINE = 0.05  # As a fraction of the points' median distance.
 _MAX_REPROJECTION_ERROR = 0.04  # Of a match that confirms a pose, as a fraction of the long side.
 _BAND = (1 / 64, 1 / 16)  # The detail that `agreement` compares, as fractions of the long side.
 _MIN_OVERLAP, _OCCLUSION_RATIO = 0.03, 1.2
@@ -169,57 +170,75 @@ def _initial_pose(
     return rotations[best], translations[best, 0], scales[best].item(), scores[best]
 
 
+def _trust_in_depth(variance: float) -> tuple[float, float]:
+    """Returns the weights of depth and of a short baseline, for matches of this angular `variance`.
+
+    A network's depth errors are smooth, so unlike the errors of accurate matches they do not
+    average out, and depth must count for little. Coarse matches cannot tell a rotation from a
+    sideways step, so they need the depth, and a prior that prefers the rotation.
+    """
+    coarseness = min(1.0, variance / _COARSE_DEVIATION**2)
+    return max(coarseness, _MIN_DEPTH_WEIGHT), _BASELINE_WEIGHT * coarseness**2
+
+
 def _fit_pose(
     source: Float[np.ndarray, "n 3"],
     rays: Float[np.ndarray, "n 3"],
     distances: Float[np.ndarray, " n"],
-    prior: Float[np.ndarray, " n"],
-    depth_weight: float = 1.0,
+    confidence: Float[np.ndarray, " n"],
+    are_matches: bool = False,
 ) -> RelativePose | None:
     """Returns the pose of a camera that sees the points `source` along `rays`.
 
     A point's error has three components: out of its epipolar plane, across its ray within that
-    plane, and along its ray. Each is weighted by its own variance, which is estimated too. Exact
-    matches with poor depth so give the pose of the essential matrix, exact rays give that of PnP,
-    and isotropic noise gives that of Procrustes alignment.
+    plane, and along its ray. Gauss-Newton steps weight each by its own variance, which is estimated
+    too. Exact matches with poor depth so give the pose of the essential matrix, exact rays give
+    that of PnP, and isotropic noise gives that of Procrustes alignment.
 
     Args:
         source: Points in the other camera's frame.
         rays: The unit direction of each in this camera's frame.
         distances: Its distance from this camera, in any unit.
-        prior: Its weight.
-        depth_weight: A factor on the weight of the two components that depth errors enter.
+        confidence: Its weight.
+        are_matches: Whether to apply `_trust_in_depth`.
     """
     lengths = np.linalg.norm(source, axis=-1)
-    usable = np.isfinite(lengths + distances + prior) & (lengths * distances * prior > 0)
+    usable = np.isfinite(lengths + distances + confidence)
+    usable &= (lengths > 0) & (distances > 0) & (confidence > 0)
     if usable.sum() < _MIN_POINTS:
         return None
     unit, own_unit = np.median(lengths[usable]), np.median(distances[usable])
-    source, rays, prior = source[usable] / unit, rays[usable], prior[usable]
+    source, rays, confidence = source[usable] / unit, rays[usable], confidence[usable]
     distances = distances[usable, None] / own_unit
-    rotation, translation, scale, error = _initial_pose(source, rays * distances, prior)
+    rotation, translation, scale, error = _initial_pose(source, rays * distances, confidence)
     variances = np.full(3, max(error, _MIN_DEVIATION) ** 2)
     for _ in range(_ITERATIONS):
         # The offset gives a camera that has not moved an epipolar plane too.
         normals = np.cross(np.add(translation, (1e-9, 0, 0)), rays)
-        parallax, normals = (
-            np.linalg.norm(normals, axis=-1) / distances[:, 0] / scale,
-            _unit(normals),
-        )
-        axes = np.stack([normals, np.cross(normals, rays), rays], axis=1) / distances[..., None]
-        rotated = source @ rotation.T
-        errors = np.einsum("nij,nj->ni", axes, rotated + translation) - [0, 0, scale]
-        errors, axes = errors / scale, axes / scale
-        weights = prior * _robust_weights(errors**2 @ (1 / variances))
-        variances = (_VARIANCE_BIAS * weights @ errors**2 / weights.sum()).clip(_MIN_DEVIATION**2)
-        jacobian = np.concatenate([np.cross(rotated[:, None], axes), axes], axis=-1)
-        jacobian = np.pad(jacobian, ((0, 0), (0, 0), (0, 1)))
+        parallax = np.linalg.norm(normals, axis=-1) / (scale * distances[:, 0])
+        normals, rotated = _unit(normals), source @ rotation.T
+        axes = np.stack([normals, np.cross(normals, rays), rays], axis=1)
+        axes /= scale * distances[..., None]
+        errors = np.einsum("nij,nj->ni", axes, rotated + translation) - (0, 0, 1)
+        weights = confidence * _robust_weights(errors**2 @ (1 / variances))
+        weights /= weights.sum()
+        variances = (_VARIANCE_BIAS * weights @ errors**2).clip(_MIN_DEVIATION**2)
+
+        # The parameters are a rotation vector, the translation and the logarithm of the scale.
+        jacobian = np.zeros((len(source), 3, 7))
+        jacobian[..., :3], jacobian[..., 3:6] = np.cross(rotated[:, None], axes), axes
         jacobian[:, 2, 6] = -1
         # The epipolar plane turns with the translation, as far as that is above the noise.
         jacobian[:, 0, 3:6] *= (1 + errors[:, 1] * parallax / (parallax**2 + variances[1]))[:, None]
-        roots = np.sqrt(weights[:, None] / variances * (1, depth_weight, depth_weight))
+        of_depth, of_baseline = _trust_in_depth(variances[0]) if are_matches else (1, 0)
+        roots = np.sqrt(weights[:, None] / variances * (1, of_depth, of_depth))
         system = (jacobian * roots[..., None]).reshape(-1, 7)
-        step = -np.linalg.lstsq(system.T @ system, system.T @ (errors * roots).ravel())[0]
+        hessian, gradient = system.T @ system, system.T @ (errors * roots).ravel()
+        # The prior has heavy tails, so it hardly shortens a baseline that is clearly long.
+        of_baseline /= _SHORT_BASELINE**2 + translation @ translation
+        hessian[3:6, 3:6] += of_baseline * np.eye(3)
+        gradient[3:6] += of_baseline * translation
+        step = -np.linalg.lstsq(hessian, gradient)[0]
         rotation = Rotation.from_rotvec(step[:3]).as_matrix() @ rotation
         translation, scale = translation + step[3:6], scale * math.exp(step[6].clip(-0.5, 0.5))
         if np.abs(step).max() < 1e-5:
@@ -291,7 +310,7 @@ def pose_from_matches(
     prior = prior if weights is None else weights.astype(float)
     fits = (
         _fit_pose(
-            rays[n] * distances[n][:, None], rays[1 - n], distances[1 - n], prior, _DEPTH_WEIGHT
+            rays[n] * distances[n][:, None], rays[1 - n], distances[1 - n], prior, are_matches=True
         )
         for n in (0, 1)
     )
