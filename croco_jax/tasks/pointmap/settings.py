@@ -20,6 +20,7 @@ class PointmapSettings(SupervisedSettings):
 
     other_sizes: tuple[tuple[Side, Side], ...] = ()
     metric: bool = False
+    float32_heads: bool = True
     # The pairs and their augmentation.
     frame_gap: PositiveInt | None = None
     min_overlap: Overlap = 0.3

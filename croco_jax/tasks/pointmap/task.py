@@ -32,6 +32,7 @@ from croco_jax.tasks.architecture import grid_of
 from croco_jax.tasks.pointmap import examples, inference
 from croco_jax.tasks.pointmap.architecture import PointmapArchitecture
 from croco_jax.tasks.pointmap.settings import PointmapSettings
+from croco_jax.tasks.pretrained import PointmapWarmStart, WarmStartRules
 from croco_jax.tasks.supervised import Supervised
 from croco_jax.tasks.task import LOGGED, PIXELS_AT_ONCE, Batch, Predict, Score, Variables
 from croco_jax.utils import messages
@@ -72,7 +73,12 @@ class Pointmap(Supervised[PointmapSettings]):
             }
         if self.settings.frame_gap:
             self._unused["task.min_overlap"] = "task.frame_gap chooses the pairs"
-        return architecture.make(grid, compute)
+        return architecture.make(grid, compute, self.settings.float32_heads)
+
+    @classmethod
+    def warm_start_rules(cls, model: Mapping[str, Any]) -> WarmStartRules:
+        """Returns the rules by which one pre-trained decoder starts both."""
+        return PointmapWarmStart()
 
     def open(self, path: str, split: str | None = None, use: str = TRAIN) -> FramePairs:
         """Opens posed RGB-D frames, and pairs them by co-visibility or by `task.frame_gap`."""
@@ -115,6 +121,22 @@ class Pointmap(Supervised[PointmapSettings]):
             return pair
         rng = rng or np.random.default_rng(0)
         return pair | examples.sample_matches(pair, self._match_count, self.settings.negatives, rng)
+
+    def init(self, key: Array) -> Variables:
+        """Returns random variables. With `model.start_matching`, descriptors match from the start.
+
+        Both views then have the same descriptor head, and all pixels of a patch the same weights.
+        Unrelated weights would give a point unrelated descriptors in the two views, and the
+        matching loss would first make all descriptors equal, from where it is slow to recover.
+        """
+        variables = super().init(key)
+        params = variables["params"]
+        if self._start_matching and "descriptor_head" in params:
+            last = params["descriptor_head"]["mlp"]["down"]
+            pixels = self.module.encoder.patch_size**2
+            last["kernel"] = jnp.tile(jnp.split(last["kernel"], pixels, axis=1)[0], pixels)
+            params["second_descriptor_head"] = jax.tree.map(jnp.copy, params["descriptor_head"])
+        return variables
 
     def _loss_terms(self, raw: Batch, batch: Batch) -> dict[str, pooling.Tally]:
         """Returns the parts of the loss, whose means are to be added."""
