@@ -22,6 +22,19 @@ def croco_jax(*words):
     return json.loads(subprocess.check_output(command, text=True).splitlines()[-1])
 
 
+def pointmaps(small):
+    """Times the largest shape of DUSt3R and MASt3R, at the batch that each of eight cards has."""
+    changes = {"task.other_sizes": (), "data.batch_size": 8}
+    if small:
+        changes |= {"task.image_size": (48, 64), "data.batch_size": 1}
+        changes |= {"model.encoder.depth": 1, "model.decoder.depth": 1}
+    flags = [f"--config.{key}={value}" for key, value in changes.items()]
+    for name in ("pointmap/dust3r_512", "pointmap/mast3r"):
+        result = croco_jax("benchmark", f"--config={name}", *flags, f"--steps={2 if small else 10}")
+        rate, gigabytes = result["examples_per_second"], result["peak_memory_bytes"] / 1e9
+        print(f"{name}: {rate:,.2f} pairs/s, each in both orders, in {gigabytes:.1f} GB")
+
+
 def main(checkout, pairs, small):
     began = time.perf_counter()
     # Three contenders share the card at the first batch size; the others are tried alone.
@@ -70,6 +83,7 @@ def main(checkout, pairs, small):
     real = statistics.median(line["examples_per_second"] for line in metrics[1:])
     print(f"Training with real input: {real:,.2f} pairs/s, {real / ours[best]:.0%} of resident")
     print(f"Its loss went from {metrics[0]['loss']:.3f} to {metrics[-1]['loss']:.3f}")
+    pointmaps(small)
     print(f"All this took {time.perf_counter() - began:.0f} s")
 
 

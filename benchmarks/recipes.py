@@ -18,6 +18,9 @@ RECIPES = {
     "flow/croco_flow": "FlyingChairs",
     "stereo/croco_stereo": "MiddEval3",
     "pose/seven_scenes_b16": "7scenes",
+    "pointmap/dust3r_224": "7scenes",
+    "pointmap/dust3r_512": "7scenes",
+    "pointmap/mast3r": "7scenes",
     "depth/nyu_b16": "nyuv2",
     "segmentation/ade_b16": "ADEChallengeData2016@validation",
     "taskonomy/b16": "taskonomy",
@@ -31,8 +34,10 @@ def main():
         settings = {"steps": 1, "data.batch_size": 2, "data.path": Path(data, RECIPES[name])}
         if name.startswith("probe"):  # A frozen encoder must come from somewhere.
             settings["init_from"] = "facebook/vit-mae-base"
-        if "croco_" in name:  # ViT-L, in 20 GB.
+        if "croco_" in name or name.startswith("pointmap"):  # ViT-L, in 20 GB.
             settings |= {"remat": True, "data.batch_size": 1}
+        if name.startswith("pointmap"):  # One step has one shape, and each would be compiled.
+            settings |= {"task.other_sizes": (), "data.validation_examples": 1}
         flags = (f"--config.{key}={value}" for key, value in settings.items())
         with tempfile.TemporaryDirectory() as run:
             start = time.perf_counter()
