@@ -19,7 +19,7 @@ def get_config() -> ConfigDict:
         model="MASt3R_ViTLarge_BaseDecoder_512_catmlpdpt_metric",
         keypoints=8000,
         min_confidence=1.0,
-        radius=3.0,
+        radius=4.0,
         tolerance=0.003,
         dtype="auto",
     )

@@ -1,10 +1,11 @@
 """A dense point cloud, from a pointmap model's depth and the reconstruction's cameras.
 
 Each frame's depth is aligned to the sparse points that it sees, and placed on its camera's rays.
-The frames so need no global alignment, and only one of them is in memory at a time. Their points
+The frames so need no global alignment, and only a few are in memory at a time. Their points
 are averaged in a voxel grid, which grows coarser whenever it has too many.
 """
 
+import functools
 import logging
 import math
 from collections.abc import Callable, Iterator, Sequence
@@ -13,7 +14,7 @@ from typing import NamedTuple
 import numpy as np
 import scipy.ndimage
 import scipy.sparse
-from jaxtyping import Float
+from jaxtyping import Bool, Float
 
 from croco_jax.formats.images import Image
 from croco_jax.geometry import rigid, sampling
@@ -33,6 +34,8 @@ _MAX_ERROR = 0.15  # A frame is left out if its median relative error is larger 
 _RIDGE = 0.002  # Keeps the alignment near a plain scale where the sparse points lie close together.
 _MAX_BEYOND = 2.0  # Points this many times as far as nearly all sparse ones are probably sky.
 _MAX_SLOPE = 10.0  # A steeper surface, in depth per width, is the smear across an occluding edge.
+_MAX_DISAGREEMENT = 0.07  # A point is dropped if the partner sees a depth that differs by more.
+_CACHED_FRAMES = 16
 _VOXEL_GROWTH = 1.2
 _KEY_BITS = 21  # For each axis of a voxel's key.
 
@@ -143,20 +146,14 @@ def align_depth(
     return np.exp(logs + terms(sampling.pixel_grid(size), logs) @ fit)
 
 
-def _add_frame(
-    grid: VoxelGrid, stretch: Reconstruction, frame: int, image: MatchImage, predicted: DepthMap
-) -> bool:
-    """Adds a frame's reliable points to `grid`, and tells whether its depth could be aligned."""
-    lens, known = stretch.lenses[frame], _sparse_depths(stretch, frame)
-    keypoints = stretch.keypoints[stretch.rows(frame)]
-    depth = align_depth(
-        predicted.depth, sampling.apply_homography(predicted.from_stored, keypoints), known
-    )
-    if depth is None:
-        return False
+def _world_points(
+    stretch: Reconstruction, frame: int, image: MatchImage, aligned: DepthMap
+) -> tuple[np.ndarray, np.ndarray, float]:
+    """Returns the positions and colours of a frame's reliable points, and their usual spacing."""
+    lens, depth, known = stretch.lenses[frame], aligned.depth, _sparse_depths(stretch, frame)
     pixels = sampling.pixel_grid(depth.shape).reshape(-1, 2)
-    stored = sampling.apply_homography(np.linalg.inv(predicted.from_stored), pixels)
-    focal = lens.camera.fx * abs(np.linalg.det(predicted.from_stored)) ** 0.5
+    stored = sampling.apply_homography(np.linalg.inv(aligned.from_stored), pixels)
+    focal = lens.camera.fx * abs(np.linalg.det(aligned.from_stored)) ** 0.5
     slopes = focal * np.hypot(*np.gradient(np.log(depth)))
     kept = (slopes < _MAX_SLOPE) & (depth < _MAX_BEYOND * np.percentile(known, 95))
     kept = kept.ravel() & image.is_visible(stored)
@@ -164,9 +161,19 @@ def _add_frame(
     world_from_cam = np.linalg.inv(stretch.cam_from_world[frame])
     points = rigid.transform(world_from_cam, rays * depth.reshape(-1, 1)[kept])
     in_front = np.isfinite(points).all(axis=-1)  # A fisheye's rim may look backwards.
-    colors = predicted.colors.reshape(-1, 3)[kept]
-    grid.add(points[in_front], colors[in_front], float(np.median(known)) / focal)
-    return True
+    colors = aligned.colors.reshape(-1, 3)[kept]
+    return points[in_front], colors[in_front], float(np.median(known)) / focal
+
+
+def _contradicts(
+    stretch: Reconstruction, frame: int, aligned: DepthMap, points: np.ndarray
+) -> Bool[np.ndarray, " n"]:
+    """Tells for which `points` a frame sees another depth in their direction."""
+    in_camera = rigid.transform(stretch.cam_from_world[frame], points)
+    stored = stretch.lenses[frame].to_colmap().img_from_cam(in_camera) - 0.5
+    pixels = np.nan_to_num(sampling.apply_homography(aligned.from_stored, stored), nan=-1)
+    seen = scipy.ndimage.map_coordinates(aligned.depth, pixels.T[::-1], order=0, cval=np.nan)
+    return np.abs(in_camera[:, 2] / seen - 1) > _MAX_DISAGREEMENT
 
 
 def fuse(
@@ -185,18 +192,32 @@ def fuse(
         limit: The largest number of points.
         stage: Keeps each frame's prediction.
     """
-    grid, aligned, total = VoxelGrid(limit), 0, len(stretch.cam_from_world)
-    pairs = list(_partners(stretch)) if len(stretch.points) else []
-    for frame, partner in messages.progress_bar("densify", "frame", iterable=pairs, delay=3):
-        first, second = images[frame], images[partner]
-        stored = stage.arrays(
-            files.digest([first.key, second.key]),
-            lambda a=first, b=second: predict(a, b)._asdict(),  # type: ignore[misc]
-        )
-        aligned += _add_frame(grid, stretch, frame, first, DepthMap(**stored))
-    if aligned < total:
+    partners = dict(_partners(stretch)) if len(stretch.points) else {}
+
+    @functools.lru_cache(_CACHED_FRAMES)
+    def aligned_depth(frame: int) -> DepthMap | None:
+        if frame not in partners:
+            return None
+        first, second = images[frame], images[partners[frame]]
+        key = files.digest([first.key, second.key])
+        predicted = DepthMap(**stage.arrays(key, lambda: predict(first, second)._asdict()))
+        keypoints = stretch.keypoints[stretch.rows(frame)]
+        pixels = sampling.apply_homography(predicted.from_stored, keypoints)
+        depth = align_depth(predicted.depth, pixels, _sparse_depths(stretch, frame))
+        return None if depth is None else predicted._replace(depth=depth)
+
+    grid, used, total = VoxelGrid(limit), 0, len(stretch.cam_from_world)
+    for frame in messages.progress_bar("densify", "frame", iterable=partners, delay=3):
+        if aligned := aligned_depth(frame):
+            points, colors, spacing = _world_points(stretch, frame, images[frame], aligned)
+            if other := aligned_depth(partners[frame]):
+                kept = ~_contradicts(stretch, partners[frame], other, points)
+                points, colors = points[kept], colors[kept]
+            grid.add(points, colors, spacing)
+            used += 1
+    if used < total:
         _log.warning(
-            f"{DENSE}.ply leaves out {total - aligned} of {total} frames, which see too few sparse "
+            f"{DENSE}.ply leaves out {total - used} of {total} frames, which see too few sparse "
             f"points, or whose predicted depth misses them by over {_MAX_ERROR:.0%}"
         )
     return grid.result()

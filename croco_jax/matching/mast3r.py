@@ -17,7 +17,7 @@ from croco_jax.matching import sift
 from croco_jax.matching.matcher import Matches, MatchImage, Points, one_to_one
 from croco_jax.utils.stage import Stage
 
-_MIN_COSINE = 0.88  # Of the RootSIFT descriptors of two keypoints that look alike.
+_MIN_COSINE = 0.9  # Of the RootSIFT descriptors of two keypoints that look alike.
 _ENOUGH_ALIKE = 150  # With this many matches that look alike, a pair needs no others.
 _FILL_CELLS = 48  # Along the longer side. A cell without a SIFT keypoint gets one of its own.
 
