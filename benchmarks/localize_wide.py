@@ -154,8 +154,10 @@ def summarize(motions):
     sources, mrad, metres = map(np.array, zip(*motions, strict=True))
     figures = {
         "mean_mrad": mrad.mean(),
+        "mean_measured_mrad": mrad[sources != "none"].mean(),
         "p95_mrad": np.percentile(mrad, 95),
         "worst_mrad": mrad.max(),
+        "worst_measured_mrad": mrad[sources != "none"].max(),
         "worst_sfm_mrad": mrad[sources == "sfm"].max(initial=0),
         "mean_metres": metres.mean(),
     }

@@ -1,11 +1,12 @@
 """The motion of each consecutive pair of frames, its scale, and its errors against ground truth.
 
-A motion comes from the submaps if they hold both frames, else from the pair's essential matrix,
-and is otherwise the identity. Motions whose relative scale the images do not show are then given
-one unit of length.
+A motion comes from the submaps if they hold both frames and explain their matches, else from the
+pair's essential matrix, and is otherwise the identity. Motions whose relative scale the images do
+not show are then given one unit of length.
 """
 
 import collections
+import dataclasses
 import itertools
 from collections.abc import Sequence
 from typing import Literal, NamedTuple
@@ -17,12 +18,13 @@ import scipy.sparse.linalg
 from croco_jax.geometry import rigid
 from croco_jax.localization.reconstruction import Reconstruction
 from croco_jax.localization.settings import LocalizeSettings
-from croco_jax.localization.view_graph import Edge, Pair, ViewGraph
+from croco_jax.localization.view_graph import Pair, ViewGraph
 from croco_jax.matching import two_view
 from croco_jax.matching.matcher import MatchImage
 
-# A pair with this many inliers can overrule a submap whose rotation differs by this many degrees.
-_MIN_INLIERS_TO_OVERRULE, _MAX_ROTATION_DIFFERENCE = 100, 5.0
+Source = Literal["sfm", "essential", "none"]
+
+_MIN_INLIERS_TO_OVERRULE = 50  # A pair with fewer may itself be wrong, and overrules no submap.
 # Speed changes this many times less from one step to the next than from one group to the next.
 _SPEED_SMOOTHNESS = 4.0
 # If the durations of two steps differ by this factor, one is a pause, and its speed is unknown.
@@ -35,7 +37,7 @@ class Motion(NamedTuple):
     Attributes:
         pair: The positions of the frames in the sequence.
         second_from_first: The relative pose.
-        source: Whether it comes from the submaps, from the pair's essential matrix, or is the
+        source: Whether it comes from the submaps, from the pair's own matches alone, or is the
             identity because nothing was measured.
         inliers: The number of the pair's own inlier matches.
         group: Motions of the same group have the same unit of length. It is that of the submaps,
@@ -45,7 +47,7 @@ class Motion(NamedTuple):
 
     pair: Pair
     second_from_first: rigid.Pose
-    source: Literal["sfm", "essential", "none"]
+    source: Source
     inliers: int
     group: object
     stationary: bool
@@ -79,22 +81,34 @@ def choose_motions(
         times: The timestamp of each frame in seconds, if known.
         settings: Gives `sfm.join`, `max_seconds`, `travel` and the inlier threshold.
     """
-    submaps_of_frame = collections.defaultdict(list)
+    submaps_of_frame, frames_in_group = collections.defaultdict(list), collections.Counter[int]()
     for submap in submaps:
+        frames_in_group[submap.group] += len(submap.cam_from_world)
         for frame in submap.cam_from_world:
             submaps_of_frame[frame].append(submap)
     motions = []
     for pair in pairs:
         edge, reconstructed = graph.get(pair), _from_submaps(pair, submaps_of_frame)
-        if reconstructed and edge and settings.sfm.join:
-            first, second = (images[frame] for frame in pair)
-            if _contradicts(edge, reconstructed[0], first, second, settings.verification):
+        if (
+            reconstructed
+            and edge
+            and settings.sfm.join
+            and edge.inliers >= _MIN_INLIERS_TO_OVERRULE
+        ):
+            first, second = (
+                dataclasses.replace(images[frame], lens=submaps_of_frame[frame][0].lenses[frame])
+                for frame in pair
+            )
+            pose, points = reconstructed[0], edge.points()
+            if not two_view.explains(pose, points, first, second, settings.verification):
                 reconstructed = None
         inliers, stationary = (edge.inliers, edge.stationary) if edge else (0, False)
         seconds = abs(times[pair[1]] - times[pair[0]]) if times else 0
         if reconstructed:
             pose, group = reconstructed
-            motions.append(Motion(pair, pose, "sfm", inliers, group, stationary))
+            # Without a third frame, nothing has checked the pair's pose or measured its length.
+            source: Source = "sfm" if frames_in_group[group] > 2 else "essential"
+            motions.append(Motion(pair, pose, source, inliers, group, stationary))
         elif edge and seconds <= (settings.max_seconds or np.inf):
             pose = _with_direction(edge.second_from_first, settings.travel)
             motions.append(Motion(pair, pose, "essential", inliers, pair, stationary))
@@ -114,24 +128,6 @@ def _from_submaps(
         return None
     a, b = next(((a, b) for a, b in joined if a is b), joined[0])
     return b.cam_from_world[second] @ np.linalg.inv(a.cam_from_world[first]), a.group
-
-
-def _contradicts(
-    edge: Edge,
-    pose: rigid.Pose,
-    first: MatchImage,
-    second: MatchImage,
-    verification: two_view.Verification,
-) -> bool:
-    """Tells whether a pair's own two-view geometry rules out the `pose` from a submap.
-
-    Two views of a plane fit two poses, so the matches must disagree with it too.
-    """
-    return bool(
-        edge.inliers >= _MIN_INLIERS_TO_OVERRULE
-        and rigid.distance_and_angle(edge.second_from_first, pose)[1] > _MAX_ROTATION_DIFFERENCE
-        and not two_view.explains(pose, edge.points(), first, second, verification)
-    )
 
 
 def _with_direction(second_from_first: rigid.Pose, travel: str | None) -> rigid.Pose:
@@ -187,7 +183,7 @@ def _smooth_speed(motions: list[Motion], times: Sequence[float]) -> list[Motion]
         durations = [abs(times[m.pair[1]] - times[m.pair[0]]) for m in (before, after)]
         if (
             before.group != after.group
-            and "sfm" in (before.source, after.source)
+            and (before.group, after.group) != (before.pair, after.pair)  # One is of a submap.
             and before.pair[1] == after.pair[0]
             and not (before.stationary or after.stationary)
             and 0 < max(durations) < _MAX_DURATION_RATIO * min(durations)

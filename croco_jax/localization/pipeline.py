@@ -288,7 +288,7 @@ class _Sfm:
         self._in_windows = {pair: edge for part in parts for pair, edge in part.items()}
         self._loop_closures = {pair: graph[pair] for pair in graph if pair not in self._in_windows}
         stage = _stage(self.out, "models", options[:-1])  # All but `image_folder`, which may move.
-        return submaps.reconstruct_windows(parts, self.names, lenses, options, stage)
+        return submaps.reconstruct_windows(parts, self.names, lenses, options, stage, settings.join)
 
     def _mapper_options(self) -> colmap.MapperOptions:
         if len(set(self.lenses)) > 1:  # Each was calibrated alone, so they are refined together.

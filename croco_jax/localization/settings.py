@@ -191,7 +191,7 @@ class SfmSettings(Settings):
         enough: Short tracks are dropped as long as every pair keeps this many matches.
         refine_distortion: Whether bundle adjustment refines the distortion of intrinsics that were
             given without one.
-        join: Whether to join submaps by their common points, scale the others by speed, and ignore
+        join: Whether to join submaps by their common points, scale the others by speed, and repair
             a reconstructed motion that the pair's own matches contradict.
     """
 

@@ -9,7 +9,7 @@ import scipy.sparse.csgraph
 
 from croco_jax.formats import colmap_files
 from croco_jax.geometry.cameras import Lens
-from croco_jax.localization import colmap
+from croco_jax.localization import colmap, repair
 from croco_jax.localization.reconstruction import Reconstruction
 from croco_jax.localization.view_graph import ViewGraph
 from croco_jax.utils import files, host, messages
@@ -24,6 +24,7 @@ def reconstruct_windows(
     lenses: Sequence[Lens],
     options: colmap.MapperOptions,
     stage: Stage,
+    check_pairs: bool = True,
 ) -> list[Path]:
     """Reconstructs the windows in parallel, and returns the folders of their models.
 
@@ -33,14 +34,18 @@ def reconstruct_windows(
         lenses: The lens of each frame.
         options: The options of COLMAP.
         stage: Caches each window's models.
+        check_pairs: Whether to repair a model that does not explain a pair's matches.
     """
 
     def reconstruct(window: ViewGraph) -> list[Path]:
         def write_models(folder: Path) -> None:
             for number, model in enumerate(colmap.reconstruct(window, names, lenses, options)):
-                colmap_files.write_model(model, folder / str(number))
+                checked = repair.repaired(model, window, options) if check_pairs else model
+                colmap_files.write_model(checked, folder / str(number))
 
-        key = files.digest([(pair, edge.fingerprint) for pair, edge in window.items()])
+        key = files.digest(
+            [check_pairs, *((pair, edge.fingerprint) for pair, edge in window.items())]
+        )
         return files.list_folder(stage.subfolder(key, write_models))
 
     with host.thread_pool() as pool:

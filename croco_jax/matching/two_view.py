@@ -226,7 +226,21 @@ def explains(
     """
     a, b = first.lens.undistort(points[:, :2]), second.lens.undistort(points[:, 2:])
     threshold = _normalized_threshold(first, second, settings)
-    return bool(np.median(_sampson_distance(pose, a, b)) < 2 * threshold)
+    return bool(inliers_of(pose, a, b, 2 * threshold).mean() > 0.5)
+
+
+def inliers_of(
+    pose: rigid.Pose, a: np.ndarray, b: np.ndarray, threshold: float
+) -> Bool[np.ndarray, " n"]:
+    """Tells which matches lie on the epipolar lines of a relative `pose`, and not behind it.
+
+    A reversed translation has the same epipolar lines.
+    """
+    first, second = rays(a) @ pose[:3, :3].T, rays(b)
+    normals = np.cross(first, second)
+    in_front = (np.cross(second, pose[:3, 3]) * normals).sum(axis=-1) > 0
+    distant = np.linalg.norm(normals, axis=-1) < 2 * threshold
+    return (_sampson_distance(pose, a, b) < threshold) & (in_front | distant)
 
 
 def _normalized_threshold(first: MatchImage, second: MatchImage, settings: Verification) -> float:
@@ -386,15 +400,16 @@ def _refine_relative_pose(
 
     Where most inliers are far more exact than `threshold`, a few wrong ones would decide the fit.
     """
-    pose = _least_squares(pose, a, b)
+    pose = fit_to_inliers(pose, a, b)
     tighter = max(3 * float(np.median(_sampson_distance(pose, a, b))), threshold / 20)
     if tighter > threshold or len(a) < _MIN_INLIERS_TO_TIGHTEN:
         return pose
     refitted, inliers = _fit_relative_pose(a, b, tighter, calibrated=True)
-    return _least_squares(refitted, a[inliers], b[inliers]) if inliers.mean() > 0.7 else pose
+    return fit_to_inliers(refitted, a[inliers], b[inliers]) if inliers.mean() > 0.7 else pose
 
 
-def _least_squares(pose: rigid.Pose, a: np.ndarray, b: np.ndarray) -> rigid.Pose:
+def fit_to_inliers(pose: rigid.Pose, a: np.ndarray, b: np.ndarray) -> rigid.Pose:
+    """Refines a relative `pose` by least squares, on matches that are all inliers."""
     import pycolmap
 
     colmap_files.configure_logging()

@@ -77,3 +77,23 @@ def test_loop_closure_recovers_a_jump_that_sequential_matching_cannot(
     # The unbroken capture differs from the dataset's poses by the same 5 degrees.
     assert np.degrees(rotation[5]) < 6
     assert translation[5] < 0.15
+
+
+# COLMAP misplaces the frames beyond the corner: by 84 mrad in the first, and 12.8 m in the second.
+@pytest.mark.long
+@pytest.mark.parametrize(
+    "numbers", [[185, 173, 161, 149, 136, 116, 94], [70, 79, 90, 104, 122, 136, 146]]
+)
+def test_a_sharp_turn_with_few_tracks_is_repaired(cli, real_data, tmp_path, numbers):
+    kitti = real_data / "kitti_odometry"
+    for n, number in enumerate(numbers):
+        shutil.copyfile(kitti / f"sequences/00/image_0/{number:06d}.png", tmp_path / f"{n}.png")
+    intrinsics = "--intrinsics=718.856,718.856,607.1928,185.2157"
+    cli("localize", tmp_path, intrinsics, f"--out={tmp_path / 'out'}")
+    poses = np.tile(np.eye(4), (len(numbers), 1, 1))
+    poses[:, :3] = np.loadtxt(kitti / "poses" / "00.txt")[numbers].reshape(-1, 3, 4)
+    rows, estimated = walks.motions(tmp_path / "out")
+    rotation, translation = walks.errors(estimated, np.linalg.inv(poses))
+    assert rotation.max() < 0.02  # The published calibration and poses disagree by 2% of a turn.
+    assert rotation[[row["source"] == "sfm" for row in rows]].max() < 0.015
+    assert translation.max() < 3
