@@ -1,10 +1,13 @@
-"""How the time and memory of the default `localize` grow with a sequence's length.
+"""How the time, memory and drift of the default `localize` grow with a sequence's length.
 
 python benchmarks/localize_length.py [FRAMES...]
+python benchmarks/localize_length.py --loop --room=2 --baseline=CHECKOUT 500
 
-The frames are those of a rendered walk, 320x320; 200 and 2,000 of them unless told.
+The frames are rendered at 320x320. The walk circles a room once in 39 frames, so that nearly all of
+it closes loops. With `--loop`, it takes all its frames to go round once.
 """
 
+import argparse
 import json
 import os
 import subprocess
@@ -13,26 +16,59 @@ import tempfile
 import time
 from pathlib import Path
 
-sys.path.insert(0, str(Path(__file__).parents[1]))
-from tests import walks
+import numpy as np
+
+CHECKOUT = Path(__file__).resolve().parents[1]
+sys.path.insert(0, str(CHECKOUT))
+from tests import walks  # noqa: E402
+
+
+def render(folder, poses, room):
+    """Saves the frames that `folder` lacks."""
+    for n, pose in enumerate(poses):
+        if not (folder / f"{n}.jpg").exists():
+            walks.save(folder, [walks.image(pose, room)], name=f"{n}.jpg", quality=95)
+
+
+def measure(checkout, folder, poses):
+    """Runs the command of a checkout on the first `len(poses)` frames, and returns its figures."""
+    with tempfile.TemporaryDirectory() as out:
+        flags = walks.INTRINSICS, f"--frames=0-{len(poses) - 1}", f"--out={out}"
+        command = [sys.executable, "-m", "croco_jax", "localize", folder, *flags]
+        start = time.perf_counter()
+        with subprocess.Popen(command, stdout=subprocess.PIPE, cwd=checkout) as process:
+            result, usage = json.loads(process.stdout.read()), os.wait4(process.pid, 0)[2]
+        seconds = time.perf_counter() - start
+        frames, estimated = walks.trajectory(Path(out, "trajectory.tum"))
+    return {
+        "seconds": round(seconds, 1),
+        "cpu_seconds": round(usage.ru_utime + usage.ru_stime, 1),
+        "megabytes": round(usage.ru_maxrss / 1024),
+        "trajectory_frames": len(frames),
+        "trajectory_error_m": walks.trajectory_error(estimated, poses[frames.astype(int)]),
+        **{key: result[key] for key in ("sfm", "models", "mean_rotation_rad")},
+    }
 
 
 def main():
-    counts = [int(word) for word in sys.argv[1:]] or [200, 2000]
-    poses = [walks.pose(step) for step in range(max(counts))]
-    with tempfile.TemporaryDirectory() as folder:
-        source = walks.save(
-            Path(folder, "frames"), map(walks.image, poses), poses, "{}.jpg", quality=95
-        )
-        for count in counts:
-            flags = walks.INTRINSICS, f"--frames=0-{count - 1}", f"--out={folder}/{count}"
-            command = [sys.executable, "-m", "croco_jax", "localize", *source, *flags]
-            start = time.perf_counter()
-            with subprocess.Popen(command, stdout=subprocess.PIPE) as process:
-                result, usage = json.loads(process.stdout.read()), os.wait4(process.pid, 0)[2]
-            figures = {"seconds": time.perf_counter() - start, "megabytes": usage.ru_maxrss / 1024}
-            shown = ("sfm", "none", "mean_rotation_rad", "mean_translation_m")
-            print(json.dumps({"frames": count, **figures, **{key: result[key] for key in shown}}))
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("counts", nargs="*", type=int, default=[200, 2000], metavar="FRAMES")
+    parser.add_argument("--loop", action="store_true", help="go round the room only once")
+    parser.add_argument("--room", type=int, default=0, help="the seed of the room")
+    parser.add_argument("--baseline", type=Path, help="another checkout, which is measured too")
+    parser.add_argument("--keep", type=Path, help="a folder that keeps the rendered frames")
+    flags = parser.parse_args()
+    with tempfile.TemporaryDirectory() as scratch:
+        for count in flags.counts:
+            name = f"loop_{count}" if flags.loop else "walk"
+            folder = Path(flags.keep or scratch, f"room_{flags.room}_{name}").resolve()
+            walk = np.array([walks.pose(step, flags.room) for step in range(count)])
+            poses = walks.loop(count, flags.room) if flags.loop else walk
+            render(folder, poses, flags.room)
+            for code, checkout in {"baseline": flags.baseline, "ours": CHECKOUT}.items():
+                if checkout:
+                    figures = measure(checkout, folder, poses)
+                    print(json.dumps({"code": code, "frames": count, **figures}), flush=True)
 
 
 if __name__ == "__main__":

@@ -8,7 +8,6 @@ import av
 import cv2
 import numpy as np
 import PIL.Image
-import pycolmap
 from scipy.spatial.transform import Rotation
 
 from croco_jax.data.rooms import furnishing, renderer
@@ -39,7 +38,7 @@ def pose(step, number=0):
 
 
 def loop(count, number=0):
-    """Returns `count` poses that go once round the room, looking ahead, and end where they began."""
+    """Returns `count` poses that go once round the room, looking ahead, back to their start."""
     poses = []
     for angle in np.linspace(0, 2 * np.pi, count):
         around = np.array([np.cos(angle), np.sin(angle), 0])
@@ -126,9 +125,11 @@ def trajectory(path):
 
 
 def trajectory_error(world_from_cam, poses):
-    """Returns the RMS distance from the true `poses`, after COLMAP's similarity alignment."""
+    """Returns the RMS distance from the true `poses`, after alignment by a similarity."""
     ours, true = world_from_cam[:, :3, 3], np.linalg.inv(poses)[:, :3, 3]
-    aligned = pycolmap.estimate_sim3d(ours, true) * ours
+    ours, true = ours - ours.mean(axis=0), true - true.mean(axis=0)
+    turned = Rotation.align_vectors(true, ours)[0].apply(ours)
+    aligned = turned * np.sum(turned * true) / np.sum(turned**2)
     return float(np.sqrt(np.square(aligned - true).sum(axis=-1).mean()))
 
 

@@ -14,8 +14,8 @@ from croco_jax.utils import files
 from croco_jax.utils.stage import Stage
 
 # Tracks are left out until about this many observations remain, or this many per frame if more.
-_OBSERVATIONS, _OBSERVATIONS_PER_FRAME = 250_000, 120
-_ITERATIONS = 15
+_OBSERVATIONS, _OBSERVATIONS_PER_FRAME = 600_000, 120
+_CLOSING_STEPS, _REFINING_STEPS = 8, 20
 # The equations are solved directly if the frames can be ordered so that those with common points
 # are at most this far apart. Otherwise that would take cubic time, and they are solved iteratively.
 _MAX_BANDWIDTH = 150
@@ -35,7 +35,12 @@ def adjust(whole: Reconstruction, options: colmap.MapperOptions, stage: Stage) -
     def compute() -> dict[str, np.ndarray]:
         model = subset.to_colmap()
         direct = _bandwidth(subset) <= _MAX_BANDWIDTH
-        colmap.bundle_adjust(model, options, iterations=_ITERATIONS, direct=direct)
+        colmap.bundle_adjust(model, options, iterations=_CLOSING_STEPS, direct=direct)
+        # The loss had to be wide to close the loops. At the scale of the errors that remain, it
+        # discounts keypoints that slide along their tracks, which are a main cause of drift.
+        noise = np.median(Reconstruction.from_colmap(model).reprojection_errors())
+        narrow = options._replace(noise=float(np.clip(noise, options.noise / 10, options.noise)))
+        colmap.bundle_adjust(model, narrow, iterations=_REFINING_STEPS, direct=direct)
         poses = np.tile(np.eye(4), (len(frames), 1, 1))
         poses[:, :3] = [model.image(frame + 1).cam_from_world().matrix() for frame in frames]
         return {"poses": poses, **{f"camera{n}": c.params for n, c in model.cameras.items()}}

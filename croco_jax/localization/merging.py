@@ -21,14 +21,15 @@ from croco_jax.localization import global_adjustment, pose_graph, reconstruction
 from croco_jax.localization.colmap import MapperOptions
 from croco_jax.localization.pose_graph import Link
 from croco_jax.localization.reconstruction import Reconstruction
-from croco_jax.localization.view_graph import Pair, ViewGraph
+from croco_jax.localization.view_graph import Pair, ViewGraph, frames_in_order
 from croco_jax.utils.stage import Stage
 
 _log = logging.getLogger(__name__)
 
 _MIN_COMMON_POINTS = 15  # Fewer points measure no relative scale, and pose no camera.
 _LOOP_LINKS = 3  # The most loop closures between two submaps that enter the pose graph.
-_MIN_BRIDGE_INLIERS = 100  # A consecutive pair with fewer is trusted less than a loop closure.
+# Among frames in no order, a consecutive pair with fewer inliers counts less than a loop closure.
+_MIN_BRIDGE_INLIERS = 100
 _MAX_BRIDGE_DEPTH = 100.0  # In baselines. A pair does not measure the depth of further points.
 _MAX_LOOP_ERROR = 0.03  # Radians, of a loop closure's matches before bundle adjustment.
 
@@ -80,8 +81,11 @@ def merge(
                 groups.append(whole.with_frames(sorted(frames)))
         else:
             groups += [submaps[n] for [n] in own]
-    if loop_closures:
-        _log.debug(f"{closed} of {len(loop_closures)} loop closures agree with the trajectory")
+    if dropped := len(loop_closures) - closed:
+        _log.info(
+            f"{dropped} of {len(loop_closures)} loop closures contradict the trajectory or have "
+            "too few points, and are left out"
+        )
     return numbered(sorted(groups, key=lambda group: -len(group.cam_from_world)))
 
 
@@ -98,6 +102,7 @@ def _bridges(
     Without them, all the drift of a loop would end up in such a gap.
     """
     holders, bridges = reconstruction.holders(submaps), []
+    ordered = frames_in_order(graph, len(lenses))
     for (a, b), edge in graph.items():
         if b - a > 1 or edge.stationary or set(holders[a]) & set(holders[b]):
             continue
@@ -108,9 +113,8 @@ def _bridges(
         points = homogeneous[near, :3] / homogeneous[near, 3:]
         if len(points) >= _MIN_COMMON_POINTS:
             pair = Reconstruction.of_poses({a: np.eye(4), b: pose}, {a: lenses[a], b: lenses[b]})
-            bridges.append(
-                (_with_matches(pair, points, matches[near]), edge.inliers >= _MIN_BRIDGE_INLIERS)
-            )
+            trusted = a in ordered or edge.inliers >= _MIN_BRIDGE_INLIERS
+            bridges.append((_with_matches(pair, points, matches[near]), trusted))
     return bridges
 
 

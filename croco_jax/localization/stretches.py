@@ -102,12 +102,20 @@ def _following(
     scale = np.median(ratios) if ratios else step / (np.median(list(lengths.values())) or step)
     group = _from_origin(group, float(scale))
 
+    starts, ends = np.sort(group.track_ends())
+
+    def tracks_around(first: int, second: int) -> int:
+        """Counts the tracks that join the two sides of a pair, but are not in both its frames."""
+        passing = np.searchsorted(starts, second) - np.searchsorted(ends, second)
+        seen = (group.observed_points[group.rows(frame)] for frame in (first, second))
+        return int(passing) - len(np.intersect1d(*seen))
+
     replaced = {
         motion.pair[1]: motion
         for motion in inside
         if motion.source != "none"
         and _differ(motion.second_from_first, _relative(group.cam_from_world, *motion.pair))
-        and _tracks_around(group, *motion.pair) < _MIN_TRACKS_TO_OVERRULE
+        and tracks_around(*motion.pair) < _MIN_TRACKS_TO_OVERRULE
     }
     poses, old_from_new = {}, np.eye(4)
     for frame, pose in group.cam_from_world.items():
@@ -115,13 +123,6 @@ def _following(
             old_from_new = np.linalg.inv(pose) @ motion.second_from_first @ poses[motion.pair[0]]
         poses[frame] = pose @ old_from_new
     return group.moved(poses, 1)
-
-
-def _tracks_around(group: Reconstruction, first: int, second: int) -> int:
-    """Counts the tracks that pass from one side of a pair to the other, but not through both."""
-    starts, ends = group.track_ends()
-    through = np.intersect1d(*(group.observed_points[group.rows(n)] for n in (first, second)))
-    return int(np.sum((starts <= first) & (ends >= second))) - len(through)
 
 
 def _connect(pieces: Sequence[Reconstruction], depth: float) -> list[Reconstruction]:

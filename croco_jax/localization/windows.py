@@ -18,7 +18,6 @@ Tree = dict[int, list[int]]  # The neighbours of each frame, from the strongest 
 
 # Frames are in order if a typical one has this fraction of its best pair's inliers with the next.
 _MIN_ORDER = 0.3
-_TRUSTED_INLIERS = 50  # In such footage, a sequential pair with this many outranks any other pair.
 _MAX_LOCAL_STEPS = 5  # A pair closes a loop if its frames are further apart in the tree.
 
 
@@ -37,10 +36,8 @@ def cut(graph: ViewGraph, size: int | None, non_sequential: Collection[Pair]) ->
     others = {(a, b) for a, b in non_sequential if b - a > 1}
 
     def rank(pair: Pair) -> tuple[bool, int, int]:
-        inliers = graph[pair].inliers
-        if in_order and pair not in others and inliers >= _TRUSTED_INLIERS:
-            return False, pair[1] - pair[0], -inliers
-        return True, 0, -inliers
+        sequential = in_order and pair not in others
+        return not sequential, sequential * (pair[1] - pair[0]), -graph[pair].inliers
 
     tree = _spanning_forest(sorted(graph, key=rank))
     ending_at = collections.defaultdict(list)
