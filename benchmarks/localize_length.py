@@ -20,7 +20,7 @@ import numpy as np
 
 CHECKOUT = Path(__file__).resolve().parents[1]
 sys.path.insert(0, str(CHECKOUT))
-from tests import walks  # noqa: E402
+from tests import walks
 
 
 def render(folder, poses, room):
