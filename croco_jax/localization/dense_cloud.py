@@ -73,22 +73,30 @@ class VoxelGrid:
         if self._waiting > self._limit:
             self._merge()
 
-    def _merge(self) -> None:
-        rows, self._parts, self._waiting = np.concatenate(self._parts), [], 0
-        while len(rows):
-            low, extent = rows[:, :3].min(axis=0), float(np.ptp(rows[:, :3], axis=0).max())
-            self._side = max(self._side, extent / 2 ** (_KEY_BITS - 1))
-            # The grid is tied to the origin, so that a voxel stays the same from merge to merge.
-            cells = np.floor(rows[:, :3] / self._side) - np.floor(low / self._side)
-            keys = cells.astype(np.int64) @ (1 << _KEY_BITS * np.arange(3))
-            voxels, members = np.unique(keys, return_inverse=True)
-            if len(voxels) <= self._limit:
-                weights = np.bincount(members, rows[:, 6])
-                means = [np.bincount(members, v * rows[:, 6]) / weights for v in rows.T[:6]]
-                rows = np.stack([*means, weights], axis=-1, dtype=np.float32)
-                break
+    def _keys(self, points: np.ndarray) -> np.ndarray:
+        """Returns each point's voxel, after making the voxels large enough to be few enough."""
+        self._side = max(self._side, *(float(np.ptp(v)) / 2 ** (_KEY_BITS - 1) for v in points.T))
+        while True:
+            keys = np.zeros(len(points), np.int64)
+            for values in points.T:
+                # The grid is tied to the origin, so that a voxel stays the same between merges.
+                cells = np.floor(values / self._side).astype(np.int64)
+                keys = (keys << _KEY_BITS) + cells - cells.min()
+            if np.count_nonzero(np.diff(np.sort(keys))) < self._limit:
+                return keys
             self._side *= _VOXEL_GROWTH
-        self._parts = [rows]
+
+    def _merge(self) -> None:
+        if not self._waiting:
+            return
+        rows, self._parts, self._waiting = np.concatenate(self._parts), [], 0
+        members = np.unique(self._keys(rows[:, :3]), return_inverse=True)[1]
+        weights = np.bincount(members, rows[:, 6])
+        merged = np.empty((len(weights), 7), np.float32)
+        for n in range(6):
+            merged[:, n] = np.bincount(members, rows[:, n] * rows[:, 6]) / weights
+        merged[:, 6] = weights
+        self._parts = [merged]
 
     def result(self) -> tuple[np.ndarray, np.ndarray]:
         """Returns the mean position and the mean colour in each voxel."""

@@ -10,7 +10,7 @@
 | 6. Refuse intrinsics that the reconstruction contradicts | `self_calibration` |
 | 7. Merge the submaps, and close their loops | `merging`, `pose_graph`, `global_adjustment` |
 | 8. Choose and scale each pair's motion, and assemble the stretches | `motions`, `stretches` |
-| 9. Score against any ground truth, and write the results | `motions`, `outputs` |
+| 9. Score against any ground truth, and write the results | `outputs`, `exports`, `dense_cloud` |
 
 Stages 2 to 7 cache their results in the output folder, so a second run resumes the first.
 """
