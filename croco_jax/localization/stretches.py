@@ -39,7 +39,7 @@ def assemble(
     Args:
         motions: The chosen motions of the consecutive frames, in their final unit of length.
         groups: The merged submaps, the largest first, each in its own frame and scale.
-        lenses: The lens of every frame, for those that are in no group.
+        lenses: The lens of every frame, before bundle adjustment.
         noise: The error of a good match, in pixels.
 
     Returns:
@@ -48,7 +48,10 @@ def assemble(
     """
     step, by_pair = median_step(motions), {motion.pair: motion for motion in motions}
     pieces = [_following(group, by_pair, step) for group in groups]
-    holders, all_lenses = reconstruction.holders(groups), dict(enumerate(lenses))
+    # A frame outside the groups gets the lens that bundle adjustment found for others like it.
+    refined = {lenses[n]: lens for group in groups[::-1] for n, lens in group.lenses.items()}
+    all_lenses = {frame: refined.get(lens, lens) for frame, lens in enumerate(lenses)}
+    holders = reconstruction.holders(groups)
     group_of = {
         m.pair: min({*holders[m.pair[0]]} & {*holders[m.pair[1]]}, default=None) for m in motions
     }

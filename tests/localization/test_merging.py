@@ -301,3 +301,22 @@ def test_a_frame_without_a_pose_does_not_cut_the_stretch_around_it(truth):
         ],
         "scale_groups": [0, 0, None, None, 0],
     }
+
+
+def test_groups_that_meet_at_one_camera_or_an_essential_motion_are_one_model(truth):
+    given = [LENS._replace(camera=LENS.camera.zoomed(1.01))] * 10
+    groups = merging.numbered([drifted(truth, [0, 1, 2, 3, 4], 0), drifted(truth, [4, 5, 6, 7], 1)])
+    motions = [m._replace(source="essential", group=m.pair) for m in true_motions(10)]
+    for group in groups:
+        for a, b in itertools.pairwise(poses := group.cam_from_world):
+            motion = Motion(
+                (a, b), poses[b] @ np.linalg.inv(poses[a]), "sfm", 99, group.group, False
+            )
+            motions[a] = motion.scaled(
+                0.4 / np.linalg.norm(group.centre(4) - group.centre(3 + 2 * group.group))
+            )
+    [stretch], final = stretches.assemble(motions, groups, given, 1)
+    assert_agree(stretch, motions)
+    assert stretch.to_colmap().num_cameras() == 1
+    assert np.median(stretch.reprojection_errors()) < 0.4
+    assert stretches.describe([stretch], final)["scale_groups"] == [0, 0, 0, 0, 1, 1, 1, None, None]
