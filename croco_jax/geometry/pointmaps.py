@@ -18,7 +18,7 @@ from croco_jax.geometry.cameras import Camera
 
 Points = Float[np.ndarray, "h w 3"]
 
-_MAX_SAMPLES = 8192  # A fit takes about this many pixels of a pointmap.
+_MAX_SAMPLES = 20_000  # A fit takes about this many pixels of a pointmap.
 _HYPOTHESES, _SCORED_POINTS = 256, 512
 _MIN_INLIER_RATIO = 0.25  # A hypothesis is scored by this quantile of its errors.
 _MIN_POINTS, _MIN_MATCHES = 6, 16
@@ -26,6 +26,7 @@ _ITERATIONS = 30
 _WIDTH = 9.0  # The squared error, in variances, at which a point's weight is a quarter.
 _VARIANCE_BIAS = 1.35  # Those weights shrink the variance of Gaussian errors by this factor.
 _MIN_DEVIATION = 1e-5  # Radians, or a fraction of the distance.
+_MIN_RELATIVE_PRECISION = 0.1  # An order whose fit is this much worse may have failed outright.
 _COARSE_DEVIATION = 0.01  # Radians. A pixel is 0.002 in a typical photo of 512 pixels.
 _MIN_DEPTH_WEIGHT, _BASELINE_WEIGHT = 0.02, 0.7
 _SHORT_BASELINE = 0.05  # As a fraction of the points' median distance.
@@ -60,6 +61,14 @@ class RelativePose(NamedTuple):
 
     second_from_first: rigid.Pose
     scale: float
+
+
+class _Fit(NamedTuple):
+    """The pose and scale of one order, and the inverse of its rotation's variance."""
+
+    pose: rigid.Pose
+    scale: float
+    precision: float
 
 
 def weiszfeld_focal_length(points: Points, centre: tuple[float, float]) -> float:
@@ -187,7 +196,7 @@ def _fit_pose(
     distances: Float[np.ndarray, " n"],
     confidence: Float[np.ndarray, " n"],
     are_matches: bool = False,
-) -> RelativePose | None:
+) -> _Fit | None:
     """Returns the pose of a camera that sees the points `source` along `rays`.
 
     A point's error has three components: out of its epipolar plane, across its ray within that
@@ -243,21 +252,35 @@ def _fit_pose(
         translation, scale = translation + step[3:6], scale * math.exp(step[6].clip(-0.5, 0.5))
         if np.abs(step).max() < 1e-5:
             break
-    return RelativePose(rigid.pose(rotation, translation * unit), scale * unit / own_unit)
+    variance = max(np.trace(np.linalg.pinv(hessian)[:3, :3]), _MIN_DEVIATION**2)
+    return _Fit(rigid.pose(rotation, translation * unit), scale * unit / own_unit, 1 / variance)
 
 
-def _mean_pose(forward: RelativePose | None, backward: RelativePose | None) -> RelativePose | None:
-    """Returns the mean of a pair's pose and of the one that was fitted with the views swapped."""
-    if backward is None:
-        return forward
-    inverse = np.linalg.inv(backward.second_from_first)
-    inverse[:3, 3] /= backward.scale
-    if forward is None:
-        return RelativePose(inverse, 1 / backward.scale)
-    poses = np.stack([forward.second_from_first, inverse])
-    rotation = Rotation.from_matrix(poses[:, :3, :3]).mean().as_matrix()
-    scale = math.sqrt(forward.scale / backward.scale)
-    return RelativePose(rigid.pose(rotation, poses[:, :3, 3].mean(axis=0)), scale)
+def _mean_pose(forward: _Fit | None, backward: _Fit | None) -> RelativePose | None:
+    """Returns the weighted mean of a pair's pose and of the one fitted with the views swapped."""
+    fits = [forward] if forward else []
+    if backward:
+        inverse = np.linalg.inv(backward.pose)
+        inverse[:3, 3] /= backward.scale
+        fits.append(_Fit(inverse, 1 / backward.scale, backward.precision))
+    if not fits:
+        return None
+    poses, scales, weights = map(np.array, zip(*fits, strict=True))
+    weights[weights < _MIN_RELATIVE_PRECISION * weights.max()] = 0
+    rotation = Rotation.from_matrix(poses[:, :3, :3]).mean(weights).as_matrix()
+    translation = np.average(poses[:, :3, 3], axis=0, weights=weights)
+    scale = math.exp(np.average(np.log(scales), weights=weights))
+    return RelativePose(rigid.pose(rotation, translation), scale)
+
+
+def _median_distances(points: Points, pixels: Int[np.ndarray, "n 2"]) -> Float[np.ndarray, " n"]:
+    """Returns the median distance from the origin of the 5x5 points around each of `pixels`.
+
+    Errors are divided by these distances, so noise in them would bias the fit.
+    """
+    windows = pixels[:, None] + sampling.pixel_grid((5, 5)).reshape(-1, 2).astype(int) - 2
+    x, y = windows.clip(0, np.subtract(points.shape[1::-1], 1)).T
+    return np.sort(np.linalg.norm(points[y, x].astype(float), axis=-1), axis=0)[len(x) // 2]
 
 
 def pose_from_pointmaps(
@@ -271,10 +294,10 @@ def pose_from_pointmaps(
         cameras: The intrinsics of the first and the second view.
     """
 
-    def fit(one: PairPointmaps, other: PairPointmaps, camera: Camera) -> RelativePose | None:
+    def fit(one: PairPointmaps, other: PairPointmaps, camera: Camera) -> _Fit | None:
         pixels = _sampled_pixels(other.points.shape)
         source, prior = _at(one.second_points, pixels), _at(one.second_confidence, pixels)
-        distances = np.linalg.norm(_at(other.points, pixels), axis=-1)
+        distances = _median_distances(other.points, pixels)
         return _fit_pose(source, _rays(camera, pixels), distances, prior)
 
     return _mean_pose(fit(pair, swapped, cameras[1]), fit(swapped, pair, cameras[0]))
