@@ -81,9 +81,13 @@ def is_pointmap(variables: Mapping[str, Any]) -> bool:
     return "second_block_0" in variables.get("params", {}).get("decoder", {})
 
 
+def _has_heads(tensors: Arrays) -> bool:
+    return any(name.startswith(_FIRST_HEAD) for name in tensors)
+
+
 def recognizes(content: TensorFile) -> bool:
     """Tells whether `content` is that of DUSt3R, MASt3R or a model derived from them."""
-    return any(name.startswith(_FIRST_HEAD) for name in content.tensors)
+    return _has_heads(content.tensors) or "dec_blocks2.0.attn.qkv.weight" in content.tensors
 
 
 def is_hub_config(config: Any) -> bool:
@@ -186,6 +190,8 @@ def _official_config(
     tensors, args = content.tensors, content.extras.get("args", {})
     name, stated = _stated_call(path, args, hub_config)
     problem = None if stated is None else _unsupported(name, stated)
+    if not (problem or _has_heads(tensors)):
+        problem = "has neither DUSt3R's heads nor MASt3R's"
     if problem and fallback is None:
         raise InputError(
             f"{path}: {problem}. --config.init_from can still train from its encoder and decoders"
@@ -206,7 +212,7 @@ def _official_config(
     model = croco.model_section(path, kwargs, {})
     task = {"image_size": _image_size(kwargs["img_size"], kwargs["patch_size"])}
     if problem:
-        _log.warning(f"{path}: {problem}, so its heads are left out")
+        _log.warning(f"{path}: {problem}, so only its encoder and decoders are used")
         return {"model": model, "task": task}
 
     model |= _head_sections(tensors, kwargs["patch_size"])

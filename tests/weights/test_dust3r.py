@@ -149,6 +149,7 @@ def test_what_is_not_computed_here_is_refused_by_name(old, new, shown):
         (lambda c: c["model"].pop("downstream_head1.proj.weight"), "make no DUSt3R"),
         (lambda c: c["model"].update({"downstream_head2.proj.bias": torch.ones(5)}), "make no"),
         (lambda c: c.update(args=argparse.Namespace(model="os.system('x')")), "not a call"),
+        (lambda c: [c["model"].pop(k) for k in list(c["model"]) if "_head" in k], "has neither"),
         (lambda c: c.update(croco_jax={"format": 2}), "format version 2"),
         (with_text("dec_depth=2", "dec_depth=3"), "but its tensors have 2"),
         (with_text("(80, 80)", "None"), "make no DUSt3R"),
