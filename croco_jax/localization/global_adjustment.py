@@ -15,6 +15,7 @@ from croco_jax.utils.stage import Stage
 
 # Tracks are left out until about this many observations remain, or this many per frame if more.
 _OBSERVATIONS, _OBSERVATIONS_PER_FRAME = 600_000, 120
+_MAX_TRACK_LENGTH = 100  # A longer track is thinned, since it costs the square of its length.
 _CLOSING_STEPS, _REFINING_STEPS = 8, 20
 # The equations are solved directly if the frames can be ordered so that those with common points
 # are at most this far apart. Otherwise that would take cubic time, and they are solved iteratively.
@@ -29,7 +30,7 @@ def adjust(whole: Reconstruction, options: colmap.MapperOptions, stage: Stage) -
         options: The noise, and which intrinsics are refined.
         stage: Caches the poses and lenses.
     """
-    subset = _subsample(whole).triangulated(options.noise)
+    subset = _subsample(_thin(whole)).triangulated(options.noise)
     frames, lenses = list(whole.cam_from_world), list(dict.fromkeys(whole.lenses.values()))
 
     def compute() -> dict[str, np.ndarray]:
@@ -55,6 +56,13 @@ def adjust(whole: Reconstruction, options: colmap.MapperOptions, stage: Stage) -
     moved = whole.moved(dict(zip(frames, stored["poses"], strict=True)), 1)
     moved = dataclasses.replace(moved, lenses={n: refined[whole.lenses[n]] for n in frames})
     return moved.triangulated(options.noise).without_outliers(options.noise)
+
+
+def _thin(whole: Reconstruction) -> Reconstruction:
+    """Drops observations of the longest tracks at random."""
+    lengths = whole.track_lengths()[whole.observed_points]
+    chance = np.random.default_rng(0).random(len(lengths))
+    return whole.with_observations(chance * lengths < _MAX_TRACK_LENGTH)
 
 
 def _subsample(whole: Reconstruction) -> Reconstruction:
