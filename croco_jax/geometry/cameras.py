@@ -213,7 +213,8 @@ class Lens(NamedTuple):
         """Returns the normalised coordinates (x / z, y / z) of `pixels`; NaN if not in front."""
         if not (any(self.distortion.terms) or self.distortion.fisheye) or not len(pixels):
             return (pixels.astype(float) - self.camera[2:]) / self.camera[:2]
-        points = self.to_colmap().cam_from_img(pixels.astype(float) + 0.5)
-        # Past 90 degrees, the tangent of a fisheye's angle changes its sign.
-        same_side = np.sum(points * (pixels - self.camera[2:]), axis=-1) > -0.01
-        return np.where(same_side[:, None], points, np.nan)
+        camera, shifted = self.to_colmap(), pixels.astype(float) + 0.5
+        points = camera.cam_from_img(shifted)
+        # Past a fisheye's 90 degrees, COLMAP returns a ray that belongs to another pixel.
+        back = camera.img_from_cam(np.pad(points, ((0, 0), (0, 1)), constant_values=1))
+        return np.where((np.abs(back - shifted) < 0.1).all(axis=-1, keepdims=True), points, np.nan)

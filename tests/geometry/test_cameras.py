@@ -54,3 +54,10 @@ def test_a_rotated_lens_gives_the_rotated_rays_of_opencv_s_models(turns, fisheye
         pixels, size = np.stack([size[0] - 1 - pixels[:, 1], pixels[:, 0]], -1), size[::-1]
     expected = Rotation.from_euler("z", 90 * turns, degrees=True).apply(points[:, 0])[:, :2]
     np.testing.assert_allclose(lens.undistort(pixels), expected, atol=1e-6)
+
+
+def test_a_fisheye_s_pixels_past_90_degrees_have_no_normalised_coordinates():
+    lens = Lens(Camera(100, 100, 200, 200), (400, 400), Distortion((), fisheye=True))
+    angles = np.array([0.5, 1.5, 1.6, 2.0])
+    found = lens.undistort(np.stack([200 + 100 * angles, np.full(4, 200)], axis=-1))
+    np.testing.assert_allclose(found[:, 0], [*np.tan(angles[:2]), np.nan, np.nan], rtol=1e-6)

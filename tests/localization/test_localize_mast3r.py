@@ -241,13 +241,19 @@ def test_descriptors_of_the_position_alone_do_not_match_two_places():
 
 
 @pytest.mark.long
-def test_an_untrained_model_invents_no_motion_and_encodes_each_crop_once(cli, encoded, tmp_path):
-    run = manual.train(tmp_path / "run", "pointmap/tiny", "rooms:1")
-    source = walks.save(tmp_path / "frames", [walks.image(walks.pose(3 * n)) for n in range(3)])
-    flags = f"--config.matcher.model={run}", "--config.effort.crops=needed", "--undistort"
+def test_an_untrained_model_invents_no_motion_and_encodes_each_crop_once(
+    cli, encoded, tmp_path, monkeypatch
+):
+    task = tasks.build(config.resolve("pointmap/tiny", []), tasks.Compute())
+    shapes, rng = jax.eval_shape(task.init, jax.random.key(0)), np.random.default_rng(0)
+    variables = jax.tree.map(lambda x: rng.normal(0, 0.1, x.shape).astype(x.dtype), shapes)
+    model = types.SimpleNamespace(module=task.module, variables=variables, task=task)
+    monkeypatch.setattr(pointmap_model.inference, "load", lambda *_, **__: model)
+    source = walks.save(tmp_path / "frames", [walks.image(walks.pose(3 * n)) for n in range(2)])
+    flags = "--config.effort.crops=needed", "--config.matcher.min_confidence=0", "--undistort"
     result = cli("localize", *source, f"--out={tmp_path / 'out'}", INTRINSICS, *MAST3R, *flags)
-    assert result["none"] == 2
-    assert list(encoded.values()) == [1] * 9
+    assert result["none"] == 1
+    assert list(encoded.values()) == [1] * 6
 
 
 @pytest.mark.long
