@@ -6,6 +6,7 @@ DATA holds `kitti_odometry/` and `7scenes/`. Each row is one whole command, in a
 """
 
 import json
+import os
 import shutil
 import subprocess
 import sys
@@ -20,14 +21,13 @@ KITTI = "--intrinsics=718.856,718.856,607.1928,185.2157"
 METHODS = {
     "global": [],
     "incremental": ["--config=localize/sift_incremental"],
-    "essential": ["--config.sfm.mapper=None"],
 }
 
 
 def report(name, *arguments):
     with tempfile.TemporaryDirectory() as out:
         command = [sys.executable, "-m", "croco_jax", "localize", *arguments, f"--out={out}"]
-        start = time.perf_counter()
+        start, cpu_start = time.perf_counter(), sum(os.times()[:4])
         done = subprocess.run(command, check=True, capture_output=True, text=True)
         seconds, result = time.perf_counter() - start, json.loads(done.stdout)
     figures = {
@@ -35,6 +35,8 @@ def report(name, *arguments):
         "metres": round(result["mean_translation_m"], 3),
         "focal": round(result["intrinsics"][0]),
         "seconds": round(seconds),
+        "cpu_seconds": round(sum(os.times()[:4]) - cpu_start),
+        **{source: result[source] for source in ("sfm", "essential", "none")},
     }
     print(json.dumps({"case": name, **figures}), flush=True)
 

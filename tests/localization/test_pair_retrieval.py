@@ -106,3 +106,25 @@ def test_photos_in_no_order_are_calibrated_on_a_connected_part():
     chosen = np.sort(place[self_calibration.most_rotating_frames(graph, list(range(100)))])
     assert len(chosen) == 30
     assert np.diff(chosen).max() <= 2
+
+
+@pytest.mark.long
+def test_shuffled_photos_are_self_calibrated(cli, tmp_path):
+    order = np.random.default_rng(0).permutation(34)
+    source = walks.save(tmp_path / "photos", [walks.views(44)[n] for n in order])
+    result = cli(
+        "localize", *source, f"--out={tmp_path / 'out'}", "--config.effort.turn_above=None"
+    )
+    assert (result["sfm"], result["models"]) == (33, 1)
+    assert result["intrinsics"][0] == pytest.approx(walks.CAMERA.fx, rel=0.02)
+    estimated = walks.motions(tmp_path / "out")[1]
+    assert walks.errors(estimated, [walks.pose(step) for step in order])[0].max() < 0.03
+
+
+@pytest.mark.long
+def test_shuffled_photos_refuse_a_wrong_focal_length(cli, tmp_path):
+    order = np.random.default_rng(0).permutation(20)[:14]
+    source = walks.save(tmp_path / "photos", [walks.views(44)[n] for n in order])
+    intrinsics = ",".join(map(str, walks.CAMERA.zoomed(1.4)))
+    arguments = "localize", *source, f"--out={tmp_path / 'out'}", f"--intrinsics={intrinsics}"
+    assert "a focal length of about" in cli.refuses(*arguments)
