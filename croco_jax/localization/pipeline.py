@@ -165,7 +165,8 @@ def _open_scene(
 ) -> Scene:
     """Opens the footage, and checks that the output folder and the settings suit it."""
     scene = inputs.open(out / outputs.FRAMES)
-    if out.resolve() == scene.root.resolve():
+    root = scene.root.resolve()
+    if root == out.resolve() or root.is_relative_to((out / undistortion.FOLDER).resolve()):
         raise InputError(f"{out}: holds the frames; choose another folder for the output")
     if settings.max_seconds and scene.times is None:
         if "max_seconds" in explicit:

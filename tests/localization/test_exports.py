@@ -198,6 +198,7 @@ def test_all_outputs_share_a_frame_and_a_second_run_replaces_them(cli, tmp_path)
         damage.apply("truncated", path)
     cli(*command, "--undistort")
     assert {name: (out / name).read_bytes() for name in names} == expected
+    assert "holds the frames" in cli.refuses("localize", out / "undistorted/images", f"--out={out}")
     (out / "undistorted/images/mine.txt").write_text("mine")
     damage.apply("flipped", out / "localize.json")
     cli(*command)
