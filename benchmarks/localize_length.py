@@ -40,13 +40,15 @@ def measure(checkout, folder, poses):
             result, usage = json.loads(process.stdout.read()), os.wait4(process.pid, 0)[2]
         seconds = time.perf_counter() - start
         frames, estimated = walks.trajectory(Path(out, "trajectory.tum"))
+        rotation_errors = walks.errors(walks.motions(Path(out))[1], poses)[0]
     return {
         "seconds": round(seconds, 1),
         "cpu_seconds": round(usage.ru_utime + usage.ru_stime, 1),
         "megabytes": round(usage.ru_maxrss / 1024),
         "trajectory_frames": len(frames),
         "trajectory_error_m": walks.trajectory_error(estimated, poses[frames.astype(int)]),
-        **{key: result[key] for key in ("sfm", "models", "mean_rotation_rad")},
+        "mean_rotation_rad": rotation_errors.mean(),
+        **{key: result[key] for key in ("sfm", "models")},
     }
 
 

@@ -21,7 +21,9 @@ from croco_jax.localization.reconstruction import Reconstruction
 # The standard deviations of a link: of its rotation in radians, of its position as a fraction of
 # the scene's depth, and of the logarithm of a measured and of an assumed scale.
 _ROTATION, _POSITION, _MEASURED_SCALE, _ASSUMED_SCALE = 0.005, 0.005, 0.01, 0.15
-_MAX_DEVIATIONS = 5.0
+# In standard deviations: the error of a loop before it is closed, and that of its link afterwards.
+# A hand-held camera's windows drift by up to 4.
+_MAX_DRIFT, _MAX_RESIDUAL = 7.0, 5.0
 _PLAIN_STEPS, _ROBUST_STEPS = 2, 8
 
 
@@ -101,7 +103,7 @@ def solve(count: int, links: Sequence[Link]) -> Solution:
     weights = np.ones(len(solution.links))
     for step in range(_PLAIN_STEPS + _ROBUST_STEPS):
         residuals, jacobian = _linearize(solution)
-        errors = np.linalg.norm(residuals, axis=-1) / _MAX_DEVIATIONS
+        errors = np.linalg.norm(residuals, axis=-1) / _MAX_RESIDUAL
         if step >= _PLAIN_STEPS:  # Geman-McClure's loss lets most closures outvote a false one.
             weights[len(tree) :] = (1 + errors[len(tree) :] ** 2) ** -2
         solution = _gauss_newton_step(solution, residuals, jacobian, weights, roots)
@@ -163,9 +165,9 @@ def _is_drift(link: Link, solution: Solution, joints: dict[int, _Joint]) -> bool
     levers = np.linalg.norm([joint.position - position for joint in path], axis=-1)
     positions = np.hypot(_POSITION * depths, np.hypot(_ROTATION, scales) * levers)
     return bool(
-        np.radians(degrees) < _MAX_DEVIATIONS * _ROTATION * np.sqrt(len(path))
-        and abs(log_scale) < _MAX_DEVIATIONS * np.linalg.norm(scales)
-        and distance < _MAX_DEVIATIONS * np.linalg.norm(positions)
+        np.radians(degrees) < _MAX_DRIFT * _ROTATION * np.sqrt(len(path))
+        and abs(log_scale) < _MAX_DRIFT * np.linalg.norm(scales)
+        and distance < _MAX_DRIFT * np.linalg.norm(positions)
     )
 
 
