@@ -1,6 +1,6 @@
 """Trains each task's `tiny` config by the command line, and scores it against a trivial answer.
 
-python benchmarks/tiny.py KITCHEN OUT [TASK...] [--seed=N]
+python benchmarks/tiny.py KITCHEN OUT [TASK...] [--seed=N] [--rooms]
 
 KITCHEN is frames 0-995 of a 7-Scenes sequence, of which the last fifth is held out. The rooms that
 are scored here are not those that the configs were chosen on. Times include compiling.
@@ -62,6 +62,15 @@ def pose(run, data):
             yield label, compared(result[name], result[f"{name}_of_no_motion"])
 
 
+def pointmap(run, data):
+    for gap in (None,) if data == UNSEEN_ROOMS else GAPS:
+        result = croco_jax("evaluate", run, f"--data={data}", f"--config.task.frame_gap={gap}")
+        for name in ("point_error", "abs_rel"):
+            yield f"{name}, gap {gap}", compared(result[name], result[f"{name}_of_flat_wall"])
+        for name in ("median_rotation_deg", "median_translation_m"):
+            yield f"{name}, gap {gap}", compared(result[name], result[f"{name}_of_no_motion"])
+
+
 def depth(run, data):
     ground_truth = labels("depth", data, "depth")[:, 0]
     # AbsRel is least at the median that weighs each depth by its inverse.
@@ -95,16 +104,20 @@ def taskonomy(run, data):
 
 
 def main():
-    scorers = {f.__name__: f for f in (flow, pose, depth, stereo, segmentation, taskonomy)}
+    scorers = {
+        f.__name__: f for f in (flow, pose, pointmap, depth, stereo, segmentation, taskonomy)
+    }
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("kitchen")
     parser.add_argument("out", type=Path)
     parser.add_argument("tasks", nargs="*", default=list(scorers))
     parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--rooms", action="store_true", help="use the rooms for every task")
     flags = parser.parse_args()
     os.environ["XDG_CACHE_HOME"] = str(flags.out / "cache")
     for name in flags.tasks:
-        real, run = name in ("flow", "pose", "depth"), flags.out / f"{name}-{flags.seed}"
+        real = name in ("flow", "pose", "pointmap", "depth") and not flags.rooms
+        run = flags.out / f"{name}-{'rooms-' if flags.rooms else ''}{flags.seed}"
         start = time.perf_counter()
         settings = (
             f"--config.data.path={flags.kitchen if real else TRAINING_ROOMS}",

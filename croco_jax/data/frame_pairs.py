@@ -139,10 +139,12 @@ def _partner_searches(frames: LabelledDataset) -> list[tuple[list[int], Partners
 class _CovisiblePairs:
     """A lazy list of training pairs. A frame's partner is searched when its pair is first read."""
 
-    def __init__(self, frames: LabelledDataset, min_overlap: float):
-        self._sequences, self._min_overlap = _partner_searches(frames), min_overlap
+    def __init__(self, frames: LabelledDataset, min_overlap: float, loop_closures: bool):
+        self._sequences, self._criteria = _partner_searches(frames), (min_overlap, loop_closures)
         self._path, self._split = frames.path, frames.split
         self.rule = f"frames that overlap by {min_overlap:g} or more"
+        if loop_closures:
+            self.rule += " (loop closures included)"
         self._cache: dict[int, list[int]] = {}
         # For each pair, the number of a sequence and the position of the first frame in it.
         starts = [
@@ -165,7 +167,7 @@ class _CovisiblePairs:
             number, first = self._starts[tried].tolist()
             positions, partners = self._sequences[number]
             # Squared, since a model learns to match from near partners before distant ones.
-            second = partners.draw(first, (tried * steps[1] % 1) ** 2, self._min_overlap)
+            second = partners.draw(first, (tried * steps[1] % 1) ** 2, *self._criteria)
             if second is not None:
                 pair = [positions[first], positions[second]]
                 if len(self) < _MAX_CACHED_PAIRS:
@@ -173,7 +175,8 @@ class _CovisiblePairs:
                 return pair
         raise InputError(
             f"{self._path}: its split '{self._split}' has hardly any {self.rule} and between which "
-            "the camera has moved. Lower task.min_overlap, or set task.frame_gap"
+            "the camera has moved. Lower task.min_overlap, or set task.frame_gap. For pointmaps "
+            "from unordered photos, set task.loop_closures=True"
         )
 
 
@@ -249,13 +252,6 @@ class FramePairs:
         return Record(f"{first.name}, {second.name}", first.group, (), load)
 
 
-def _training_pairs_by_overlap(frames: LabelledDataset, min_overlap: float) -> FramePairs:
-    pairs = _CovisiblePairs(frames, min_overlap)
-    dataset = FramePairs(frames, pairs, pairs.rule)
-    dataset.positions(0)  # Refuses frames without partners now, and not during training.
-    return dataset
-
-
 def _scored_pairs_by_overlap(frames: LabelledDataset) -> FramePairs:
     def pair(start: tuple[list[int], Partners, int]) -> tuple[int, int] | None:
         positions, partners, first = start
@@ -291,7 +287,11 @@ def pairs_by_number(frames: LabelledDataset, gap: int, training: bool) -> FrameP
 
 
 def choose_pairs(
-    frames: LabelledDataset, gap: int | None, min_overlap: float, training: bool
+    frames: LabelledDataset,
+    gap: int | None,
+    min_overlap: float,
+    training: bool,
+    loop_closures: bool = False,
 ) -> FramePairs:
     """Pairs frames by their co-visibility or, given a `gap`, by their frame numbers.
 
@@ -300,9 +300,13 @@ def choose_pairs(
         gap: The number of frames between the two of a pair, or None.
         min_overlap: Without `gap`, the minimum co-visibility of a training pair, from 0 to 1.
         training: Whether to give each frame several partners, or at most one for evaluation.
+        loop_closures: Whether the camera may have looked away between a training pair's frames.
     """
     if gap:
         return pairs_by_number(frames, gap, training)
-    if training:
-        return _training_pairs_by_overlap(frames, min_overlap)
-    return _scored_pairs_by_overlap(frames)
+    if not training:
+        return _scored_pairs_by_overlap(frames)
+    pairs = _CovisiblePairs(frames, min_overlap, loop_closures)
+    dataset = FramePairs(frames, pairs, pairs.rule)
+    dataset.positions(0)  # Refuses frames without partners now, and not during training.
+    return dataset

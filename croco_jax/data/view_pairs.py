@@ -272,23 +272,25 @@ class Partners:
         motion = np.nan_to_num(np.linalg.norm(there - here, axis=-1) / depth.shape[1], nan=1)
         return others, in_frame.mean(axis=-1), np.median(motion, axis=-1)
 
-    def draw(self, first: int, quantile: float, min_overlap: float) -> int | None:
+    def draw(
+        self, first: int, quantile: float, min_overlap: float, loop_closures: bool = False
+    ) -> int | None:
         """Returns a view that overlaps `first` by `min_overlap`, or None if it has no partner.
-
-        The camera must not have looked away in between: poses drift, and would give wrong ground
-        truth when it returns.
 
         Args:
             first: The view that needs a partner.
             quantile: Chooses among the candidates, from 0 for the nearest in time to 1 for the
                 furthest. If that one overlaps too little, nearer ones are tried.
             min_overlap: The minimum co-visibility, from 0 to 1.
+            loop_closures: Whether the camera may have looked away in between, as it does in
+                unordered photos. A tracker's poses drift meanwhile, which spoils optical flow.
         """
         others, fractions, _ = self._project_into_neighbours(first)
-        before, after = others < first, others > first
         reached = fractions >= min_overlap - 2 * SCREEN_SLACK
-        reached[before] = np.logical_and.accumulate(reached[before][::-1])[::-1]
-        reached[after] = np.logical_and.accumulate(reached[after])
+        if not loop_closures:
+            before, after = others < first, others > first
+            reached[before] = np.logical_and.accumulate(reached[before][::-1])[::-1]
+            reached[after] = np.logical_and.accumulate(reached[after])
         ranked = sorted(others[reached].tolist(), key=lambda other: abs(other - first))
         rank = int(quantile * len(ranked))
         for tried in dict.fromkeys([rank, *(rank * n // 4 for n in (3, 2, 1, 0)), 1]):

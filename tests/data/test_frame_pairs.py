@@ -29,7 +29,7 @@ def positions(dataset):
     return np.array([dataset.positions(n) for n in range(len(dataset))])
 
 
-@pytest.mark.parametrize("name", ["flow", "pose"])
+@pytest.mark.parametrize("name", ["flow", "pose", "pointmap"])
 @pytest.mark.parametrize("step", [0.05, 0.3])
 def test_covisible_training_pairs_span_the_allowed_overlaps(tmp_path, name, step):
     xs = np.arange(30) * step
@@ -38,6 +38,12 @@ def test_covisible_training_pairs_span_the_allowed_overlaps(tmp_path, name, step
     assert 0.59 < overlaps.min() < 0.7 and overlaps.max() > 0.88
     assert set(pairs[:, 0]) == set(range(30))
     assert 0.35 < np.mean(pairs[:, 1] > pairs[:, 0]) < 0.65
+
+
+def test_pointmaps_pair_views_between_which_the_camera_has_looked_away(tmp_path):
+    xs = np.array([0, 5, 10, 0.3, 5.3, 10.3])
+    pairs = positions(opened("pointmap", write_seven_scenes(tmp_path, xs), loop_closures=True))
+    assert set(map(tuple, pairs)) == {(n, (n + 3) % 6) for n in range(6)}
 
 
 def test_covisible_pairs_do_not_depend_on_the_order_of_reading_or_on_packing(cli, tmp_path):

@@ -14,7 +14,7 @@ from croco_jax.models.compute import Target
 from croco_jax.training import devices, step
 from tests.helpers import make_config
 
-NETWORKS = ("CroCo", "Downstream", "Monodepth")
+NETWORKS = ("CroCo", "Downstream", "Monodepth", "PointmapNetwork")
 # Inside a network, these are geometry all the same.
 EXACT_FILES = ("/geometry/", "/resampling.py")
 
@@ -36,6 +36,7 @@ def products(jaxpr, scope=""):
         ("pretrain/tiny", {}, False),
         ("flow/tiny", {}, False),
         ("pose/tiny", {}, True),
+        ("pointmap/tiny", {}, True),
         ("segmentation/tiny", {}, False),
         ("depth_hints/tiny", {"task.frames": "mono_stereo", "task.smoothness": 1e-3}, True),
     ],

@@ -24,6 +24,7 @@ class PointmapSettings(SupervisedSettings):
     # The pairs and their augmentation.
     frame_gap: PositiveInt | None = None
     min_overlap: Overlap = 0.3
+    loop_closures: bool = True
     swap: bool = True
     monocular: Chance = 0.0
     max_zoom: Annotated[float, Field(ge=1, le=8)] = 1.0

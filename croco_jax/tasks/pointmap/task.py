@@ -72,7 +72,8 @@ class Pointmap(Supervised[PointmapSettings]):
                 f"task.{key}": "this model has no descriptors" for key in _MATCHING_KEYS
             }
         if self.settings.frame_gap:
-            self._unused["task.min_overlap"] = "task.frame_gap chooses the pairs"
+            keys = "task.min_overlap", "task.loop_closures"
+            self._unused |= dict.fromkeys(keys, "task.frame_gap chooses the pairs")
         return architecture.make(grid, compute, self.settings.float32_heads)
 
     @classmethod
@@ -85,7 +86,7 @@ class Pointmap(Supervised[PointmapSettings]):
         settings = self.settings
         frames = self.open_labelled(path, split, use, settings.short_side)
         return frame_pairs.choose_pairs(
-            frames, settings.frame_gap, settings.min_overlap, use == TRAIN
+            frames, settings.frame_gap, settings.min_overlap, use == TRAIN, settings.loop_closures
         )
 
     def example_makers(self) -> list[Self]:
