@@ -145,6 +145,10 @@ def givens(pairs, unseen_pairs, run):
         "MPI-Sintel": labelled.write_chairs,
         "footage": lambda path: rigs.write_rig(path, count=1),
         "kitti_raw": _kitti_raw,
+        # A path takes precedence over a download, so tiny weights stand in for the released ones.
+        "DUSt3R_ViTLarge_BaseDecoder_512_dpt": lambda path: path.symlink_to(
+            ROOT / "tests/oracles/dust3r_tiny_linear_hub"
+        ),
         "runs/r50": _depth_model,
         "runs/depth": lambda path: train(path, "depth/tiny", "rooms:1"),
         "runs/pointmap": lambda path: train(path, "pointmap/tiny", "rooms:1"),
