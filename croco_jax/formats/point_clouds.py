@@ -44,7 +44,8 @@ def _viewer_from_world(
 ) -> np.ndarray:
     """Returns the rotation of a viewer who is behind, beside and above the cameras.
 
-    The viewer is on the side where the points are further away, and so faces a wall's front.
+    The viewer is on the side where the points are further away, and so faces a wall's front. In a
+    video, it stays on the right.
     """
     downs = world_from_cams[:, :3, :3] @ down
     down = downs.mean(axis=0) if np.linalg.norm(downs.mean(axis=0)) > 0.3 else downs[0]
@@ -53,13 +54,12 @@ def _viewer_from_world(
     if np.linalg.norm(np.cross(ahead, down)) < 0.1:  # The cameras look in all directions.
         ahead = max(world_from_cams[0, :3, :3].T[::-1], key=lambda axis: -abs(axis @ down))
     right = np.cross(down, ahead) / np.linalg.norm(np.cross(down, ahead))
-    offsets = points - world_from_cams[0, :3, 3]
-    distances, bearings = (
-        np.linalg.norm(offsets, axis=-1),
-        np.arctan2(offsets @ right, offsets @ ahead),
-    )
-    far = distances > np.median(distances) if len(points) else distances
-    side = -1 if np.sum(bearings * (far - far.sum() / max(1, len(far)))) < 0 else 1
+    side = 1
+    if len(points) and not visualization.is_video_frame():
+        offsets = points - world_from_cams[0, :3, 3]
+        bearings = np.arctan2(offsets @ right, offsets @ ahead)
+        distances = np.linalg.norm(offsets, axis=-1)
+        side = 1 if bearings[distances >= np.median(distances)].mean() >= bearings.mean() else -1
     level = math.cos(_AZIMUTH) * np.cross(right, down) - side * math.sin(_AZIMUTH) * right
     forward = math.cos(_ELEVATION) * level + math.sin(_ELEVATION) * down
     return rigid.look_at(np.zeros(3), forward, -down)[:3, :3].T

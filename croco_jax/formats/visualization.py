@@ -60,6 +60,11 @@ def video_frame(ranges: Sequence[Range] = ()) -> Iterator[list[Range]]:
         _video_frame.reset(token)
 
 
+def is_video_frame() -> bool:
+    """Tells whether this thread is drawing within `video_frame`."""
+    return _video_frame.get() is not None
+
+
 def value_range(*maps: np.ndarray) -> Range:
     """Returns the 1st and 99th percentiles of the finite values in `maps`; see `video_frame`."""
     frame = _video_frame.get()
@@ -114,7 +119,7 @@ def _legible(image: np.ndarray, is_map: bool = False) -> np.ndarray:
     A map's values are never averaged, since that would spread its holes.
     """
     height, width = image.shape[:2]
-    max_side = _MAX_VIDEO_SIDE if _video_frame.get() else _MAX_SIDE
+    max_side = _MAX_VIDEO_SIDE if is_video_frame() else _MAX_SIDE
     if (scale := max_side / max(height, width)) < 1:
         size = math.ceil(height * scale), math.ceil(width * scale)
         if is_map:

@@ -111,6 +111,7 @@ def test_images_of_the_models_size_give_the_official_outputs(model):
     oracle.check("dust3r_tiny_linear/portrait/points2", portrait["second_points"][:, ::3, ::3])
 
 
+@pytest.mark.long
 def test_features_take_the_models_own_normalisation(model):
     first, second = (oracles.Oracle("pointmaps")[f"image{n}"] for n in (1, 2))
     network = model.module.bind(model.variables)
@@ -257,6 +258,7 @@ def test_points_that_mean_nothing_are_reported(model, monkeypatch, caplog, cli, 
     assert len(json.loads((tmp_path / "out/cameras.json").read_text())["cameras"]) == 1
 
 
+@pytest.mark.long
 def test_both_orders_encode_each_view_once_and_match_its_descriptors(monkeypatch):
     model, rng = loaded("pointmap"), np.random.default_rng(0)
     batch = {
