@@ -70,7 +70,7 @@ def repaired(
     for point_id in copy.point3D_ids():
         copy.delete_point3D(point_id)
     for frame, pose in _chain(model, tree, wrong, graph, options).items():
-        copy.image(frame + 1).frame.rig_from_world = pycolmap.Rigid3d(pose[:3])
+        copy.frame(copy.image(frame + 1).frame_id).rig_from_world = pycolmap.Rigid3d(pose[:3])
     _triangulate(copy, matches, options)
     if not all(copy.image(frame + 1).num_points3D for frame in frames):
         return model
