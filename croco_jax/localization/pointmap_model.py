@@ -84,7 +84,8 @@ class PointmapModel:
             jitted = jax.jit(bound, compiler_options=safe_compiler_options())
             return functools.partial(jitted, model.variables)
 
-        self._encode, self._transfer, self._depth = map(compiled, (_encode, _transfer, _depth))
+        self._encode, self._transfer = compiled(_encode), compiled(_transfer)
+        self._depth = compiled(_depth)
 
     def _framing(self, image: MatchImage) -> Framing:
         return Framing.of(image.size, self._sizes, self._patch)

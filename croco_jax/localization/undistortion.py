@@ -11,6 +11,7 @@ from pathlib import Path
 
 import cv2
 import numpy as np
+import pycolmap
 
 from croco_jax.data.scene import View
 from croco_jax.formats import colmap_files, images, point_clouds
@@ -112,7 +113,8 @@ def undistorted_files(
     model = undistorted.to_colmap([names.get(frame, "") for frame in range(len(views))])
     for frame, lens in undistorted.lenses.items():
         camera, (fx, fy, cx, cy) = model.camera(model.image(frame + 1).camera_id), lens.camera
-        camera.model, camera.params = "PINHOLE", [fx, fy, cx + 0.5, cy + 0.5]
+        camera.model = pycolmap.CameraModelId.PINHOLE
+        camera.params = [fx, fy, cx + 0.5, cy + 0.5]
     sparse = colmap_files.encode_model(model)
     # The loader would make this copy of the points itself, and keep it after a second run of ours.
     sparse["points3D.ply"] = point_clouds.encode_ply(

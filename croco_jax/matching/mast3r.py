@@ -56,8 +56,8 @@ def detect(image: MatchImage, count: int, stage: Stage | None = None) -> sift.Fe
 def _mutual_best(first: np.ndarray, second: np.ndarray, costs: np.ndarray) -> np.ndarray:
     """Returns the candidates, best first, that cost least among those of both their keypoints."""
     order = np.argsort(costs, kind="stable")
-    best = (np.unique(keypoints[order], return_index=True)[1] for keypoints in (first, second))
-    return order[np.intersect1d(*best)]
+    a, b = (np.unique(keypoints[order], return_index=True)[1] for keypoints in (first, second))
+    return order[np.intersect1d(a, b)]
 
 
 @dataclasses.dataclass
