@@ -25,6 +25,7 @@ from tests.helpers import (
     read_metrics,
     wait_until,
     write_program,
+    write_seven_scenes,
 )
 from tests.pods.conftest import largest_file
 
@@ -159,6 +160,27 @@ def test_depth_hints_trains_from_the_bucket(laptop, gs, gs_footage, cli):
 
 
 @pytest.mark.long
+def test_pointmaps_of_two_shapes_train_from_a_pack_in_the_bucket(laptop, gs, cli):
+    capture = write_seven_scenes(laptop.folder / "wall", [0.1 * n for n in range(6)])
+    cli("pack", capture, f"--out={gs}-scan")
+    small = {"task.image_size": (24, 32), "task.other_sizes": ((16, 32),), "data.batch_size": 8}
+    small |= {"model.encoder.depth": 1, "model.decoder.depth": 1, "steps": 2, "log_every": 1}
+    result = laptop("run", *run_flags(gs, f"{gs}-scan", config="pointmap/tiny", base=small))
+    assert (result["state"], result["step"], result["restarts"]) == ("finished", 2, 0)
+    assert "Batches have 2 shapes" in laptop.err
+    assert not laptop.has_slice
+
+    local = laptop.folder / "local"
+    cli(
+        "train",
+        "--config=pointmap/tiny",
+        f"--workdir={local}",
+        *flags(small | {"data.path": capture}),
+    )
+    assert losses(files.any_path(gs)) == pytest.approx(losses(local), rel=1e-3)
+
+
+@pytest.mark.long
 def test_plugins_train_on_the_workers_and_in_their_loaders(laptop, gs, cli):
     manual.write_plugins(laptop.folder)
     (laptop.folder / "lib").mkdir()
@@ -231,6 +253,17 @@ def test_a_step_that_would_not_fit_creates_nothing(laptop, gs, gs_pairs):
     assert "would not fit" in laptop.err
     assert 1 < laptop.err.count("Compiling the step") <= 8  # The search for flags gives up in time.
     assert not laptop.calls("create")
+
+
+def test_the_workers_install_every_subpackage():
+    setup = configparser.ConfigParser()
+    setup.read(CHECKOUT / "setup.cfg")
+    found = {
+        ".".join(["croco_jax", *path.parent.relative_to(base).parts])
+        for folder, base in (("croco_jax", CHECKOUT / "croco_jax"), ("configs", CHECKOUT))
+        for path in (CHECKOUT / folder).rglob("*.py")
+    }
+    assert set(setup["options"]["packages"].split()) == found
 
 
 def test_the_pinned_environment_meets_the_packages_requirements():
