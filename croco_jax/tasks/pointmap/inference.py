@@ -329,7 +329,8 @@ def infer(
     outputs, rows = predict(dict(zip(("first", "second"), inputs, strict=False))), []
     for n, cameras in enumerate(zip(*given, strict=True)):
         row = {name: array[n] for name, array in outputs.items()}
-        solution, results = solve(row, cameras), {}
+        solution = solve(row, cameras)
+        results: Example = {}
         for view, (prefix, framing) in enumerate(zip(VIEW_PREFIXES, framings, strict=False)):
             confidence = row[f"{prefix}confidence"]
             own = _view_results(solution, view, confidence, framing, patch, min_confidence)
