@@ -87,7 +87,8 @@ class Pointmap(nn.Module):
         super().__init__()
         self.encoder, self.decoder = encoder, decoder
         self.head, self.second_head = heads
-        self.descriptor_head, self.second_descriptor_head = descriptor_heads or (None, None)
+        self.descriptor_head = descriptor_heads[0] if descriptor_heads else None
+        self.second_descriptor_head = descriptor_heads[1] if descriptor_heads else None
 
     @staticmethod
     def normalize(images: Tensor) -> Tensor:

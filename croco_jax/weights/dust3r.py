@@ -156,8 +156,12 @@ def _unsupported(name: str | None, stated: Mapping[str, Any]) -> str | None:
     """Says what is not computed here about the class `name` with the `stated` arguments."""
     if name not in (None, _DUST3R, _MAST3R):
         return f"its class {name} is not supported, only {_DUST3R} and {_MAST3R}"
-    values, choices = _DEFAULTS | dict(stated), {"head_type": ("linear", "dpt", "catmlp+dpt")}
-    choices |= {"patch_embed_cls": _PATCH_EMBEDDINGS} | {k: (v,) for k, v in _POINT_MODES.items()}
+    values = _DEFAULTS | dict(stated)
+    choices: dict[str, tuple] = {
+        "head_type": ("linear", "dpt", "catmlp+dpt"),
+        "patch_embed_cls": _PATCH_EMBEDDINGS,
+        **{key: (value,) for key, value in _POINT_MODES.items()},
+    }
     if values["head_type"] == "catmlp+dpt":
         values = _DESCRIPTOR_DEFAULTS | values
         choices |= {key: (value,) for key, value in _DESCRIPTOR_MODES.items()}
