@@ -77,8 +77,9 @@ class PointmapNetwork(nn.Module):
 
     def decode(self, first: TokenGrid, second: Float[Array, "b R C d"]) -> dict[str, Array]:
         """Returns the outputs for two views from `encode`, which may differ in shape."""
-        views = [(x.reshape(len(x), -1, x.shape[-1]), x.shape[1:3]) for x in (first, second)]
-        decoded, second_decoded = self.decoder(*views[0], *views[1])
+        tokens = [x.reshape(len(x), -1, x.shape[-1]) for x in (first, second)]
+        grids = [(x.shape[1], x.shape[2]) for x in (first, second)]
+        decoded, second_decoded = self.decoder(tokens[0], grids[0], tokens[1], grids[1])
         outputs = self._maps(first, decoded, self.head, self.descriptor_head)
         others = self._maps(second, second_decoded, self.second_head, self.second_descriptor_head)
         return outputs | {f"second_{name}": value for name, value in others.items()}
