@@ -240,7 +240,7 @@ def _loop_tracks(whole: Reconstruction, loop_closures: ViewGraph) -> Iterator[Re
         matches = edge.points()
         sides = matches[:, :2], matches[:, 2:]
         points = np.array([whole.points_at(*side) for side in zip(pair, sides, strict=True)])
-        agree = (points >= 0).any(axis=0)
+        agree = points.max(axis=0) >= 0
         needed = max(_MIN_COMMON_POINTS, agree.sum() / 2)
         # The point of each keypoint must project near the keypoint that is matched with it.
         for frame, pixels, seen in zip(pair, sides, points[::-1], strict=True):

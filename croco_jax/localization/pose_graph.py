@@ -91,7 +91,7 @@ def solve(count: int, links: Sequence[Link]) -> Solution:
 
     The lowest node of each connected component keeps its frame and scale.
     """
-    sets, tree, closing = DisjointSet(range(count)), [], []
+    sets, tree, closing = DisjointSet(range(count)), list[Link](), list[Link]()
     for link in links:
         (tree if sets.merge(link.first, link.second) else closing).append(link)
     solution, paths = _place_along(count, tree)

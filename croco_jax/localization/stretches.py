@@ -110,8 +110,8 @@ def _following(
     def tracks_around(first: int, second: int) -> int:
         """Counts the tracks that join the two sides of a pair, but are not in both its frames."""
         passing = np.searchsorted(starts, second) - np.searchsorted(ends, second)
-        seen = (group.observed_points[group.rows(frame)] for frame in (first, second))
-        return int(passing) - len(np.intersect1d(*seen))
+        one, other = (group.observed_points[group.rows(frame)] for frame in (first, second))
+        return int(passing) - len(np.intersect1d(one, other))
 
     replaced = {
         motion.pair[1]: motion
@@ -120,7 +120,7 @@ def _following(
         and _differ(motion.second_from_first, _relative(group.cam_from_world, *motion.pair))
         and tracks_around(*motion.pair) < _MIN_TRACKS_TO_OVERRULE
     }
-    poses, old_from_new = {}, np.eye(4)
+    poses, old_from_new = dict[int, rigid.Pose](), np.eye(4)
     for frame, pose in group.cam_from_world.items():
         if motion := replaced.get(frame):
             old_from_new = np.linalg.inv(pose) @ motion.second_from_first @ poses[motion.pair[0]]
@@ -136,8 +136,8 @@ def _connect(pieces: Sequence[Reconstruction], depth: float) -> list[Reconstruct
     links = []
     for frame, (first, *others) in reconstruction.holders(pieces).items():
         for other in others:
-            poses = pieces[first].cam_from_world[frame], pieces[other].cam_from_world[frame]
-            links.append(pose_graph.Link(first, other, *poses, 1.0, False, depth))
+            both = pieces[first].cam_from_world[frame], pieces[other].cam_from_world[frame]
+            links.append(pose_graph.Link(first, other, *both, 1.0, False, depth))
     solution = pose_graph.solve(len(pieces), sorted(links, key=lambda link: link.second))
     stretches = []
     for members in pose_graph.components(len(pieces), links):

@@ -88,7 +88,7 @@ def _within(tree: Tree, start: int, steps: int) -> set[int]:
 
 def _windows(tree: Tree, size: int) -> Iterator[set[int]]:
     """Yields each window's frames: a part of the tree, and a margin beyond each of its cuts."""
-    margin, covered = max(2, math.ceil(size / 16)), set()
+    margin, covered = max(2, math.ceil(size / 16)), set[int]()
     for root in tree:
         if root in covered:
             continue
