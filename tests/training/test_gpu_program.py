@@ -6,6 +6,7 @@ These need the `cuda` extra and no card. `make test-jax` runs them.
 import collections
 import json
 import os
+import re
 import subprocess
 
 import jax
@@ -62,6 +63,11 @@ def shares_of_arithmetic(program):
     return collections.defaultdict(float, {unit: n / flops.total() for unit, n in flops.items()})
 
 
+def reduced_values(program):
+    """Counts the values that the collectives of one step leave on a card."""
+    return sum(n * x.size for _, arrays, n in costs.find_collectives(program) for x in arrays)
+
+
 def parameter_counts(name, changes):
     """Counts the kernels of each stack's blocks, the other kernels' uses, and the rest."""
     task = tasks.build(make_config(name, changes), tasks.Compute())
@@ -113,6 +119,24 @@ def test_croco_flow_trains_with_tf32(plan):
     assert shares_of_arithmetic(program)["tf32"] > 0.999
 
 
+def test_a_pointmap_recipe_fits_eight_cards_at_its_real_size(plan):
+    # ViT-L takes minutes to compile, so each environment of `make test-jax` takes one recipe.
+    name = "mast3r" if jax.__version_info__ >= (0, 12) else "dust3r_512"
+    # Only the largest shape is compiled in any case, and the others would be traced for nothing.
+    result, program = plan(f"pointmap/{name}", "h100-8", {"task.other_sizes": ()})
+    assert (result["dtype"], result["fits"]) == ("bfloat16", True)
+    assert result["parameters"] > 560e6
+    # Both views and both orders share a batch in the encoder. Each decoder attends twice a block.
+    assert attentions(program) == (24 + 2 * 12 * 2,) * 2
+    for kernel in roofline.kernels(program):
+        assert kernel.kind != "tf32" or not re.search("/(en|de)coder/", kernel.source), kernel
+    shares = shares_of_arithmetic(program)
+    assert shares["bf16"] + shares["attention"] > 0.6
+    assert shares["f32"] < 0.005  # The matching loss. The float32 heads use TF32.
+    assert list(result["collectives"]) == ["all-reduce"]
+    assert result["parameters"] <= reduced_values(program) < 1.1 * result["parameters"]
+
+
 @pytest.mark.parametrize(("cards", "remat"), [(8, False), (16, True)])
 def test_fsdp_moves_only_kernels_and_gradients(plan, cards, remat):
     changes = BOTH | {"fsdp": 8, "remat": remat, "data.batch_size": 64 * cards}
@@ -147,10 +171,7 @@ def test_data_parallelism_all_reduces_only_gradients(plan, name, accumulate, cal
     result, program = plan(f"pretrain/{name}", "h100-8", changes)
     assert attentions(program) == (calls, calls)
     assert list(result["collectives"]) == ["all-reduce"]
-    reduced = sum(
-        n * array.size for _, arrays, n in costs.find_collectives(program) for array in arrays
-    )
-    assert result["parameters"] <= reduced < 1.1 * accumulate * result["parameters"]
+    assert result["parameters"] <= reduced_values(program) < 1.1 * accumulate * result["parameters"]
 
 
 @pytest.mark.parametrize(
