@@ -92,7 +92,7 @@ def _for_dust3r(opened: OpenedModel, aliases: bool = True) -> tensor_files.Tenso
     """Returns a pointmap model with the official tensor names, as `dust3r.to_tensor_file` does."""
     if obstacle := dust3r.official_obstacle(opened.saved.config["model"]):
         _log.warning(
-            f"The official code cannot express this model, since {obstacle}. Run it with "
+            f"The official code cannot express this model: {obstacle}. Run it with "
             "croco_jax.torch.load"
         )
     return dust3r.to_tensor_file(opened.saved, aliases)

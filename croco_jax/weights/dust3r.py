@@ -283,19 +283,19 @@ def official_obstacle(model: Mapping[str, Any]) -> str | None:
     """Says why the official classes cannot build a config's `model` section, or returns None."""
     head, descriptors, depth = model["head"], model.get("descriptors"), model["decoder"]["depth"]
     if model["encoder"].get("family") not in (None, "croco") or model["positions"] != "rope":
-        return "it has only CroCo's encoder, with RoPE"
+        return "the official encoder is always CroCo's, with RoPE"
     if descriptors and (head["kind"] != "dpt" or descriptors.get("mlp_ratio", 4) != 4):
-        return "it has descriptors only beside a DPT head, and with mlp_ratio=4"
+        return "MASt3R has descriptors only beside a DPT head, and with mlp_ratio=4"
     if head["kind"] != "dpt":
         return None
     if model["patch_size"] != 16 or depth < 10:
-        return "its DPT head needs patch_size=16 and at least 10 decoder blocks"
+        return "the official DPT head needs patch_size=16 and at least 10 decoder blocks"
     widths = list(head.get("widths", _OFFICIAL_DPT["widths"]))
     ours = {"widths": widths, "features": head.get("features", 256), "last": head.get("last", 32)}
     taps = 0, depth // 2, depth * 3 // 4, depth
     if ours != _OFFICIAL_DPT or tuple(head.get("taps") or taps) != taps:
         sizes = ", ".join(f"{key}={value}" for key, value in _OFFICIAL_DPT.items())
-        return f"its DPT head always has {sizes} and taps={list(taps)}"
+        return f"the official DPT head always has {sizes} and taps={list(taps)}"
     return None
 
 
