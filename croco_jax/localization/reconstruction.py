@@ -83,7 +83,7 @@ class Reconstruction:
         Args:
             names: The path of every frame of the sequence, from the image folder.
         """
-        model, camera_ids = pycolmap.Reconstruction(), {}
+        model, camera_ids = pycolmap.Reconstruction(), dict[Lens, int]()
         for lens in dict.fromkeys(self.lenses.values()):
             camera = lens.to_colmap()
             camera.camera_id = camera_ids[lens] = len(camera_ids) + 1
