@@ -15,6 +15,7 @@ from croco_jax.models.encoder import Encoder
 from croco_jax.tasks.architecture import Architecture
 from croco_jax.utils import files
 from croco_jax.weights import (
+    checkpoints,
     croco,
     dust3r,
     encoders,
@@ -186,8 +187,11 @@ def _to_hub_folder(opened: OpenedModel, model: str, out: Path, overwrite: bool) 
         raise InputError(
             f"{out}: is a file; give a folder, or a name ending in .pth or .safetensors"
         )
+    if (out / checkpoints.FOLDER).is_dir() and config.exists():
+        raise InputError(f"{out}: is a run, which needs its {config.name}; choose another --out")
     _check_replaceable(weights, model, overwrite)
-    if config.exists() and not (overwrite or weights.exists()):
+    is_free = overwrite or not config.exists()
+    if not (is_free or (weights.exists() and dust3r.is_hub_config(files.read_json(config)))):
         raise InputError(f"{config}: is of no earlier export; --overwrite replaces it")
     # The weights go first, since they show the folder to be an export.
     tensor_files.write(weights, _for_dust3r(opened, aliases=False))

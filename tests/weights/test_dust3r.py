@@ -235,6 +235,15 @@ def test_a_folder_replaces_only_an_earlier_export(tmp_path, cli):
     assert croco_jax.load(notes).config == croco_jax.load(LINEAR).config
 
 
+def test_a_folder_keeps_another_config_beside_an_exported_file(tmp_path, cli):
+    cli("export", LINEAR, f"--out={tmp_path / 'model.safetensors'}")
+    (tmp_path / "config.json").write_text("{}")
+    assert "--overwrite" in cli.refuses("export", LINEAR, f"--out={tmp_path}")
+    (tmp_path / "checkpoints").mkdir()
+    assert "is a run" in cli.refuses("export", LINEAR, f"--out={tmp_path}", "--overwrite")
+    assert (tmp_path / "config.json").read_text() == "{}"
+
+
 def test_a_model_is_in_memory_once_while_it_is_read(tmp_path):
     path = tmp_path / "model.safetensors"
     write_export(path, "dust3r_224", {"model.encoder.width": 192, "model.encoder.depth": 12})
