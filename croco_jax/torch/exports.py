@@ -100,6 +100,9 @@ def read(path: Path) -> Export:
     """Reads the export of a transformer model, and raises `ValueError` for any other file."""
     readers = {".pth": _read_pickle, ".pt": _read_pickle, ".safetensors": _read_safetensors}
     export_it = f"`croco-jax export {path} --out=model.safetensors` makes one from any model"
+    # A pointmap model may be in Hugging Face's layout. An export within a run may be out of date.
+    if (path / "model.safetensors").is_file() and not (path / "checkpoints").exists():
+        path /= "model.safetensors"
     if path.suffix.lower() not in readers or path.is_dir():
         raise ValueError(f"{path}: is not an exported .pth or .safetensors file; {export_it}")
     content = readers[path.suffix.lower()](path)

@@ -38,7 +38,8 @@ def load(file: str | os.PathLike, *, drop_path: float = 0.0) -> nn.Module:
     `task` section of its config, as a dict.
 
     Args:
-        file: A `.pth` or `.safetensors` file that `croco-jax export` wrote.
+        file: A `.pth` or `.safetensors` file, or a pointmap model's folder, that
+            `croco-jax export` wrote.
         drop_path: The stochastic depth rate of the last blocks in training mode.
 
     Raises:

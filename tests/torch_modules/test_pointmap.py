@@ -10,7 +10,7 @@ from croco_jax.weights import dust3r
 from tests import oracles
 from tests.torch_modules.exported import error
 from tests.torch_modules.test_parity import TOLERANCE, channels_first
-from tests.weights.pointmaps import NARROW, write_export, write_official
+from tests.weights.pointmaps import HUB, NARROW, write_export, write_official
 
 MODELS = {
     "tiny": {},
@@ -128,6 +128,13 @@ def test_the_official_outputs_and_gradients(name, cli, tmp_path):
     assert len(keys) >= 4
     for parameter, key in keys.items():
         oracle.check(key, model.get_parameter(parameter).grad)
+
+
+def test_an_exported_folder_loads_and_an_official_one_is_to_be_exported(export, cli, tmp_path):
+    cli("export", export, f"--out={tmp_path / 'hub'}")
+    torch.testing.assert_close(load(tmp_path / "hub").state_dict(), load(export).state_dict())
+    with pytest.raises(ValueError, match=r"not an export of croco_jax; `croco-jax export \S+_hub "):
+        load(HUB)
 
 
 def test_it_learns_under_autocast_with_float32_heads(export):
