@@ -179,7 +179,8 @@ class Model:
             known = second_given
             if known is None and given is not None and other is not None:
                 sizes = [_stored_size(one), _stored_size(other)]
-                known = given if is_same_camera((_path_of(one), _path_of(other)), sizes) else None
+                if is_same_camera((_path_of(one), _path_of(other)), sizes):
+                    known = _as_stored(given, _path_of(one))
             return upright(one, given), upright(other, known)
 
         if any(isinstance(view, list | tuple) for view in (first, second)):
@@ -289,6 +290,16 @@ def _stored_size(image: Any) -> tuple[int, ...]:
     """Returns the height and width of an image or a batch, or of a file before it is rotated."""
     path = _path_of(image)
     return images.read_size(path) if path else _read_images(image).shape[-3:-1]
+
+
+def _as_stored(intrinsics: Any, photo: Path | None) -> Any:
+    """Returns `intrinsics` for a photo's pixels as they are stored, if they are for it upright."""
+    if photo is None or np.shape(intrinsics) != (4,):
+        return intrinsics
+    camera, size = Camera(*intrinsics), images.read_size(photo)
+    quarter_turns = images.read_exif(photo)[1]
+    is_upright = quarter_turns % 2 and camera.fits_rotated(size)
+    return list(camera.rotated(-quarter_turns, size[::-1])) if is_upright else intrinsics
 
 
 def is_same_camera(photos: Sequence[Path | None], sizes: Sequence[tuple[int, ...]]) -> bool:

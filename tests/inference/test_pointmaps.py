@@ -186,6 +186,14 @@ def test_given_intrinsics_are_returned_and_the_points_lie_on_their_rays(ideal):
             model.predict(views[0], **options)
 
 
+def test_a_known_focal_length_far_from_the_models_is_reported(ideal, caplog):
+    size = (120, 200)
+    for factor, is_far in [(0.5, True), (0.8, False), (1.3, False), (2, True)]:
+        caplog.clear()
+        ideal(size).predict(photo(0, size), intrinsics=Camera.centred(factor * FOCALS[0], size))
+        assert ("differs from the model's estimate" in caplog.text) == is_far
+
+
 def test_each_photo_has_its_own_exif_focal_length_and_orientation(ideal, cli, tmp_path):
     sizes = (120, 180), (180, 120)  # The sensor has 5 pixels a millimetre.
     a = save_jpeg(tmp_path / "a.jpg", photo(0, sizes[0]), focal_in_35mm=40)
@@ -199,6 +207,10 @@ def test_each_photo_has_its_own_exif_focal_length_and_orientation(ideal, cli, tm
     given = (181, 182, 90, 61)  # They hold for the turned photo, but not for the zoomed one.
     shared = model.predict(a, plain, intrinsics=given)["second_intrinsics"]
     np.testing.assert_allclose(shared, (182, 181, 58, 90))
+    for first in (given, shared):  # Those of a turned first photo, as stored and upright.
+        options = model.with_cameras(plain, a, {"intrinsics": first})
+        np.testing.assert_allclose(options["intrinsics"], shared)
+        np.testing.assert_allclose(options["second_intrinsics"], given)
     assert model.predict(a, b, intrinsics=given)["second_intrinsics"][0] == pytest.approx(140)
     plain.unlink()
     cli("predict", TINY, tmp_path, f"--out={tmp_path / 'out'}")

@@ -37,6 +37,7 @@ _SWAPPED = "swapped_"
 _SEEDS_ACROSS = 64  # MASt3R's seeds are 8 of 512 pixels apart.
 _LOWEST_CONFIDENCE, _OFFICIAL_THRESHOLD = 1.0, 3.0
 _MIN_AGREEMENT = 0.3
+_MAX_FOCAL_RATIO = 1.5  # Between a known focal length and the one that fits the model's points.
 _PANEL_SIDE = 320  # The long side of each photo and map in the visualisation, in pixels.
 
 
@@ -93,21 +94,21 @@ class Solution(NamedTuple):
         points: Each view's pointmap, in the first camera's frame.
         depths: Each view's depth in its own camera, in the unit of `points`.
         cameras: Each view's intrinsics.
-        guessed: Whether a view's points fit no camera, so that its focal length is a guess.
+        fitted: The camera that each view's predicted points fit, or None if they fit none.
         second_from_first: The relative pose, which is NaN if the points give none.
     """
 
     points: list[np.ndarray]
     depths: list[np.ndarray]
     cameras: list[Camera]
-    guessed: bool
+    fitted: list[Camera | None]
     second_from_first: rigid.Pose
 
 
 def _calibrated(
     row: Example, prefix: str, given: Camera | None
-) -> tuple[PairPointmaps, Camera, bool]:
-    """Returns one order's pointmaps, the camera of their frame, and whether that is a guess."""
+) -> tuple[PairPointmaps, Camera, Camera | None]:
+    """Returns one order's pointmaps, the camera of their frame, and the one that they fitted."""
     fields = (row.get(prefix + n, row[n.removeprefix("second_")]) for n in PairPointmaps._fields)
     maps = PairPointmaps(*fields)
     camera = pointmaps.estimate_camera(maps.points, maps.confidence)
@@ -115,7 +116,7 @@ def _calibrated(
         first, second = (pointmaps.recalibrated(points, camera, given) for points in maps[:2])
         maps = maps._replace(points=first, second_points=second)
     guess = Lens.centred(maps.points.shape[:2], None).camera
-    return maps, given or camera or guess, not (given or camera)
+    return maps, given or camera or guess, camera
 
 
 def solve(row: Example, given: Sequence[Camera | None] = (None, None)) -> Solution:
@@ -128,11 +129,11 @@ def solve(row: Example, given: Sequence[Camera | None] = (None, None)) -> Soluti
         given: Each view's intrinsics at the network's size, where they are known. The points are
             then moved onto those cameras' rays.
     """
-    pair, camera, guessed = _calibrated(row, "", given[0])
+    pair, camera, fitted = _calibrated(row, "", given[0])
     unknown = np.full((4, 4), np.nan)
     if "second_points" not in row:
-        return Solution([pair.points], [pair.points[..., 2]], [camera], guessed, unknown)
-    swapped, second_camera, second_guessed = _calibrated(row, _SWAPPED, given[1])
+        return Solution([pair.points], [pair.points[..., 2]], [camera], [fitted], unknown)
+    swapped, second_camera, second_fitted = _calibrated(row, _SWAPPED, given[1])
     cameras, fit = (camera, second_camera), None
     if "matches" in row:
         matches, rows = np.unique(row["matches"], axis=0, return_index=True)
@@ -142,7 +143,7 @@ def solve(row: Example, given: Sequence[Camera | None] = (None, None)) -> Soluti
     fit = fit or pointmaps.pose_from_pointmaps(pair, swapped, cameras)
     pose, scale = fit or (unknown, 1.0)
     depths = [pair.points[..., 2], swapped.points[..., 2] * np.float32(scale)]
-    return Solution(list(pair[:2]), depths, list(cameras), guessed or second_guessed, pose)
+    return Solution(list(pair[:2]), depths, list(cameras), [fitted, second_fitted], pose)
 
 
 def confidence_threshold(confidence: np.ndarray) -> float:
@@ -274,8 +275,18 @@ def _given_cameras(intrinsics: Any, framing: Framing, count: int) -> list[Camera
     ]
 
 
-def _warn_of_doubts(results: Example, guessed: bool) -> None:
-    if guessed:
+def _warn_of_doubts(
+    results: Example, given: Sequence[Camera | None], fitted: Sequence[Camera | None]
+) -> None:
+    cameras = list(zip(given, fitted, strict=True))
+    ratios = [known.fx / fit.fx for known, fit in cameras if known and fit]
+    if any(max(ratio, 1 / ratio) > _MAX_FOCAL_RATIO for ratio in ratios):
+        _log.warning(
+            "The focal length from the intrinsics or EXIF is used, but differs from the model's "
+            f"estimate by a factor of over {_MAX_FOCAL_RATIO}, so the cloud may be distorted. If "
+            "the photo was cropped or resized, give the intrinsics that it has after that"
+        )
+    if (None, None) in cameras:
         _log.warning(
             "The model's points fit no pinhole camera, so the focal length is a guess. Give the "
             "intrinsics, or use a model that is trained on such photos"
@@ -340,7 +351,7 @@ def infer(
             images = [batch[n] for batch in inputs]
             agreement = pointmaps.agreement(images, solution.depths, solution.cameras, pose)
             results["agreement"] = np.array(agreement, np.float32)
-        _warn_of_doubts(results, solution.guessed)
+        _warn_of_doubts(results, cameras, solution.fitted)
         rows.append(results | {"metric": np.array(settings.metric)})
     return {name: np.stack([row[name] for row in rows]) for name in rows[0]}
 
