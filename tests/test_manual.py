@@ -1,6 +1,8 @@
 """The commands and programs that the manual shows, at a small size, and what it refers to."""
 
 import functools
+import json
+import os
 import re
 import shlex
 import subprocess
@@ -56,6 +58,11 @@ def follow(cli, tmp_path, gs, monkeypatch, pairs, unseen_pairs, cosine_run):
     def run(words):
         words = [word.replace("gs://BUCKET", gs) for word in words]
         provide(" ".join(words))
+        if "--workdir=runs/matcher" in words:  # It must really learn, so XLA optimises it.
+            arguments = command(*words[1:], "--config.data.path=rooms:20")
+            output = subprocess.check_output(arguments, env=os.environ | {"XLA_FLAGS": ""})
+            results.append(json.loads(output.splitlines()[-1]))
+            return
         if f"--config.data.path={gs}/pairs" in words:
             copy_folder(pairs, f"{gs}/pairs")
         program, verb, *rest = words + manual.shrinking(words)
@@ -88,10 +95,10 @@ def cosine_run(tmp_path_factory, pairs):
 
 
 @pytest.mark.release
-def test_the_tutorial(follow):
-    poses = [walks.pose(step) for step in range(13)]
+def test_the_tutorial(follow, cli):
+    poses = [walks.pose(step / 2) for step in range(13)]
     walks.save_video(Path("walk.mp4"), np.repeat(list(map(walks.image, poses)), 3, axis=0))
-    posed, pairs, _, scores, *_, again, _ = follow("tutorial.md", names := {})
+    posed, pairs, _, scores, *_, again = follow("tutorial.md", names := {})
     assert posed["sfm"] == 12
     assert scores["examples"] == pairs["validation_pairs"] > 0
     size = names["width"], names["height"]
@@ -99,7 +106,16 @@ def test_the_tutorial(follow):
     expected = croco_jax.load("runs/flow").predict(*views)["flow"]
     np.testing.assert_allclose(names["flow"].permute(1, 2, 0), expected, atol=1e-5)
     assert np.abs(expected).max() > 0.01
-    assert again["pairs"] == again["none"] == 3  # An untrained matcher invents no motion.
+
+    assert again["sfm"] == 12
+    rotation, translation = walks.errors(walks.motions(Path("again"))[1], poses)
+    assert rotation.mean() < 0.003  # Of steps of 0.08.
+    assert translation.mean() < 0.01  # Of steps of 0.08 m.
+    assert Path("again/dense.ply").stat().st_size > 10_000
+
+    flags = "--config=localize/flow_sfm", "--config.matcher.model=runs/flow", "--out=by_flow"
+    by_flow = cli("localize", "walk.mp4", "--frames=0-18", "--every=6", *flags)
+    assert by_flow["pairs"] == by_flow["none"] == 3  # An untrained matcher invents no motion.
 
 
 def has_commands(page):
