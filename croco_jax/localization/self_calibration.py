@@ -79,7 +79,8 @@ def self_calibrate(
     for lens, frames in frames_of_lens.items():
         if not lens.calibrated:
             stretch = subgraph(graph, set(most_rotating_frames(graph, frames)))
-            refined[lens] = _calibrate_lens(lens, stretch, names, options, stage)
+            alone = len(frames_of_lens) == 1
+            refined[lens] = _calibrate_lens(lens, stretch, names, options, stage, alone)
     return [refined.get(lens, lens) for lens in lenses]
 
 
@@ -118,7 +119,12 @@ def _connected_frames(graph: ViewGraph, count: int) -> list[int]:
 
 
 def _calibrate_lens(
-    lens: Lens, graph: ViewGraph, names: Sequence[str], options: MapperOptions, stage: Stage
+    lens: Lens,
+    graph: ViewGraph,
+    names: Sequence[str],
+    options: MapperOptions,
+    stage: Stage,
+    alone: bool,
 ) -> Lens:
     """Returns the best of the lenses that result from several initial guesses for one camera."""
 
@@ -141,7 +147,8 @@ def _calibrate_lens(
     subject = f"The focal length of the {lens.size[1]}x{lens.size[0]} images"
     spread = 0 if trust_exif else np.ptp(focals) / np.mean(focals)
     steps = [edge.second_from_first for (a, b), edge in graph.items() if b == a + 1]
-    steps = steps or [edge.second_from_first for edge in graph.values()]
+    if alone and not steps:  # Cameras that take turns are refined together later.
+        steps = [edge.second_from_first for edge in graph.values()]
     degrees = rigid.distance_and_angle(np.eye(4), np.array(steps))[1].max() if steps else 0
     if spread > _MAX_FOCAL_SPREAD and spread / 2 * degrees > _MAX_AMBIGUOUS_DEGREES:
         cause = f"is poorly determined: {focals.min():.0f} fits as well as {focals.max():.0f}"
