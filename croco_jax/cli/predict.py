@@ -40,8 +40,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--intrinsics",
         type=flags.intrinsics,
         metavar="fx,fy,cx,cy",
-        help="for pose, depth, stereo and pointmaps (the source's or EXIF's; else the training "
-        "camera's, or a pointmap model's estimate)",
+        help="for pose, depth, stereo and pointmaps (the source's; else a pointmap model's "
+        "estimate, or EXIF's or the training camera's)",
     )
     add(
         "--second_intrinsics",

@@ -194,16 +194,15 @@ def test_a_known_focal_length_far_from_the_models_is_reported(ideal, caplog):
         assert ("differs from the model's estimate" in caplog.text) == is_far
 
 
-def test_each_photo_has_its_own_exif_focal_length_and_orientation(ideal, cli, tmp_path):
-    sizes = (120, 180), (180, 120)  # The sensor has 5 pixels a millimetre.
-    a = save_jpeg(tmp_path / "a.jpg", photo(0, sizes[0]), focal_in_35mm=40)
+def test_each_photo_has_its_own_camera_and_an_outdated_exif_does_no_harm(ideal, cli, tmp_path):
+    sizes = (120, 180), (180, 120)
+    a = save_jpeg(tmp_path / "a.jpg", photo(0, sizes[0]), focal_in_35mm=14)  # It was cropped.
     b = save_jpeg(tmp_path / "b.jpg", photo(1, sizes[1]), turned=True, focal_in_35mm=28)
     plain = save_jpeg(tmp_path / "c.jpg", photo(1, sizes[1]), turned=True)
     model = ideal(*sizes)
     out = model.predict([a, a], [b, plain])
-    np.testing.assert_allclose(out["intrinsics"], [(200, 200, 89.5, 59.5)] * 2)
-    np.testing.assert_allclose(out["second_intrinsics"][0], (140, 140, 59.5, 89.5))
-    assert out["second_intrinsics"][1, 0] == pytest.approx(FOCALS[1], rel=0.02)
+    for name, focal, size in zip(("intrinsics", "second_intrinsics"), FOCALS, sizes, strict=True):
+        np.testing.assert_allclose(out[name], [Camera.centred(focal, size)] * 2, rtol=0.02)
     given = (181, 182, 90, 61)  # They hold for the turned photo, but not for the zoomed one.
     shared = model.predict(a, plain, intrinsics=given)["second_intrinsics"]
     np.testing.assert_allclose(shared, (182, 181, 58, 90))
@@ -211,7 +210,8 @@ def test_each_photo_has_its_own_exif_focal_length_and_orientation(ideal, cli, tm
         options = model.with_cameras(plain, a, {"intrinsics": first})
         np.testing.assert_allclose(options["intrinsics"], shared)
         np.testing.assert_allclose(options["second_intrinsics"], given)
-    assert model.predict(a, b, intrinsics=given)["second_intrinsics"][0] == pytest.approx(140)
+    zoomed = model.predict(a, b, intrinsics=given)["second_intrinsics"]
+    assert zoomed[0] == pytest.approx(FOCALS[1], rel=0.02)
     plain.unlink()
     cli("predict", TINY, tmp_path, f"--out={tmp_path / 'out'}")
     for name in ("intrinsics", "second_intrinsics"):

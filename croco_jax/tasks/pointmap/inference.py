@@ -282,7 +282,7 @@ def _warn_of_doubts(
     ratios = [known.fx / fit.fx for known, fit in cameras if known and fit]
     if any(max(ratio, 1 / ratio) > _MAX_FOCAL_RATIO for ratio in ratios):
         _log.warning(
-            "The focal length from the intrinsics or EXIF is used, but differs from the model's "
+            "The focal length of the given intrinsics is used, but differs from the model's "
             f"estimate by a factor of over {_MAX_FOCAL_RATIO}, so the cloud may be distorted. If "
             "the photo was cropped or resized, give the intrinsics that it has after that"
         )

@@ -56,6 +56,7 @@ class Pointmap(Supervised[PointmapSettings]):
 
     Settings = PointmapSettings
     views, kinds, channels = VIEWS, ("depth",), 4
+    takes_any_camera = False  # The network estimates the focal length; cropping outdates EXIF's.
     normalize = staticmethod(pointmap.normalize)
     module: pointmap.PointmapNetwork  # type: ignore[assignment]
 
@@ -105,11 +106,11 @@ class Pointmap(Supervised[PointmapSettings]):
 
     def blank_labels(self) -> Example:
         """Returns a wall at one metre, seen twice by the same camera."""
-        labels = {
+        labels: Example = {
             "depth": np.ones(self.size, np.float32),
             "camera": np.array(Camera.centred(max(self.size), self.size), np.float32),
         }
-        shared = {"second_from_first": np.eye(4, dtype=np.float32)}
+        shared: Example = {"second_from_first": np.eye(4, dtype=np.float32)}
         if self._match_count:
             labels["pixels"] = np.zeros((self._match_count, 2), np.int32)
             shared["is_match"] = np.ones(self._match_count, bool)
@@ -190,7 +191,7 @@ class Pointmap(Supervised[PointmapSettings]):
         wall = [
             examples.unproject(jnp.ones_like(batch["depth"]), c) for c in _of_both(batch, "camera")
         ]
-        scores = {}
+        scores: dict[str, Any] = {}
         for suffix, views in {"": _of_both(raw, "points"), "_of_flat_wall": wall}.items():
             errors = {"point_error": metrics.point_error(jnp.stack(views, axis=1), truth)}
             errors |= metrics.scaled_depth(views[0][..., 2], batch["depth"])
@@ -234,7 +235,7 @@ class Pointmap(Supervised[PointmapSettings]):
         rows = ({name: x[n] for name, x in outputs.items()} for n in range(len(batch["first"])))
         poses = np.array([inference.solve(row).second_from_first for row in rows], float)
         if not self.settings.metric:
-            truth = jnp.stack(examples.true_points(batch), axis=1)
+            truth = jnp.stack(examples.true_points(jax.device_put(batch)), axis=1)
             points = jnp.stack(_of_both(outputs, "points"), axis=1)
             scale = metrics.mean_distance(truth, truth) / metrics.mean_distance(points, truth)
             poses[:, :3, 3] *= np.asarray(scale)[:, None]
@@ -269,5 +270,5 @@ class Pointmap(Supervised[PointmapSettings]):
             return inference.picture(batch, outputs)
         depth, truth = outputs["points"][..., 2], batch["depth"]
         if not self.settings.metric:
-            depth = np.asarray(metrics.with_true_median(depth, truth))
+            depth = np.asarray(metrics.with_true_median(jnp.asarray(depth), jnp.asarray(truth)))
         return pictures.of_values({name: batch[name] for name in VIEWS}, depth, truth, "depth", "m")
