@@ -16,6 +16,7 @@ import scipy.sparse
 import scipy.sparse.linalg
 
 from croco_jax.geometry import rigid
+from croco_jax.localization import reconstruction
 from croco_jax.localization.reconstruction import Reconstruction
 from croco_jax.localization.settings import LocalizeSettings
 from croco_jax.localization.view_graph import Pair, ViewGraph
@@ -65,7 +66,7 @@ class Motion(NamedTuple):
 
 def choose_motions(
     pairs: Sequence[Pair],
-    submaps: Sequence[Reconstruction],
+    groups: Sequence[Reconstruction],
     graph: ViewGraph,
     images: Sequence[MatchImage],
     times: Sequence[float] | None,
@@ -75,59 +76,34 @@ def choose_motions(
 
     Args:
         pairs: The consecutive pairs of frames.
-        submaps: The submaps, the largest first.
+        groups: The merged submaps of each measured scale, the largest first.
         graph: The view graph, which has each pair's own two-view geometry.
         images: The frames, with their final lenses.
         times: The timestamp of each frame in seconds, if known.
         settings: Gives `sfm.join`, `max_seconds`, `travel` and the inlier threshold.
     """
-    submaps_of_frame, frames_in_group = collections.defaultdict(list), collections.Counter[int]()
-    for submap in submaps:
-        frames_in_group[submap.group] += len(submap.cam_from_world)
-        for frame in submap.cam_from_world:
-            submaps_of_frame[frame].append(submap)
-    motions = []
+    holders, motions = reconstruction.holders(groups), []
     for pair in pairs:
-        edge, reconstructed = graph.get(pair), _from_submaps(pair, submaps_of_frame)
-        if (
-            reconstructed
-            and edge
-            and settings.sfm.join
-            and edge.inliers >= _MIN_INLIERS_TO_OVERRULE
-        ):
-            first, second = (
-                dataclasses.replace(images[frame], lens=submaps_of_frame[frame][0].lenses[frame])
-                for frame in pair
-            )
-            pose, points = reconstructed[0], edge.points()
+        edge = graph.get(pair)
+        group = next((groups[n] for n in holders[pair[0]] if n in holders[pair[1]]), None)
+        if group and edge and settings.sfm.join and edge.inliers >= _MIN_INLIERS_TO_OVERRULE:
+            first, second = (dataclasses.replace(images[n], lens=group.lenses[n]) for n in pair)
+            pose, points = group.relative_pose(*pair), edge.points()
             if not two_view.explains(pose, points, first, second, settings.verification):
-                reconstructed = None
+                group = None
         inliers, stationary = (edge.inliers, edge.stationary) if edge else (0, False)
         seconds = abs(times[pair[1]] - times[pair[0]]) if times else 0
-        if reconstructed:
-            pose, group = reconstructed
+        if group:
             # Without a third frame, nothing has checked the pair's pose or measured its length.
-            source: Source = "sfm" if frames_in_group[group] > 2 else "essential"
-            motions.append(Motion(pair, pose, source, inliers, group, stationary))
+            source: Source = "sfm" if len(group.cam_from_world) > 2 else "essential"
+            pose = group.relative_pose(*pair)
+            motions.append(Motion(pair, pose, source, inliers, group.group, stationary))
         elif edge and seconds <= (settings.max_seconds or np.inf):
             pose = _with_direction(edge.second_from_first, settings.travel)
             motions.append(Motion(pair, pose, "essential", inliers, pair, stationary))
         else:
             motions.append(Motion(pair, np.eye(4), "none", 0, pair, True))
     return motions
-
-
-def _from_submaps(
-    pair: Pair, submaps_of_frame: dict[int, list[Reconstruction]]
-) -> tuple[rigid.Pose, int] | None:
-    """Returns a pair's relative pose and group, from one submap or else from two joined ones."""
-    first, second = pair
-    combinations = itertools.product(submaps_of_frame[first], submaps_of_frame[second])
-    joined = [(a, b) for a, b in combinations if a.group == b.group]
-    if not joined:
-        return None
-    a, b = next(((a, b) for a, b in joined if a is b), joined[0])
-    return b.cam_from_world[second] @ np.linalg.inv(a.cam_from_world[first]), a.group
 
 
 def _with_direction(second_from_first: rigid.Pose, travel: str | None) -> rigid.Pose:

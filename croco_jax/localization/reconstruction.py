@@ -37,7 +37,7 @@ class Reconstruction:
         observed_frames: The frame of each observation. Observations are sorted by it.
         observed_points: The point of each observation, as an index into `points`.
         keypoints: The x and y of each observation, in pixels of the stored image.
-        group: Reconstructions of the same group have one measured scale.
+        group: The number of a group of merged submaps, which has one measured scale.
     """
 
     cam_from_world: dict[int, rigid.Pose]
@@ -147,6 +147,10 @@ class Reconstruction:
         """Returns the position of a frame's camera."""
         pose = self.cam_from_world[frame]
         return -pose[:3, 3] @ pose[:3, :3]
+
+    def relative_pose(self, first: int, second: int) -> rigid.Pose:
+        """Returns the `second_from_first` of two frames."""
+        return self.cam_from_world[second] @ np.linalg.inv(self.cam_from_world[first])
 
     def with_observations(self, kept: Bool[np.ndarray, " o"]) -> Self:
         """Keeps these observations, and the points that two or more of them see."""

@@ -73,10 +73,6 @@ def assemble(
     return stretches, [motion.scaled(factor) for motion in motions]
 
 
-def _relative(poses: Mapping[int, rigid.Pose], first: int, second: int) -> rigid.Pose:
-    return poses[second] @ np.linalg.inv(poses[first])
-
-
 def _differ(one: rigid.Pose, other: rigid.Pose) -> bool:
     """Tells whether two motions differ by more than rounding."""
     return not np.allclose(one, other, rtol=0, atol=1e-9 * (1 + np.abs(one).max()))
@@ -86,7 +82,7 @@ def _from_origin(stretch: Reconstruction, scale: float) -> Reconstruction:
     """Scales a reconstruction, and moves it so that its first frame is at the origin."""
     first, poses = min(stretch.cam_from_world), {}
     for frame in stretch.cam_from_world:
-        pose = _relative(stretch.cam_from_world, first, frame)
+        pose = stretch.relative_pose(first, frame)
         poses[frame] = rigid.pose(pose[:3, :3], scale * pose[:3, 3])
     return stretch.moved(poses | {first: np.eye(4)}, scale)
 
@@ -117,7 +113,7 @@ def _following(
         motion.pair[1]: motion
         for motion in inside
         if motion.source != "none"
-        and _differ(motion.second_from_first, _relative(group.cam_from_world, *motion.pair))
+        and _differ(motion.second_from_first, group.relative_pose(*motion.pair))
         and tracks_around(*motion.pair) < _MIN_TRACKS_TO_OVERRULE
     }
     poses, old_from_new = dict[int, rigid.Pose](), np.eye(4)
@@ -154,13 +150,13 @@ def _between_poses(
     group_of: Mapping[tuple[int, int], int | None],
 ) -> list[Motion]:
     """Rewrites each motion that differs from the poses of a stretch that holds both its frames."""
-    poses_of = {frame: s.cam_from_world for s in stretches for frame in s.cam_from_world}
+    stretch_of = {frame: s for s in stretches for frame in s.cam_from_world}
     result = list(motions)
     for n, motion in enumerate(motions):
-        poses, group = poses_of[motion.pair[0]], group_of[motion.pair]
-        if motion.pair[1] not in poses:
+        stretch, group = stretch_of[motion.pair[0]], group_of[motion.pair]
+        if motion.pair[1] not in stretch.cam_from_world:
             continue
-        pose = _relative(poses, *motion.pair)
+        pose = stretch.relative_pose(*motion.pair)
         if motion.source == "none" or _differ(pose, motion.second_from_first):
             result[n] = motion._replace(
                 second_from_first=pose,
