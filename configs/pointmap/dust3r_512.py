@@ -18,7 +18,7 @@ def get_config() -> ConfigDict:
     config = load("_base")
     config.steps = 90 * (80_000 // 64)  # The paper's 90 epochs, of 80,000 pairs each.
     config.epochs = 90  # Used only with steps=None.
-    config.eval_every = config.checkpoint_every = 80_000 // 64
+    config.eval_every = config.checkpoint_every = 5 * (80_000 // 64)
     config.inherit_sizes = True  # The warm start decides the sizes of the ViT.
     config.data.batch_size = 64  # Pairs, each of which is decoded in both orders.
     jitter = (0.5, 1.5)

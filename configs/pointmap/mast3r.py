@@ -16,7 +16,7 @@ def get_config() -> ConfigDict:
     config = load("_base")
     config.steps = 50 * (698_820 // 64)  # The paper's 50 epochs, of 698,820 pairs each.
     config.epochs = 50  # Used only with steps=None.
-    config.eval_every = config.checkpoint_every = 2500
+    config.eval_every = config.checkpoint_every = 698_820 // 64
     config.inherit_sizes = True  # The warm start decides the sizes of the ViT.
     config.data.batch_size = 64  # Pairs, each of which is decoded in both orders.
     jitter = (0.5, 1.5)
