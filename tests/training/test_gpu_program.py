@@ -183,3 +183,17 @@ def test_attention_follows_the_card_and_the_config(plan, card, changes, calls):
     wide = {"model.encoder.width": 256, "model.encoder.heads": 1}
     _, program = plan("pretrain/tiny", f"{card}-1", SMALL | wide | changes)
     assert attentions(program) == (calls, calls)
+
+
+def test_fsdp_with_remat_keeps_both_orders_of_a_pair_on_its_card(plan):
+    changes = BOTH | {"fsdp": 8, "remat": True, "model.head.kind": "linear", "model.head.last": 32}
+    changes |= {"task.image_size": (96, 128), "task.other_sizes": (), "task.matches": 1024}
+    result, program = plan("pointmap/mast3r", "h100-8", changes)
+    assert attentions(program) == (10, 5)
+    moved = collections.Counter()
+    for kind, arrays, times in costs.find_collectives(program):
+        moved[kind] += times * sum(array.size for array in arrays)
+    assert set(moved) == {"all-gather", "reduce-scatter", "all-reduce"}
+    assert moved["all-gather"] <= 2 * result["parameters"]
+    assert moved["reduce-scatter"] <= 1.01 * result["parameters"] / 8  # "embed" is used twice.
+    assert moved["all-reduce"] <= result["parameters"] / 1000
