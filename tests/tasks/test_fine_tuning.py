@@ -35,6 +35,7 @@ TASKS = {
     "flow": ("epe", "flow", (45, 70, 2)),
     "stereo": ("epe", "disparity", (45, 70)),
     "pose": ("median_rotation_deg", "second_from_first", (4, 4)),
+    "pointmap": ("point_error", "points", (45, 70, 3)),
     "depth": ("delta1", "depth", (45, 70)),
     "segmentation": ("miou", "labels", (45, 70)),
     "taskonomy": ("l1_x1000", "normal", (45, 70, 3)),
@@ -46,7 +47,7 @@ TASKS = {
 def data(tmp_path_factory):
     folder = tmp_path_factory.mktemp("labelled")
     wall = write_seven_scenes(folder / "wall", 2 + np.arange(15) * 0.03)
-    paths = {"flow": write_chairs(folder / "chairs"), "pose": wall, "depth": wall}
+    paths = {"flow": write_chairs(folder / "chairs"), "pose": wall, "pointmap": wall, "depth": wall}
     return dict.fromkeys(TASKS, "rooms:1") | paths | {"probe": write_classes(folder / "photos")}
 
 
@@ -82,13 +83,15 @@ def numbers(result):
     return {name: value for name, value in result.items() if isinstance(value, float)}
 
 
-@pytest.mark.parametrize(
-    "name", [pytest.param(n, marks=pytest.mark.release) if n == "depth" else n for n in TASKS]
-)
+SLOW = {"depth": pytest.mark.release, "pointmap": pytest.mark.long}
+
+
+@pytest.mark.parametrize("name", [pytest.param(n, marks=SLOW.get(n, ())) for n in TASKS])
 def test_a_task_from_end_to_end(name, fine_tune, data, unseen, cli, tmp_path, finished_run):
     (score, field, shape), run = TASKS[name], tmp_path / "run"
     result = cli(*fine_tune(name, run, {"data.validation_path": unseen[name]}))
-    assert "loaded:   " in cli.stderr and "left new: head" in cli.stderr
+    new = "decoder/spare_mask_token, descriptor_head, head" if name == "pointmap" else "head"
+    assert "loaded:   " in cli.stderr and f"left new: {new}" in cli.stderr
     assert np.isfinite(result[f"validation/{score}"])
     assert PIL.Image.open(result["picture"]).width > 150
 
@@ -99,7 +102,7 @@ def test_a_task_from_end_to_end(name, fine_tune, data, unseen, cli, tmp_path, fi
     )
     assert numbers(by_four) == pytest.approx(numbers(by_seven), rel=1e-4, abs=1e-6)
     assert score in by_four and {"size", "crop", "scaling"} <= by_four["protocol"].keys()
-    held_out = name in ("pose", "depth")
+    held_out = name in ("pose", "pointmap", "depth")
     assert (by_four["split"], by_four["trained_on"]) == (
         "test" if held_out else "all",
         not held_out,
@@ -107,7 +110,7 @@ def test_a_task_from_end_to_end(name, fine_tune, data, unseen, cli, tmp_path, fi
     assert ("best_step" in result) != held_out  # A test split chooses nothing.
 
     photos = [tmp_path / "a.png"]
-    if name in ("flow", "stereo", "pose"):
+    if name in ("flow", "stereo", "pose", "pointmap"):
         photos.append(tmp_path / "b.png")
     for seed, photo in enumerate(photos):
         save(photo, texture(seed, (45, 70)))
@@ -117,8 +120,9 @@ def test_a_task_from_end_to_end(name, fine_tune, data, unseen, cli, tmp_path, fi
     assert predicted.shape == shape
     if name == "flow":
         np.testing.assert_array_equal(flow.read_flow(tmp_path / "out/flow.flo"), predicted)
-    wrong = [photos[0]] * (3 - len(photos))
-    assert "this model takes" in cli.refuses("predict", run, *wrong, f"--out={tmp_path / 'out'}")
+    if name != "pointmap":  # It takes one photo or two.
+        wrong = *[photos[0]] * (3 - len(photos)), f"--out={tmp_path / 'out'}"
+        assert "this model takes" in cli.refuses("predict", run, *wrong)
 
     exported = cli("export", run, f"--out={tmp_path / 'model.safetensors'}")["file"]
     model = croco_jax.load(exported)

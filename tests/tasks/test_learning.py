@@ -7,9 +7,11 @@ this file, from `Model.predict`. Depth Hints has its own test in `test_depth_hin
 
 import numpy as np
 import pytest
+from scipy.spatial.transform import Rotation
 
 import croco_jax
-from tests.helpers import flags, save, wall_image, write_seven_scenes
+from croco_jax.data import frame_pairs
+from tests.helpers import DISTANCE, flags, save, wall_image, write_seven_scenes
 from tests.labelled import texture, write_map
 
 pytestmark = pytest.mark.long
@@ -133,3 +135,32 @@ def test_pose_learns(fine_tune, tmp_path):
     first, second = (np.stack([wall_image(x) for x in xs]) for xs in (starts, starts + steps))
     motion = model.predict(first, second)["second_from_first"]
     assert share_of_constant_error(motion[:, 0, 3], -steps) < 0.5
+
+
+def test_pointmap_learns_and_evaluate_scores_the_pose_of_predict(fine_tune, cli, tmp_path):
+    """The camera slides along a wall, so a flat wall is wrong only by the motion."""
+    write_seven_scenes(tmp_path / "data", np.arange(40) * 0.1)
+    small = {"task.image_size": (24, 32), "task.matches": 64, "model.decoder.depth": 1}
+    model = fine_tune(
+        "pointmap", 400, small | {"task.turn": 0, "task.shared_turn": 0, "task.mirror": 0}
+    )
+    rng = np.random.default_rng(0)
+    starts, steps = rng.uniform(1, 2, 20), rng.uniform(-0.6, 0.6, 20)
+    first, second = (np.stack([wall_image(x) for x in xs]) for xs in (starts, starts + steps))
+    predicted = model.predict(first, second)
+    scales = DISTANCE / np.median(predicted["depth"], axis=(1, 2))
+    shifts = (predicted["second_points"] - predicted["points"])[..., 0].mean(axis=(1, 2))
+    assert share_of_constant_error(scales * shifts, steps) < 0.5
+    assert share_of_constant_error(scales * predicted["second_from_first"][:, 0, 3], -steps) < 0.5
+
+    data = f"{tmp_path / 'data'}@0-15"
+    result = cli("evaluate", tmp_path / "run", f"--data={data}", "--config.task.frame_gap=4")
+    assert result["point_error"] < 0.5 * result["point_error_of_flat_wall"]
+    assert result["median_translation_m"] < 0.5 * result["median_translation_m_of_no_motion"]
+    assert result["median_translation_m_of_no_motion"] == pytest.approx(0.4)
+    pairs = frame_pairs.pairs_by_number(model.task.open(data).frames, 4, training=False)
+    examples = [model.task.evaluation_example(pairs, n) for n in range(len(pairs))]
+    views = (np.stack([example[name] for example in examples]) for name in ("first", "second"))
+    rotations = Rotation.from_matrix(model.predict(*views)["second_from_first"][:, :3, :3])
+    expected = np.degrees(np.median(rotations.magnitude()))
+    assert result["median_rotation_deg"] == pytest.approx(expected, abs=0.02)
