@@ -252,12 +252,14 @@ class Refit(NamedTuple):
         rotations: The [n, 3, 3] rotations of their `cam_from_world`.
         errors: The mean reprojection error of the points that each frame sees, in pixels. A point
             counts with at most four times the noise.
+        redundancy: The number of measured coordinates, less the unknowns of the points and poses.
     """
 
     frames: list[int]
     lenses: list[Lens]
     rotations: np.ndarray
     errors: np.ndarray
+    redundancy: int
 
     @property
     def error(self) -> float:
@@ -320,4 +322,5 @@ def refit(
         [Lens.from_colmap(image.camera) for image in images],
         np.array([image.cam_from_world().rotation.matrix() for image in images]),
         np.array(errors),
+        2 * copy.compute_num_observations() - 3 * copy.num_points3D() - (6 * len(images) - 7),
     )

@@ -20,6 +20,8 @@ from croco_jax.matching import two_view
 from croco_jax.matching.matcher import point_ids
 
 _MIN_EXPLAINED = 0.9  # A sound pair has this fraction of its matches within the inlier threshold.
+# A pair's own pose may be bent to fit a few false matches, which a sound model then misses.
+_MAX_FALSE_MATCHES = 15
 _INLIER_THRESHOLD = 1.5  # In multiples of the noise.
 _MIN_PARALLAX = 0.01  # Radians. A match with less does not measure a distance.
 _MIN_COMMON_POINTS = 3  # With fewer, two pairs are scaled to the same median distance.
@@ -62,7 +64,9 @@ def repaired(
     wrong = {
         pair
         for pair in map(_ordered, tree)
-        if explained[pair] < _MIN_EXPLAINED * len(matches[pair]) and not graph[pair].stationary
+        if explained[pair] < _MIN_EXPLAINED * len(matches[pair])
+        and len(matches[pair]) - explained[pair] > _MAX_FALSE_MATCHES
+        and not graph[pair].stationary
     }
     if not wrong:
         return model

@@ -48,6 +48,8 @@ _FOCAL_TOLERANCE, _ASPECT_TOLERANCE, _PRINCIPAL_POINT_TOLERANCE = 0.1, 0.05, 0.0
 _ROTATION_TOLERANCE = 0.5
 # A zoom changes the focal length by this fraction, within this many frames.
 _ZOOM_TOLERANCE, _ZOOM_FRAMES = 0.08, 8
+# With fewer spare measurements than this, free intrinsics fit better just by fitting the noise.
+_MIN_REDUNDANCY = 60
 _HOW_TO_SKIP = "If you are sure of the camera, add --config.check_camera=False"
 
 
@@ -325,7 +327,8 @@ def check_model(
     """Refuses a reconstruction that a zoom or other intrinsics explain clearly better.
 
     Args:
-        folder: The folder of a COLMAP model. One of fewer than four frames is not checked.
+        folder: The folder of a COLMAP model. It is not checked if it has fewer than four frames,
+            or few points that three of them see.
         lenses: The lens of every frame of the sequence.
         names: The name of every frame, for the message.
         options: The options with which the model was made.
@@ -337,7 +340,7 @@ def check_model(
     model = pycolmap.Reconstruction(folder)
     kinds: tuple[colmap.FreeIntrinsics, ...] = ("nothing", "focal", "all", "focal_per_frame")
     refits = [refit for kind in kinds if (refit := colmap.refit(model, options, kind))]
-    if not refits or len(refits[0].frames) < 4:
+    if not refits or len(refits[0].frames) < 4 or refits[0].redundancy < _MIN_REDUNDANCY:
         return False
     fixed, free_focal, free_all, per_frame = refits
     # A model that wrong intrinsics have bent also lets the focal length wander from frame to frame.

@@ -5,6 +5,7 @@ import shutil
 import numpy as np
 import pytest
 
+from croco_jax.geometry import rigid
 from tests import walks
 from tests.helpers import DINOV2, fetched
 
@@ -97,3 +98,13 @@ def test_a_sharp_turn_with_few_tracks_is_repaired(cli, real_data, tmp_path, numb
     assert rotation.max() < 0.02  # The published calibration and poses disagree by 2% of a turn.
     assert rotation[[row["source"] == "sfm" for row in rows]].max() < 0.015
     assert translation.max() < 3
+
+
+@pytest.mark.long
+def test_a_few_false_matches_do_not_overrule_a_sound_model(cli, real_data, tmp_path):
+    # Four of the last pair's 34 inliers are false, and bend its own pose by 85 mrad.
+    # So few points are seen three times that they must not refute the intrinsics either.
+    camera = real_data / "kitti_raw/2011_09_26/2011_09_26_drive_0013_sync/image_03"
+    cli("localize", camera, "--frames=72,84,96,108,120,132", f"--out={tmp_path}")
+    degrees = rigid.distance_and_angle(np.eye(4), walks.motions(tmp_path)[1])[1]
+    np.testing.assert_allclose(degrees, [3.03, 1.71, 0.82, 0.80, 0.79], atol=0.4)  # GPS and IMU.
