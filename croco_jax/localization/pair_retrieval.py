@@ -83,6 +83,8 @@ class PairRetrieval:
 
     def find(self, graph: ViewGraph) -> ViewGraph:
         """Returns the verified edges that retrieval adds to `graph`, which is left as it is."""
+        with host.thread_pool() as pool:  # Damaged features are remade even if all else is cached.
+            list(pool.map(lambda image: len(self.detect(image).points), self._images))
         count, settings = len(self._images), self._settings
         ordered = frames_in_order(graph, count)
         if len(ordered) == count and count <= settings.revisits.min_gap + 1:
