@@ -66,6 +66,11 @@ def image_name(image: Any) -> str:
 # Each of these functions returns the end of the binary record that begins at `start`.
 
 
+def to_matrix(pose: Any) -> np.ndarray:
+    """Returns a `pycolmap.Rigid3d` as a 4x4 matrix."""
+    return np.vstack([pose.matrix(), [0, 0, 0, 1]])
+
+
 def _end_of_camera(content: bytes, start: int) -> int:
     import pycolmap
 

@@ -15,6 +15,7 @@ import cv2
 import numpy as np
 import pycolmap
 
+from croco_jax.formats import colmap_files
 from croco_jax.geometry import rigid
 from croco_jax.geometry.cameras import Lens
 from croco_jax.localization import global_adjustment, pose_graph, reconstruction
@@ -206,7 +207,7 @@ def _loop_links(
         counts[indices] += 1
         in_second = second.points_at(b, matches[:, 2:])
         found = posed["inlier_mask"] & (in_second >= 0)
-        pose = np.vstack([posed["cam_from_world"].matrix(), [0, 0, 0, 1]])
+        pose = colmap_files.to_matrix(posed["cam_from_world"])
         yield _link(submaps, indices, (a, b), pose, (in_first[found], in_second[found]))
 
 

@@ -16,6 +16,7 @@ import scipy.sparse
 import scipy.sparse.csgraph
 from jaxtyping import Bool, Float, Int, UInt8
 
+from croco_jax.formats import colmap_files
 from croco_jax.geometry import rigid
 from croco_jax.geometry.cameras import Lens
 from croco_jax.matching.matcher import point_ids
@@ -68,7 +69,7 @@ class Reconstruction:
         points = [model.point3D(n) for n in ids.tolist()]
         pixels = np.reshape([keypoint.xy for keypoints in seen for keypoint in keypoints], (-1, 2))
         return cls(
-            {n: np.vstack([i.cam_from_world().matrix(), [0, 0, 0, 1]]) for n, i in images.items()},
+            {n: colmap_files.to_matrix(i.cam_from_world()) for n, i in images.items()},
             {n: Lens.from_colmap(image.camera) for n, image in images.items()},
             np.reshape([point.xyz for point in points], (-1, 3)),
             np.reshape([point.color for point in points], (-1, 3)).astype(np.uint8),

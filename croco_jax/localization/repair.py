@@ -12,6 +12,7 @@ import pycolmap
 import scipy.sparse
 import scipy.sparse.csgraph
 
+from croco_jax.formats import colmap_files
 from croco_jax.geometry import rigid
 from croco_jax.geometry.cameras import Lens
 from croco_jax.localization import colmap
@@ -90,7 +91,7 @@ def _ordered(pair: Pair) -> Pair:
 
 
 def _pose(model: pycolmap.Reconstruction, frame: int) -> rigid.Pose:
-    return np.vstack([model.image(frame + 1).cam_from_world().matrix(), [0, 0, 0, 1]])
+    return colmap_files.to_matrix(model.image(frame + 1).cam_from_world())
 
 
 def _in_model(

@@ -415,4 +415,4 @@ def fit_to_inliers(pose: rigid.Pose, a: np.ndarray, b: np.ndarray) -> rigid.Pose
     colmap_files.configure_logging()
     initial, inliers = pycolmap.Rigid3d(pose[:3]), np.ones(len(a), bool)
     result = pycolmap.refine_relative_pose(initial, rays(a), rays(b), inliers)
-    return np.vstack([result["cam2_from_cam1"].matrix(), pose[3]]) if result else pose
+    return colmap_files.to_matrix(result["cam2_from_cam1"]) if result else pose

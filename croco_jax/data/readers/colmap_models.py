@@ -5,7 +5,6 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import natsort
-import numpy as np
 
 from croco_jax.data.readers import photos
 from croco_jax.data.scene import ReadOptions, Scene, View
@@ -90,7 +89,7 @@ def read_scene(
         for image in read_model(model).images.values():
             pose = None
             if image.has_pose:
-                pose = np.vstack([image.cam_from_world().matrix(), [0, 0, 0, 1]])
+                pose = colmap_files.to_matrix(image.cam_from_world())
             name = colmap_files.image_name(image)
             attributes.setdefault(name, {"cam_from_world": pose, "sequence": model.name})
     names = natsort.natsorted(attributes, alg=natsort.ns.IGNORECASE)
