@@ -108,8 +108,9 @@ def side_view(
 ) -> Image:
     """Returns an orthographic view of a cloud from the side and above, with its cameras.
 
-    The cameras go from blue, the first, to red. Of many, a line joins all and some get a frustum.
-    The view holds every camera, and all but the outermost points.
+    The cameras go from blue, the first, to red. Of many, some get a frustum, and all are joined by
+    a line or, if they are in no order, marked by dots. The view holds every camera, and all but the
+    outermost points.
 
     Args:
         points: The cloud, in the world's frame. It may be empty.
@@ -142,8 +143,12 @@ def side_view(
         cv2.polylines(canvas, [pixels], False, color, thickness, cv2.LINE_AA, _SUBPIXEL_BITS)
 
     hues = visualization.colorize_values(np.linspace(0.12, 0.88, count)[None], 0, 1)[0].tolist()
-    for n in range(count - 1 if count > 2 else 0):
-        draw_line(centres[n : n + 2], hues[n], 2)
+    if not rigid.is_path(centres):
+        for n in range(count):
+            draw_line(centres[[n, n]], hues[n], 5)
+    elif count > 2:
+        for n in range(count - 1):
+            draw_line(centres[n : n + 2], hues[n], 2)
     for n, frustum in zip(shown, frusta, strict=True):
         if count <= 2:  # An outline sets it off from the cloud.
             draw_line(frustum, (255, 255, 255), 5)

@@ -52,3 +52,13 @@ def look_at(eye: np.ndarray, target: np.ndarray, up: np.ndarray) -> Pose:
     right = np.cross(forward, up)
     right /= np.linalg.norm(right)
     return pose(np.stack([right, np.cross(forward, right), forward], axis=1), eye)
+
+
+def is_path(centres: Float[np.ndarray, "n 3"]) -> bool:
+    """Tells whether cameras follow each other along a path, and are not in a random order.
+
+    In a random order, the median step is at least about the RMS distance from the centroid. A few
+    cameras always count as a path.
+    """
+    steps = np.linalg.norm(np.diff(centres, axis=0), axis=-1)
+    return len(centres) <= 10 or bool(np.median(steps) <= 0.7 * np.linalg.norm(centres.std(axis=0)))

@@ -39,6 +39,8 @@ def plot_trajectory(
 ) -> bytes:
     """Returns a PNG of the trajectory from above, with each motion coloured by its source.
 
+    Photos in no order are drawn as dots, without lines between them.
+
     Args:
         world_from_cam: The [n, 4, 4] estimated poses.
         motions: The motions that they chain.
@@ -49,14 +51,15 @@ def plot_trajectory(
     figure = matplotlib.figure.Figure(figsize=(6.5, 6.5), layout="constrained")
     axes, plane = figure.subplots(), _ground_plane(world_from_cam, down)
     positions = world_from_cam[:, :3, 3] @ plane.T
+    is_path = rigid.is_path(world_from_cam[:, :3, 3])
     if ground_truth is not None:
-        axes.plot(
-            *(ground_truth @ plane.T).T, color="0.75", linewidth=4, label="ground truth", zorder=0
-        )
+        line = *(ground_truth @ plane.T).T, "-" if is_path else "o"
+        axes.plot(*line, color="0.75", linewidth=4, label="ground truth", zorder=0)
     for source, color in _COLORS.items():
         if pairs := [motion.pair for motion in motions if motion.source == source]:
             ends, label = positions[np.array(pairs)], f"{source} ({len(pairs)})"
-            axes.add_collection(matplotlib.collections.LineCollection(list(ends), colors=color))
+            if is_path:
+                axes.add_collection(matplotlib.collections.LineCollection(list(ends), colors=color))
             marker, size = ("x", 9) if source == "none" else (".", 4)
             axes.plot(*ends[:, 1].T, marker, color=color, markersize=size, label=label)
     axes.plot(*positions[0], "k^", label="start")

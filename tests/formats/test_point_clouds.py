@@ -53,3 +53,15 @@ def test_cameras_are_drawn_without_any_points(count):
     image = point_clouds.side_view(nothing, nothing, poses, [LENS] * count, (180, 240))
     drawn = np.argwhere((image < 200).any(axis=-1))
     assert (np.ptp(drawn, axis=0) / (180, 240)).max() == pytest.approx(0.94, abs=0.03)
+
+
+def test_cameras_in_no_order_are_not_joined_by_lines():
+    angles = np.linspace(0, 2 * np.pi, 60, endpoint=False)[:, None]
+    rotations = Rotation.from_rotvec(angles * [0, 1, 0]).as_matrix()
+    ring, nothing = rigid.pose(rotations, rotations[..., 0]), np.zeros((0, 3), np.uint8)
+    shuffled = np.random.default_rng(0).permutation(ring)
+    assert rigid.is_path(ring[:, :3, 3])
+    assert not rigid.is_path(shuffled[:, :3, 3])
+    drawn = (point_clouds.side_view(nothing, nothing, shuffled, [LENS] * 60) < 200).any(axis=-1)
+    assert drawn.sum() > 60 * 15
+    assert not drawn[310:410, 380:580].any()  # The middle of the ring.
