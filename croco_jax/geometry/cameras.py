@@ -209,6 +209,10 @@ class Lens(NamedTuple):
         """Tells whether the intrinsics are final, rather than awaiting self-calibration."""
         return self.origin not in ("exif", "guessed")
 
+    def project(self, points: np.ndarray) -> np.ndarray:
+        """Returns the distorted pixels of [n, 3] `points` in the camera's frame; NaN behind it."""
+        return self.to_colmap().img_from_cam(points) - 0.5
+
     def undistort(self, pixels: Float[np.ndarray, "n 2"]) -> Float[np.ndarray, "n 2"]:
         """Returns the normalised coordinates (x / z, y / z) of `pixels`; NaN if not in front."""
         if not (any(self.distortion.terms) or self.distortion.fisheye) or not len(pixels):

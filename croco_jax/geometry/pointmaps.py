@@ -165,9 +165,7 @@ def _initial_pose(
     triples = rng.choice(len(source), (_HYPOTHESES, 3), p=chances)
     centres = [points[triples].mean(axis=1, keepdims=True) for points in (source, target)]
     a, b = source[triples] - centres[0], target[triples] - centres[1]
-    u, _, vt = np.linalg.svd(b.mT @ a)
-    u[..., 2] *= np.linalg.det(u @ vt)[..., None]
-    rotations = u @ vt
+    rotations = rigid.best_rotations(a, b)
     spreads = [np.linalg.norm(x, axis=(1, 2), keepdims=True).clip(1e-9) for x in (a, b)]
     scales = spreads[0] / spreads[1]
     translations = scales * centres[1] - centres[0] @ rotations.mT

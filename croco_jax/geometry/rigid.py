@@ -54,6 +54,13 @@ def look_at(eye: np.ndarray, target: np.ndarray, up: np.ndarray) -> Pose:
     return pose(np.stack([right, np.cross(forward, right), forward], axis=1), eye)
 
 
+def best_rotations(a: np.ndarray, b: np.ndarray) -> np.ndarray:
+    """Returns the [..., 3, 3] rotations that best map [..., n, 3] vectors `a` to `b` (Kabsch)."""
+    u, _, vt = np.linalg.svd(b.mT @ a)
+    u[..., 2] *= np.linalg.det(u @ vt)[..., None]
+    return u @ vt
+
+
 def is_path(centres: Float[np.ndarray, "n 3"]) -> bool:
     """Tells whether cameras follow each other along a path, and are not in a random order.
 

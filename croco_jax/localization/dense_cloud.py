@@ -178,7 +178,7 @@ def _contradicts(
 ) -> Bool[np.ndarray, " n"]:
     """Tells for which `points` a frame sees another depth in their direction."""
     in_camera = rigid.transform(stretch.cam_from_world[frame], points)
-    stored = stretch.lenses[frame].to_colmap().img_from_cam(in_camera) - 0.5
+    stored = stretch.lenses[frame].project(in_camera)
     pixels = np.nan_to_num(sampling.apply_homography(aligned.from_stored, stored), nan=-1)
     seen = scipy.ndimage.map_coordinates(aligned.depth, pixels.T[::-1], order=0, cval=np.nan)
     return np.abs(in_camera[:, 2] / seen - 1) > _MAX_DISAGREEMENT

@@ -7,6 +7,7 @@ import numpy as np
 import scipy.sparse
 import scipy.sparse.csgraph
 
+from croco_jax.formats import colmap_files
 from croco_jax.geometry.cameras import Lens
 from croco_jax.localization import colmap
 from croco_jax.localization.reconstruction import Reconstruction
@@ -42,8 +43,8 @@ def adjust(whole: Reconstruction, options: colmap.MapperOptions, stage: Stage) -
         noise = np.median(Reconstruction.from_colmap(model).reprojection_errors())
         narrow = options._replace(noise=float(np.clip(noise, options.noise / 10, options.noise)))
         colmap.bundle_adjust(model, narrow, iterations=_REFINING_STEPS, direct=direct)
-        poses = np.tile(np.eye(4), (len(frames), 1, 1))
-        poses[:, :3] = [model.image(frame + 1).cam_from_world().matrix() for frame in frames]
+        images = (model.image(frame + 1) for frame in frames)
+        poses = np.array([colmap_files.to_matrix(image.cam_from_world()) for image in images])
         return {"poses": poses, **{f"camera{n}": c.params for n, c in model.cameras.items()}}
 
     inputs = subset.points, subset.keypoints, np.array(list(whole.cam_from_world.values()))

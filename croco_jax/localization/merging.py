@@ -247,7 +247,7 @@ def _loop_tracks(whole: Reconstruction, loop_closures: ViewGraph) -> Iterator[Re
         for frame, pixels, seen in zip(pair, sides, points[::-1], strict=True):
             lens, known = whole.lenses[frame], seen >= 0
             in_camera = rigid.transform(whole.cam_from_world[frame], whole.points[seen[known]])
-            errors = lens.to_colmap().img_from_cam(in_camera) - 0.5 - pixels[known]
+            errors = lens.project(in_camera) - pixels[known]
             agree[known] &= np.linalg.norm(errors, axis=-1) < _MAX_LOOP_ERROR * lens.camera.fx
         if agree.sum() >= needed:
             frames = Reconstruction.of_poses(

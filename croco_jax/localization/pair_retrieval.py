@@ -29,6 +29,7 @@ from croco_jax.localization.view_graph import (
     SequentialMatcher,
     ViewGraph,
     frames_in_order,
+    sorted_pair,
 )
 from croco_jax.matching import retrieval, sift, two_view
 from croco_jax.matching.matcher import MatchImage, RecentCache
@@ -155,7 +156,10 @@ class PairRetrieval:
         """Returns the best pairs of each frame that is in no order."""
         wanted = self._settings.pairs.retrieved
         shortlists = [
-            [_pair(frame, other) for other in similar[: _SCREENED_PER_MATCH * wanted].tolist()]
+            [
+                sorted_pair(frame, other)
+                for other in similar[: _SCREENED_PER_MATCH * wanted].tolist()
+            ]
             for frame, similar in enumerate(ranking)
             if frame not in ordered
         ]
@@ -182,7 +186,9 @@ class PairRetrieval:
         shortlist: list[Pair] = []
         for frame, similar in enumerate(ranking):
             excluded = near(frame)
-            pairs = (_pair(frame, other) for other in similar.tolist() if other not in excluded)
+            pairs = (
+                sorted_pair(frame, other) for other in similar.tolist() if other not in excluded
+            )
             unseen = (pair for pair in pairs if pair not in self._votes and pair not in graph)
             shortlist += itertools.islice(unseen, _SCREENED_PER_ROUND)
         self._screen(shortlist)
@@ -213,10 +219,6 @@ class PairRetrieval:
                 "match", "pair", iterable=pool.map(verify, pairs), total=len(pairs), delay=3
             )
             return {pair: edge for edge, pair in zip(edges, pairs, strict=True) if edge}
-
-
-def _pair(one: int, other: int) -> Pair:
-    return min(one, other), max(one, other)
 
 
 def _both(pair: Pair, frames: Collection[int]) -> bool:

@@ -18,13 +18,13 @@ from croco_jax.matching.mast3r import Transfer
 from croco_jax.matching.matcher import MatchImage, Points, RecentCache
 from croco_jax.models import pointmap
 from croco_jax.models.compute import safe_compiler_options
+from croco_jax.tasks.clouds import VIEW_PREFIXES
 from croco_jax.tasks.pointmap.inference import Framing, is_confident
 from croco_jax.tasks.pointmap.task import Pointmap
 from croco_jax.training import devices
 from croco_jax.utils.stage import Stage
 
 _CACHED_ENCODINGS = 16  # These stay on the device, and the others are read from the disk.
-_VIEWS = ("", "second_")
 
 
 def _encode(module: Any, variables: Any, pixels: Array) -> Array:
@@ -40,7 +40,7 @@ def _transfer(
     The keypoints are [n, 2] in the network's pixels, and are padded with NaN.
     """
     outputs, results = module.apply(variables, *tokens, method="decode"), []
-    for own, other, points in zip(_VIEWS, _VIEWS[::-1], keypoints, strict=True):
+    for own, other, points in zip(VIEW_PREFIXES, VIEW_PREFIXES[::-1], keypoints, strict=True):
         x, y = jnp.nan_to_num(points).T[:, None, None]
         seeds = reprojection.sample(outputs[f"{own}descriptors"], x, y)[0, 0]
         confidence = reprojection.sample(outputs[f"{own}descriptor_confidence"][..., None], x, y)

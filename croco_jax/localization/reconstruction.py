@@ -195,7 +195,7 @@ class Reconstruction:
         for frame, rows in self._rows_by_frame():
             points = self.points[self.observed_points[rows]]
             in_camera = rigid.transform(self.cam_from_world[frame], points)
-            pixels = self.lenses[frame].to_colmap().img_from_cam(in_camera) - 0.5
+            pixels = self.lenses[frame].project(in_camera)
             errors[rows] = np.linalg.norm(pixels - self.keypoints[rows], axis=-1)
         return np.nan_to_num(errors, nan=np.inf)
 

@@ -16,7 +16,7 @@ from croco_jax.formats import colmap_files
 from croco_jax.geometry import rigid
 from croco_jax.geometry.cameras import Lens
 from croco_jax.localization import colmap
-from croco_jax.localization.view_graph import Pair, ViewGraph
+from croco_jax.localization.view_graph import Pair, ViewGraph, sorted_pair
 from croco_jax.matching import two_view
 from croco_jax.matching.matcher import point_ids
 
@@ -64,7 +64,7 @@ def repaired(
     explained, tree = _explained(model, matches, options), _spanning_tree(graph)
     wrong = {
         pair
-        for pair in map(_ordered, tree)
+        for pair in (sorted_pair(*edge) for edge in tree)
         if explained[pair] < _MIN_EXPLAINED * len(matches[pair])
         and len(matches[pair]) - explained[pair] > _MAX_FALSE_MATCHES
         and not graph[pair].stationary
@@ -84,10 +84,6 @@ def repaired(
         return model
     copy.extract_colors_for_all_images(options.image_folder, num_threads=1)
     return copy
-
-
-def _ordered(pair: Pair) -> Pair:
-    return min(pair), max(pair)
 
 
 def _pose(model: pycolmap.Reconstruction, frame: int) -> rigid.Pose:
@@ -139,7 +135,7 @@ def _chain(
     scales: dict[int, float] = {}  # From the model's unit to the result's, around each frame.
     known: dict[int, _Distances] = {}  # In the result's unit.
     for parent, child in tree:
-        pair = _ordered((parent, child))
+        pair = sorted_pair(parent, child)
         matches = graph[pair].points()
         motion, a, b, _ = _in_model(model, pair, matches, options)
         if pair in wrong:

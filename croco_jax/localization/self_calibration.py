@@ -284,7 +284,7 @@ def _rotation_residual(a: two_view.Rays, b: two_view.Rays) -> float:
     angles = np.zeros(len(a))
     for _ in range(3):
         inliers = angles <= np.percentile(angles, 80)
-        angles = np.linalg.norm(a @ two_view.best_rotations(a[inliers], b[inliers]).T - b, axis=-1)
+        angles = np.linalg.norm(a @ rigid.best_rotations(a[inliers], b[inliers]).T - b, axis=-1)
     return float(np.median(angles))
 
 

@@ -47,7 +47,7 @@ def assemble(
         stretch's first frame is at its origin. Those with points come first, then the larger ones.
     """
     step, by_pair = median_step(motions), {motion.pair: motion for motion in motions}
-    pieces = [_following(group, by_pair, step) for group in groups]
+    nodes = [_following(group, by_pair, step) for group in groups]
     # A frame outside the groups gets the lens that bundle adjustment found for others like it.
     refined = {lenses[n]: lens for group in groups[::-1] for n, lens in group.lenses.items()}
     all_lenses = {frame: refined.get(lens, lens) for frame, lens in enumerate(lenses)}
@@ -58,11 +58,11 @@ def assemble(
     for motion in sorted(motions, key=lambda motion: -motion.inliers):
         if motion.source != "none" and group_of[motion.pair] is None:
             poses = dict(zip(motion.pair, (np.eye(4), motion.second_from_first), strict=True))
-            pieces.append(Reconstruction.of_poses(poses, all_lenses))
-    alone = sorted(all_lenses.keys() - reconstruction.holders(pieces).keys())
-    pieces += [Reconstruction.of_poses({frame: np.eye(4)}, all_lenses) for frame in alone]
+            nodes.append(Reconstruction.of_poses(poses, all_lenses))
+    alone = sorted(all_lenses.keys() - reconstruction.holders(nodes).keys())
+    nodes += [Reconstruction.of_poses({frame: np.eye(4)}, all_lenses) for frame in alone]
 
-    stretches = _connect(pieces, _DEPTH_IN_STEPS * step)
+    stretches = _connect(nodes, _DEPTH_IN_STEPS * step)
     motions = _between_poses(motions, stretches, group_of)
     factor = step / median_step(motions)  # It is 1, unless some motions had to give way.
     stretches = [
@@ -124,20 +124,20 @@ def _following(
     return group.moved(poses, 1)
 
 
-def _connect(pieces: Sequence[Reconstruction], depth: float) -> list[Reconstruction]:
-    """Joins the pieces at their common frames, where the earlier in the list has the last word.
+def _connect(nodes: Sequence[Reconstruction], depth: float) -> list[Reconstruction]:
+    """Joins reconstructions at their common frames, which take the pose of the earliest listed.
 
     They keep their scales, unless they form a loop, as the motions during a bridged stop do.
     """
     links = []
-    for frame, (first, *others) in reconstruction.holders(pieces).items():
+    for frame, (first, *others) in reconstruction.holders(nodes).items():
         for other in others:
-            both = pieces[first].cam_from_world[frame], pieces[other].cam_from_world[frame]
+            both = nodes[first].cam_from_world[frame], nodes[other].cam_from_world[frame]
             links.append(pose_graph.Link(first, other, *both, 1.0, False, depth))
-    solution = pose_graph.solve(len(pieces), sorted(links, key=lambda link: link.second))
+    solution = pose_graph.solve(len(nodes), sorted(links, key=lambda link: link.second))
     stretches = []
-    for members in pose_graph.components(len(pieces), links):
-        parts = [solution.placed(n, pieces[n]) for n in members]
+    for members in pose_graph.components(len(nodes), links):
+        parts = [solution.placed(n, nodes[n]) for n in members]
         poses = {n: pose for part in parts[::-1] for n, pose in part.cam_from_world.items()}
         lenses = {n: lens for part in parts[::-1] for n, lens in part.lenses.items()}
         stretches.append(reconstruction.fuse(parts, poses, lenses))
@@ -206,7 +206,9 @@ def summarize(stretches: Sequence[Reconstruction]) -> dict[str, int]:
     paths = sum(size > 1 for size in others)
     if others:
         message = f"trajectory.tum has {first} of the {sum(sizes)} frames; no others connect to it"
-        _log.warning(message + ". The other stretches are in trajectory_N.tum" * bool(paths))
+        if paths:
+            message += ". The other stretches are in trajectory_N.tum"
+        _log.warning(message)
     models = sum(bool(len(stretch.points)) for stretch in stretches)
     return {"stretches": 1 + paths, "models": models}
 

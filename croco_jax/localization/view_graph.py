@@ -86,6 +86,11 @@ class Edge(NamedTuple):
 ViewGraph = dict[Pair, Edge]  # The pairs that passed geometric verification.
 
 
+def sorted_pair(one: int, other: int) -> Pair:
+    """Returns two frames as a key of a view graph, which has the earlier one first."""
+    return min(one, other), max(one, other)
+
+
 def subgraph(graph: ViewGraph, frames: Collection[int]) -> ViewGraph:
     """Returns the edges of `graph` that join two of `frames`."""
     return {pair: edge for pair, edge in graph.items() if pair[0] in frames and pair[1] in frames}

@@ -16,7 +16,7 @@ from croco_jax.losses.dense import Map, Pixels, known
 Tally = tuple[Float[Array, " b"], Int[Array, " b"]]
 
 SKY_ERROR = 2.0
-_MAX_SURPRISE = -math.log(1e-8)  # A probability counts as at least 1e-8.
+_MAX_CROSS_ENTROPY = -math.log(1e-8)  # A probability counts as at least 1e-8.
 _SAMPLES_AT_ONCE = 512
 
 
@@ -105,7 +105,7 @@ def info_nce(
     def sums(rows: Array, row_shift: Array, real: Array | None = None) -> tuple[Array, Array]:
         similarity = jnp.einsum("bnd,bmd->bnm", rows, second, precision="highest")
         of_rows, of_columns = (
-            jnp.exp(jnp.minimum(similarity - own, _MAX_SURPRISE + 1))
+            jnp.exp(jnp.minimum(similarity - own, _MAX_CROSS_ENTROPY + 1))
             for own in (row_shift[:, :, None], shift[:, None])
         )
         return of_rows.sum(axis=2), of_columns.sum(axis=1, where=real)
@@ -122,8 +122,8 @@ def info_nce(
         of_rows, of_columns = jax.lax.map(jax.checkpoint(lambda x: sums(*x)), chunks)
         of_rows = of_rows.swapaxes(0, 1).reshape(batch, -1)[:, :count]
         of_columns = of_columns.sum(axis=0)
-    surprise = jnp.log(jnp.stack([of_rows, of_columns])) + (shift - matched)
-    return jnp.minimum(surprise, _MAX_SURPRISE).sum(axis=0)
+    cross_entropy = jnp.log(jnp.stack([of_rows, of_columns])) + (shift - matched)
+    return jnp.minimum(cross_entropy, _MAX_CROSS_ENTROPY).sum(axis=0)
 
 
 def matching_loss(

@@ -291,22 +291,17 @@ def rays(points: np.ndarray) -> Rays:
     return homogeneous / np.linalg.norm(homogeneous, axis=-1, keepdims=True)
 
 
-def best_rotations(a: np.ndarray, b: np.ndarray) -> np.ndarray:
-    """Returns the [..., 3, 3] rotations that best map [..., n, 3] rays `a` onto `b` (Kabsch)."""
-    u, _, vt = np.linalg.svd(b.mT @ a)
-    u[..., 2] *= np.linalg.det(u @ vt)[..., None]
-    return u @ vt
-
-
 def _fit_rotation(
     a: Rays, b: Rays, threshold: float, rng: np.random.Generator
 ) -> tuple[np.ndarray, np.ndarray]:
     """Fits a pure rotation by two-point RANSAC, and returns it with its inlier mask."""
     samples = rng.integers(len(a), size=(_ROTATION_HYPOTHESES, 2))
-    fits = np.linalg.norm(a @ best_rotations(a[samples], b[samples]).mT - b, axis=-1) < threshold
+    fits = (
+        np.linalg.norm(a @ rigid.best_rotations(a[samples], b[samples]).mT - b, axis=-1) < threshold
+    )
     inliers = fits[fits.sum(axis=-1).argmax()]
     for _ in range(2):
-        rotation = best_rotations(a[inliers], b[inliers])
+        rotation = rigid.best_rotations(a[inliers], b[inliers])
         inliers = np.linalg.norm(a @ rotation.T - b, axis=-1) < threshold
     return rotation, inliers
 

@@ -3,6 +3,8 @@
 import numpy as np
 from jaxtyping import Float
 
+from croco_jax.geometry import rigid
+
 Positions = Float[np.ndarray, "n 3"]
 
 
@@ -13,9 +15,7 @@ def align(source: Positions, target: Positions, with_scale: bool) -> tuple[Posit
         The moved positions, and the factor by which they were scaled.
     """
     a, b = source - source.mean(axis=0), target - target.mean(axis=0)
-    u, _, vt = np.linalg.svd(b.T @ a)
-    u[:, 2] *= np.linalg.det(u @ vt)  # A mirror image is no fit.
-    rotated, spread = a @ (u @ vt).T, np.sum(a**2)
+    rotated, spread = a @ rigid.best_rotations(a, b).T, np.sum(a**2)
     scale = float(np.sum(rotated * b) / spread) if with_scale and spread else 1.0
     return scale * rotated + target.mean(axis=0), scale
 

@@ -275,7 +275,7 @@ def _given_cameras(intrinsics: Any, framing: Framing, count: int) -> list[Camera
     ]
 
 
-def _warn_of_doubts(
+def _warn_if_unreliable(
     results: Example, given: Sequence[Camera | None], fitted: Sequence[Camera | None]
 ) -> None:
     cameras = list(zip(given, fitted, strict=True))
@@ -351,7 +351,7 @@ def infer(
             images = [batch[n] for batch in inputs]
             agreement = pointmaps.agreement(images, solution.depths, solution.cameras, pose)
             results["agreement"] = np.array(agreement, np.float32)
-        _warn_of_doubts(results, cameras, solution.fitted)
+        _warn_if_unreliable(results, cameras, solution.fitted)
         rows.append(results | {"metric": np.array(settings.metric)})
     return {name: np.stack([row[name] for row in rows]) for name in rows[0]}
 
